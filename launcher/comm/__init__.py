@@ -1,0 +1,1 @@
+"""Process groups, their NCCL options, and collectives with gradients."""

@@ -1,0 +1,39 @@
+"""Every config key. The string under a field is its documentation."""
+
+from dataclasses import dataclass, field
+
+from launcher.config.schema.checkpoint import CheckpointConfig
+from launcher.config.schema.cluster import ClusterConfig, RunConfig
+from launcher.config.schema.data import DataConfig
+from launcher.config.schema.model import ModelConfig
+from launcher.config.schema.nccl import NcclConfig
+from launcher.config.schema.parallel import EngineConfig, ParallelConfig
+from launcher.config.schema.train import LrScheduleConfig, OptimConfig, TrainConfig
+
+
+@dataclass
+class Config:
+    """A whole request, with each `auto` still unresolved."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    """What to train."""
+    data: DataConfig = field(default_factory=DataConfig)
+    """What to train it on."""
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    """The layout."""
+    nccl: NcclConfig = field(default_factory=NcclConfig)
+    """NCCL settings of each process group."""
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    """What holds the gradients and runs the optimizer."""
+    train: TrainConfig = field(default_factory=TrainConfig)
+    """Length, batch and precision of the run."""
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    """The optimizer."""
+    lr_schedule: LrScheduleConfig = field(default_factory=LrScheduleConfig)
+    """How the learning rate moves."""
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    """Saving and resuming."""
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    """Where the ranks run."""
+    run: RunConfig = field(default_factory=RunConfig)
+    """Where the output goes."""

@@ -1,0 +1,61 @@
+from dataclasses import dataclass, field
+
+from launcher.config.schema.fields import number, one_of
+
+
+@dataclass
+class TrainConfig:
+    """Length, batch and precision of the run."""
+
+    steps: int = number(40, least=1)
+    """Optimizer steps."""
+    global_batch: int = number(16, least=1)
+    """Sequences in a step, over all ranks."""
+    micro_batch: int = number(1, least=1)
+    """Sequences that a rank runs at once. Accumulation makes up the global batch."""
+    clip_norm: float | None = number(1.0, least=0)
+    """Scale the gradient down to this global L2 norm. 0 or null: never."""
+    seed: int = number(0, least=0)
+    """Seeds the initial weights, the order of samples, and dropout."""
+    precision: str = one_of("auto", "fp32", "bf16", "fp16")
+    """What the model computes in. `auto`: bf16 on GPUs, fp32 on CPUs. Master weights stay fp32."""
+    recompute: bool = False
+    """Keep only each layer's input, and run the layer again in the backward pass."""
+    compile: bool = False
+    """Compile each layer with `torch.compile`."""
+    compile_backend: str = "inductor"
+    """The `torch.compile` backend."""
+    router_aux_weight: float | None = number(None, least=0)
+    """Weight of a mixture-of-experts router's balance loss. Default: the model's own coefficient."""
+
+
+@dataclass
+class OptimConfig:
+    """The optimizer. Values other than `lr` default as in torch."""
+
+    name: str = one_of("adamw", "sgd")
+    """Set by `optim=adamw|sgd`."""
+    lr: float = number(1e-4, least=0)
+    """The peak learning rate. The `tiny` presets raise it."""
+    weight_decay: float | None = number(None, least=0)
+    """Applied to every parameter. Default: 0.01 for AdamW, 0 for SGD."""
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    """AdamW's decay rates."""
+    eps: float = number(1e-8, above=0)
+    """AdamW's epsilon."""
+    momentum: float = number(0.0, least=0)
+    """SGD's momentum."""
+
+
+@dataclass
+class LrScheduleConfig:
+    """How the learning rate moves."""
+
+    name: str = one_of("constant", "cosine", "wsd")
+    """Set by `lr_schedule=constant|cosine|wsd`."""
+    warmup_steps: int = number(0, least=0)
+    """Steps over which the rate climbs linearly to `optim.lr`."""
+    final_ratio: float = number(0.0, least=0, most=1)
+    """What `cosine` and `wsd` decay towards, as a share of `optim.lr`."""
+    decay_fraction: float = number(0.2, above=0, most=1)
+    """The share of `train.steps`, at the end, over which `wsd` decays linearly."""

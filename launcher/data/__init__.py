@@ -1,0 +1,1 @@
+"""Sources -> the global batch of a step -> this rank's slice."""

@@ -1,0 +1,99 @@
+"""Resolve each `auto` degree, and refuse degrees that do not fit each other or the ranks."""
+
+from dataclasses import dataclass, replace
+from math import gcd, lcm
+
+from launcher.config.schema.parallel import ParallelConfig
+from launcher.errors import Problem, RequestError
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """The size of each axis."""
+
+    dp: int = 1
+    pp: int = 1
+    sharding: int = 1
+    sep: int = 1
+    mp: int = 1
+    cp: int = 1
+    ep: int = 1
+
+    @property
+    def world(self) -> int:
+        return self.dp * self.pp * self.sharding * self.sep * self.mp
+
+    @property
+    def cp_sharding(self) -> int:
+        return self.sharding // self.cp
+
+    @property
+    def moe_sharding(self) -> int:
+        return self.sharding * self.sep * self.mp // self.ep
+
+    @property
+    def readers(self) -> int:
+        """How many ranks read different samples."""
+        return self.dp * self.cp_sharding
+
+    def __str__(self) -> str:
+        return " ".join(f"{axis}={size}" for axis, size in vars(self).items() if size > 1) or "one process"
+
+
+def nearest_multiples(value: int, unit: int) -> list[int]:
+    """The positive multiples of `unit` just below and above `value`."""
+    below = value // unit * unit
+    return [multiple for multiple in (below, below + unit) if multiple]
+
+
+def resolve_degrees(parallel: ParallelConfig, ranks: int | None = None) -> Degrees:
+    """The degrees on `ranks` ranks; with None, on as many as they need."""
+    replica = Degrees(1, parallel.pp, _sharding(parallel), parallel.sep, parallel.mp, parallel.cp, parallel.ep)
+    dp = max(1, (ranks or 0) // replica.world) if parallel.dp == "auto" else int(parallel.dp)
+    degrees = replace(replica, dp=dp)
+    if ranks is not None and degrees.world != ranks:
+        raise RequestError(_misfit(degrees, ranks, dp_is_auto=parallel.dp == "auto"))
+    return degrees
+
+
+def _sharding(parallel: ParallelConfig) -> int:
+    cp, ep = parallel.cp, parallel.ep
+    least = lcm(cp, ep // gcd(ep, parallel.sep * parallel.mp))
+    if parallel.sharding == "auto":
+        return least
+    sharding = int(parallel.sharding)
+    if sharding % least == 0:
+        return sharding
+    pool = sharding * parallel.sep * parallel.mp
+    problems = []
+    for axis, degree, room, name in (("cp", cp, sharding, "sharding"), ("ep", ep, pool, "sharding x sep x mp")):
+        if room % degree:
+            shardings = " or ".join(map(str, nearest_multiples(sharding, least)))
+            fitting = ", ".join(str(n) for n in range(1, room + 1) if room % n == 0)
+            problems.append(
+                Problem(
+                    f"parallel.{axis}",
+                    f"{axis}={degree} is carved out of {name} = {room}, and does not divide it",
+                    f"set parallel.sharding to {shardings} (or auto), or parallel.{axis} to one of {fitting}",
+                )
+            )
+    raise RequestError(*problems)
+
+
+def _misfit(degrees: Degrees, ranks: int, dp_is_auto: bool) -> Problem:
+    needed = degrees.world // degrees.dp if dp_is_auto else degrees.world
+    fixes = []
+    for axis in ("dp", "sharding", "pp", "sep", "mp"):
+        size = getattr(degrees, axis)
+        if size == 1 and axis != "dp":
+            continue
+        others = (needed if dp_is_auto and axis != "dp" else degrees.world) // size
+        sizes = [n for n in range(1, ranks + 1) if (ranks % (n * others) == 0 if dp_is_auto else n * others == ranks)]
+        layouts = [replace(degrees, **{axis: n}) for n in sorted(sizes, key=lambda n: abs(n - size))]
+        fitting = [d for d in layouts if d.sharding % d.cp == 0 and d.sharding * d.sep * d.mp % d.ep == 0]
+        fixes += [f"parallel.{axis}={getattr(layout, axis)}" for layout in fitting[:1]]
+    counts = nearest_multiples(ranks, needed) if dp_is_auto else [needed]
+    fixes.append(f"{' or '.join(map(str, counts))} ranks (cluster.nodes x cluster.ranks_per_node)")
+    shown = replace(degrees, dp=1) if dp_is_auto else degrees
+    need = f"a multiple of {needed}" if dp_is_auto else needed
+    return Problem("parallel", f"{shown} needs {need} ranks, and there are {ranks}", "use " + ", or ".join(fixes))

@@ -1,0 +1,26 @@
+"""Side work around the training step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from launcher.training.trainer import Trainer
+
+Metrics = dict[str, float]
+
+
+class Callback:
+    """Every method runs on every rank, in the order of the loop's list of callbacks."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        """Before the first step."""
+
+    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        """After step `trainer.step`. Setting `trainer.stopping`, on all ranks alike, makes it the last."""
+
+    def on_end(self, trainer: Trainer) -> None:
+        """After the last step, unless the run failed."""
+
+    def close(self) -> None:
+        """Always, also after a failure, so it must not wait for other ranks."""

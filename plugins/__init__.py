@@ -1,0 +1,1 @@
+"""The built-in strategies, installed as `launcher.plugins` and found through entry points."""
