@@ -6,7 +6,7 @@ from launcher.config.schema.checkpoint import CheckpointConfig
 from launcher.config.schema.cluster import ClusterConfig, RunConfig
 from launcher.config.schema.data import DataConfig
 from launcher.config.schema.model import ModelConfig
-from launcher.config.schema.nccl import NcclConfig
+from launcher.config.schema.nccl import NCCL_GROUPS, NcclSettings
 from launcher.config.schema.parallel import EngineConfig, ParallelConfig
 from launcher.config.schema.train import LrScheduleConfig, OptimConfig, TrainConfig
 
@@ -21,7 +21,7 @@ class Config:
     """What to train it on."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     """The layout."""
-    nccl: NcclConfig = field(default_factory=NcclConfig)
+    nccl: dict[str, NcclSettings] = field(default_factory=dict, metadata={"keys": NCCL_GROUPS})
     """NCCL settings of each process group."""
     engine: EngineConfig = field(default_factory=EngineConfig)
     """What holds the gradients and runs the optimizer."""

@@ -1,0 +1,93 @@
+"""The `launch` command: pick the subcommand, and turn its errors into exit statuses."""
+
+import os
+import sys
+from difflib import get_close_matches
+from importlib import import_module
+from importlib.resources import files
+from keyword import iskeyword
+
+from launcher.errors import Problem, RequestError, RunError
+
+# Each is launcher/cli/NAME.py with `run(argv) -> int`, imported only when it is asked for.
+COMMANDS = {
+    "topology": "Show the rank grid and its groups; starts no ranks",
+}
+
+_HELP = """\
+Train a PyTorch model on any parallel layout.
+
+usage: launch [OVERRIDES]          train, as in: launch +model=tiny parallel.mp=4
+       launch -m OVERRIDES         sweep, as in: launch -m parallel.mp=1,2,4
+       launch COMMAND [--help]
+
+commands:
+{commands}
+
+presets (GROUP=NAME):
+{presets}
+
+common keys (KEY=VALUE):
+  parallel.dp .mp .pp .sharding .sep .cp .ep     data.path .seq_len     model.path
+  train.steps .global_batch .micro_batch         optim.lr               run.dir
+
+flags:
+  --cfg job            Print every key with its value, and run nothing
+  --config-dir DIR     Also look for presets in DIR
+  --config-path DIR    Start from DIR/config.yaml, such as an earlier run's
+  --hydra-help         Hydra's other flags, and tab completion
+  --version
+
+exit status: 0 done, 1 the run failed, 2 the request is wrong"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        status = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+        return status
+    except RequestError as error:
+        print("\n".join(f"error: {problem}" for problem in error.problems), file=sys.stderr)
+        return 2
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `launch topology | head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _dispatch(argv: list[str]) -> int:
+    word = argv[0] if argv else ""
+    if word in COMMANDS:
+        return import_module(f"launcher.cli.{word}{'_' * iskeyword(word)}").run(argv[1:])
+    if word == "help" or {"-h", "--help"} & set(argv):
+        print(_help())
+        return 0
+    if word == "--version":
+        print(f"parallel-launcher {import_module('importlib.metadata').version('parallel-launcher')}")
+        return 0
+    if word.isidentifier():
+        guess = "".join(f"did you mean `launch {name}`? " for name in get_close_matches(word, COMMANDS, 1))
+        fix = f"{guess}the commands are {', '.join(COMMANDS)}; to train, give only KEY=VALUE overrides"
+        raise RequestError(Problem(word, "no such command", fix))
+    return import_module("launcher.cli.train").run(argv)
+
+
+def _help() -> str:
+    presets = {
+        group.name: sorted(file.name.removesuffix(".yaml") for file in group.iterdir() if file.name.endswith(".yaml"))
+        for group in files("launcher.conf").iterdir()
+        if group.is_dir() and group.name != "hydra"
+    }
+    return _HELP.format(
+        commands="\n".join(f"  {name:<13}{summary}" for name, summary in COMMANDS.items()),
+        presets="\n".join(f"  {group:<13}{', '.join(names)}" for group, names in sorted(presets.items()) if names),
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""Which device and backend the ranks use, and how many ranks the devices here make."""
+
+import torch
+import torch.distributed as dist
+
+from launcher.config.schema import Config
+from launcher.config.schema.cluster import ClusterConfig
+from launcher.errors import Problem, RequestError
+from launcher.topology import resolve_degrees
+
+
+def device_type(cluster: ClusterConfig) -> str:
+    """`cuda` or `cpu`. Unlike `torch.cuda.is_available`, counting GPUs leaves CUDA usable after a fork."""
+    gpus = torch.cuda.device_count()
+    if cluster.device == "cpu" or gpus:
+        return "cpu" if cluster.device == "cpu" else "cuda"
+    if cluster.device == "cuda" or cluster.backend == "nccl":
+        key, value = ("device", "cuda") if cluster.device == "cuda" else ("backend", "nccl")
+        why = "none is visible" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
+        fix = "run on a node with GPUs, or use cluster.device=cpu cluster.backend=gloo"
+        raise RequestError(Problem(f"cluster.{key}", f"{value} needs a GPU, and {why}", fix))
+    return "cpu"
+
+
+def backend_name(cluster: ClusterConfig) -> str:
+    """`nccl` or `gloo`."""
+    if device_type(cluster) == "cpu" or cluster.backend == "gloo":
+        return "gloo"
+    if not dist.is_nccl_available():
+        cause = f"torch {torch.__version__} is built without NCCL"
+        raise RequestError(
+            Problem("cluster.backend", cause, "install a CUDA build of torch, or use cluster.backend=gloo")
+        )
+    return "nccl"
+
+
+def count_ranks(config: Config) -> int | None:
+    """The world size that this node's devices dictate, or None for as many ranks as the degrees need."""
+    cluster = config.cluster
+    per_node = None if cluster.ranks_per_node == "auto" else int(cluster.ranks_per_node)
+    if device_type(cluster) == "cpu":
+        return per_node and per_node * cluster.nodes
+    gpus = torch.cuda.device_count()
+    needed = resolve_degrees(config.parallel).world
+    wanted = per_node or -(-needed // cluster.nodes)
+    if wanted > gpus and backend_name(cluster) == "nccl":
+        raise RequestError(_too_few_gpus(wanted, gpus, "cluster.ranks_per_node" if per_node else "parallel"))
+    if per_node:
+        return per_node * cluster.nodes
+    return gpus * cluster.nodes if config.parallel.dp == "auto" and wanted <= gpus else None
+
+
+def claim_device(cluster: ClusterConfig, local_rank: int) -> torch.device:
+    """Make the rank's device the current one."""
+    if device_type(cluster) == "cpu":
+        return torch.device("cpu")
+    # Wraps round where gloo ranks share GPUs, and where Slurm shows each task only its own.
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _too_few_gpus(wanted: int, gpus: int, key: str) -> Problem:
+    return Problem(
+        key,
+        f"{wanted} ranks on a node need {wanted} GPUs under NCCL, and this one has {gpus}",
+        "use fewer ranks, or cluster.device=cpu to run on CPUs, or cluster.backend=gloo to let ranks share a GPU",
+    )

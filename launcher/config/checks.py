@@ -1,0 +1,30 @@
+"""Checks across keys, which need neither the model nor the data."""
+
+from collections.abc import Iterator
+
+from launcher.config.schema import Config
+from launcher.errors import Problem
+
+
+def config_problems(config: Config) -> Iterator[Problem]:
+    """What is wrong with a config whose values are each valid alone."""
+    betas = config.optim.betas
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        yield Problem("optim.betas", f"cannot be {betas}", "use two numbers from 0 up to 1, such as [0.9,0.95]")
+    if config.cluster.device == "cpu" and config.cluster.backend == "nccl":
+        yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
+
+
+def batch_problems(config: Config, readers: int) -> Iterator[Problem]:
+    """Whether the global batch is whole microbatches on each of `readers` ranks that read different samples."""
+    batch, micro = config.train.global_batch, config.train.micro_batch
+    unit = readers * micro
+    if batch % unit == 0:
+        return
+    below = batch // unit * unit
+    fix = "use " + " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)
+    if batch % readers == 0:
+        share = batch // readers
+        fix += f", or train.micro_batch={max(n for n in range(1, min(micro, share) + 1) if share % n == 0)}"
+    cause = f"{batch} is not a multiple of {unit} = train.micro_batch ({micro}) x dp x sharding / cp ({readers})"
+    yield Problem("train.global_batch", cause, fix)

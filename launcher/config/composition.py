@@ -1,0 +1,139 @@
+"""Command line -> Hydra -> `Config`."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config.checks import config_problems
+from launcher.config.hydra_setup import CONFIG_NAME, config_loader, flag_parser
+from launcher.config.keys import choose_from
+from launcher.config.overrides import parse, rewrite
+from launcher.config.schema import Config
+from launcher.config.unbuilt import unbuilt_problems
+from launcher.config.values import build_config
+from launcher.errors import Problem, RequestError, collect, refuse
+
+
+def compose(overrides: Sequence[str] = ()) -> Config:
+    """The checked config for `overrides`, among which `--config-dir`, `--config-name` and `--config-path` may be."""
+    flags = _parse_flags(overrides)
+    if flags.multirun:
+        raise RequestError(Problem("--multirun", "only training can be swept", "run the command once for each value"))
+    problems: list[Problem] = []
+    loader = config_loader(flags.config_path, flags.config_dir)
+    return _compose(loader, flags, _rewrite_all(loader, flags, problems), problems)
+
+
+def from_hydra(composed: DictConfig) -> Config:
+    """The checked config for what `hydra.main` composed."""
+    return _build(composed, [])
+
+
+def hydra_argv(argv: Sequence[str]) -> list[str]:
+    """`argv` as `hydra.main` needs it, with Hydra made ready. A wrong request is refused here, before Hydra writes."""
+    flags = _parse_flags(argv)
+    loader = config_loader(flags.config_path, flags.config_dir)
+    overrides = flags.overrides
+    if not (flags.shell_completion or flags.help or flags.hydra_help):
+        problems: list[Problem] = []
+        overrides = _rewrite_all(loader, flags, problems)
+        _compose(loader, flags, [_first_point(override) for override in overrides], problems)
+    defaults = vars(flag_parser().parse_args([])) | {"overrides": flags.overrides}
+    given = {f"--{name.replace('_', '-')}": value for name, value in vars(flags).items() if value != defaults[name]}
+    return [*(flag if value is True else f"{flag}={value}" for flag, value in given.items()), *overrides]
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    """Turn what Hydra and OmegaConf raise into a `RequestError`."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise RequestError(*_explain(error)) from None
+
+
+def _explain(error: BaseException) -> Sequence[Problem]:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, RequestError):
+            return cause.problems
+        cause = cause.__cause__
+    said = str(error).strip().partition("\n")[0]
+    if isinstance(error, MissingConfigException):
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        fix = choose_from(name, error.options) if error.options else "name its folder with --config-dir"
+        return [Problem(group or name, said.partition(". Check")[0], fix)]
+    if error.__cause__:
+        said += ": " + str(error.__cause__).partition("\n")[0]
+    key = getattr(error, "full_key", None) or "config"
+    return [Problem(key, said, "correct the override or the YAML file; `launch --cfg job` prints the config")]
+
+
+def _parse_flags(argv: Sequence[str]) -> Namespace:
+    def reject(message: str) -> NoReturn:
+        fix = "write config keys as KEY=VALUE, with no dashes; `launch --help` lists the flags"
+        raise RequestError(Problem("command line", message, fix))
+
+    parser = flag_parser()
+    parser.error = reject  # type: ignore[method-assign]
+    flags = parser.parse_intermixed_args(list(argv))
+    for name in ("config_path", "config_dir"):
+        if folder := getattr(flags, name):  # Hydra would look for a relative --config-path inside our package.
+            setattr(flags, name, str(Path(folder).expanduser().resolve()))
+    return flags
+
+
+def _rewrite_all(loader: ConfigLoader, flags: Namespace, problems: list[Problem]) -> list[str]:
+    with hydra_errors():
+        chosen = loader.compute_defaults_list(flags.config_name or CONFIG_NAME, [], RunMode.RUN).overrides.known_choices
+    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
+    bare = bool(flags.config_name or flags.config_path)
+    rewritten = []
+    for override in flags.overrides:
+        with collect(problems):
+            rewritten.append(rewrite(override, loader, chosen, sweeping=sweeping, bare=bare))
+    return rewritten
+
+
+def _first_point(override: str) -> str:
+    parsed = parse(override)
+    if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
+        return override
+    return f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
+
+
+def _compose(loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem]) -> Config:
+    try:
+        with hydra_errors():
+            composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, RunMode.RUN)
+    except RequestError as error:
+        raise RequestError(*problems, *error.problems) from None
+    return _build(composed, problems)
+
+
+def _build(composed: DictConfig, problems: list[Problem]) -> Config:
+    config = build_config(_resolved(composed, problems, skip="hydra"), problems)
+    refuse([*problems, *config_problems(config), *unbuilt_problems(config)])
+    return config
+
+
+def _resolved(node: DictConfig, problems: list[Problem], skip: str | None = None) -> dict[Any, Any]:
+    """Plain values, resolved key by key so that one broken interpolation does not hide another."""
+    tree = {}
+    for key in (key for key in node if key != skip):
+        with collect(problems), hydra_errors():
+            value = node[key]
+            if isinstance(value, DictConfig):
+                value = _resolved(value, problems)
+            elif OmegaConf.is_list(value):
+                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            tree[key] = value
+    return tree

@@ -1,0 +1,84 @@
+"""Rewrite an override as users type it into what Hydra needs."""
+
+import re
+from collections.abc import Collection
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from launcher.config.keys import canonical, choose_from, schema_keys
+from launcher.errors import Problem, RequestError
+
+
+def rewrite(override: str, loader: ConfigLoader, chosen: Collection[str], *, sweeping: bool, bare: bool) -> str:
+    """`override` with the `+` that Hydra wants and its text quoted.
+
+    `chosen` holds the groups in the defaults list. With `bare`, the config may lack the schema's keys.
+    """
+    target, equals, value = override.partition("=")
+    name = canonical(target.lstrip("+"))
+    if target.startswith("~") or name.startswith(("hydra.", "hydra/")) or "@" in name:
+        parse(override)
+        return override
+    if not equals:
+        fix = "write KEY=VALUE with no spaces around the =; `launch --help` lists the commands"
+        raise RequestError(Problem(override, "is neither a command nor an override", fix))
+    key = schema_keys().get(name)
+    if key and key.is_text:
+        value = _as_text(name, value, sweeping)
+    parsed = parse(f"{name}={value}")
+    if parsed.is_sweep_override() and not sweeping:
+        fix = f"sweep with `launch -m`, or write a list as {name}=[{value}]"
+        raise RequestError(Problem(name, f"{value} is several values", fix))
+    presets = loader.get_group_options(name)
+    if presets and not isinstance(parsed.value(), dict):
+        _check_presets(parsed, presets)
+        return f"{name}={value}" if name in chosen else f"+{name}={value}"
+    # An unknown key is added too, so that `build_config` reports it along with the other problems.
+    present = key and not bare and not key.is_free and not name.startswith("nccl.")
+    return f"{name}={value}" if present else f"++{name}={value}"
+
+
+def parse(override: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([override])[0]
+    except HydraException as error:
+        name, _, value = override.partition("=")
+        cause = f"cannot read {override!r}: {str(error).splitlines()[0]}"
+        raise RequestError(
+            Problem(name, cause, f"close each bracket, or quote the text: \"{name}='{value}'\"")
+        ) from None
+
+
+def _check_presets(parsed: Override, presets: list[str]) -> None:
+    group, value = parsed.key_or_group, parsed.value()
+    if parsed.is_choice_sweep():
+        names = parsed.sweep_string_iterator()
+    elif parsed.is_sweep_override():
+        return
+    else:
+        names = iter(value if isinstance(value, list) else [value])
+    problems = []
+    for name in (str(name).strip("'\"").removesuffix(".yaml") for name in names):
+        if name not in presets:
+            fix = choose_from(name, presets)
+            if "/" in name or "." in name:
+                fix = {"model": f"use model=hf model.path={name}", "data": f"use data.path={name}"}.get(group, fix)
+            problems.append(Problem(group, f"no preset is named {name!r}", fix))
+    if problems:
+        raise RequestError(*problems)
+
+
+def _as_text(name: str, value: str, sweeping: bool) -> str:
+    """Quote what Hydra would misread (`1e3`, `true`) or reject (`notes (1).txt`, `lr=3`, `café`)."""
+    if value.lower() == "null" or value.startswith(("'", '"')) or "${" in value:
+        return value
+    if sweeping and re.fullmatch(r"(choice|range|sort|shuffle)\(.*\)", value):
+        return value
+    if sweeping and "," in value:
+        return ",".join(_as_text(name, choice, sweeping) for choice in value.split(","))
+    if re.fullmatch(r"[A-Za-z0-9_./:-]+", value) and parse(f"{name}={value}").value() == value:
+        return value
+    return QuotedString(value, Quote.single).with_quotes()

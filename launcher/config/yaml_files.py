@@ -1,0 +1,136 @@
+"""Read YAML as people save it and mean it, and write the frozen config."""
+
+import codecs
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.config.keys import schema_keys
+from launcher.config.schema import Config
+from launcher.config.schema.nccl import PADDLE_SPELLINGS
+from launcher.config.values import build_config
+from launcher.errors import Problem, RequestError, refuse
+
+_TAG = "tag:yaml.org,2002:"
+_SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+
+
+def freeze(config: Config, path: Path | str) -> None:
+    """Write `config` to `path`, whole or not at all."""
+    tree = asdict(config)
+    tree["nccl"] = {
+        group: {key: value for key, value in settings.items() if value is not None}
+        for group, settings in tree["nccl"].items()
+    }
+    draft = Path(f"{path}.{os.getpid()}.tmp")
+    draft.write_text(yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    draft.replace(path)
+
+
+def thaw(path: Path | str) -> Config:
+    """The config that `freeze` wrote. Nothing in it is interpolated again."""
+    problems: list[Problem] = []
+    config = build_config(parse_yaml(read_text(Path(path)), Path(path)), problems)
+    refuse(Problem(f"{path}: {problem.key}", problem.cause, problem.fix) for problem in problems)
+    return config
+
+
+def read_text(path: Path) -> str:
+    """The file's text, from UTF-8 or UTF-16, without a byte-order mark and with plain line ends."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise RequestError(Problem(str(path), f"cannot be read: {error.strerror}", "check the path")) from None
+    encoding = "utf-8-sig"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-le" if raw[0] else "utf-16-be"
+    try:
+        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise RequestError(Problem(f"{path}:{line}", "is not UTF-8 text", "save the file as UTF-8")) from None
+
+
+def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
+    """The mapping in `text`, which came from `path`."""
+    try:
+        tree = _load(text, path)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        where = f"{path}:{mark.line + 1}" if mark else str(path)
+        fix = "write `key: value` lines, indent with spaces, and quote a value that holds any of : # [ { *"
+        raise RequestError(Problem(where, f"is not valid YAML: {cause}", fix)) from None
+    if not isinstance(tree, dict | None):
+        raise RequestError(
+            Problem(str(path), "holds no keys", "write `key: value` lines, with a space after the colon")
+        )
+    return tree or {}
+
+
+def _load(text: str, path: Path) -> Any:
+    loader = _Loader(_untab(text, path))
+    root = loader.get_single_node()
+    if root is None:
+        return None
+    _retag(root, path, free=False)
+    return loader.construct_document(root)
+
+
+def _untab(text: str, path: Path) -> str:
+    """YAML forbids tabs as indentation. They are clear enough unless spaces indent too."""
+    lines = text.split("\n")
+    indents = {n: line[: -len(line.lstrip())] for n, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")}
+    tabbed = [n for n, indent in indents.items() if "\t" in indent]
+    if tabbed and any(indent.startswith(" ") for indent in indents.values()):
+        cause = "is indented with a tab, and the file is also indented with spaces"
+        raise RequestError(Problem(f"{path}:{tabbed[0]}", cause, "indent with spaces only"))
+    blank_tabs = re.compile(r"^\s+|(?<=[:-])\t\s*|\s+(?=#|$)")
+    return "\n".join(blank_tabs.sub(lambda blank: blank[0].replace("\t", "    "), line) for line in lines)
+
+
+def _retag(node: yaml.Node, path: Path, free: bool) -> None:
+    """Keep the text of text keys as written, and refuse a key that is set twice."""
+    if not isinstance(node, yaml.MappingNode):
+        return
+    # A file does not know its section, so keys go by their last part. No two of those differ in being text.
+    texts = {key.field.name for key in schema_keys().values() if key.is_text} | set(PADDLE_SPELLINGS)
+    frees = {key.field.name for key in schema_keys().values() if key.is_free}
+    seen = set()
+    for key, value in node.value:
+        name = str(key.value)
+        if name in seen and name != "<<":
+            raise RequestError(Problem(f"{path}:{key.start_mark.line + 1}", f"{name} is set twice", "keep one"))
+        seen.add(name)
+        if not free and name.rpartition(".")[2] in texts and isinstance(value, yaml.ScalarNode):
+            value.tag = value.tag if value.tag == _TAG + "null" else _TAG + "str"
+        _retag(value, path, free or name in frees)
+
+
+class _Loader(yaml.SafeLoader):
+    """Numbers as in YAML 1.2: `1e-4` is one, `010` is ten, and `12:00:00` and dates are text."""
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if ":" in value or tag in (_TAG + "timestamp", _TAG + "value"):
+            return _TAG + "str"
+        return _TAG + "float" if _SCIENTIFIC.match(value) else tag
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e3`, which `_Loader` would read as a number."""
+
+
+_Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
+_Dumper.add_implicit_resolver(_TAG + "float", _SCIENTIFIC, list("-+.0123456789"))
