@@ -1,0 +1,52 @@
+"""The one forkserver of this process, from which every rank is forked."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+def warm_up() -> None:
+    """Start the forkserver unless it runs. Returns at once, while it imports torch and transformers."""
+    _CONTEXT.set_forkserver_preload(["launcher.cluster.preload"])
+    # Terminals and Slurm signal every process of a job. Helpers inherit this mask, and so outlive a graceful stop.
+    for helper in (resource_tracker, forkserver):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            helper.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def fork(target: Callable[..., None], *args: Any) -> BaseProcess:
+    """Run `target(*args)` in a new process, with this one's folder and `sys.path`, and `STOP_SIGNALS` blocked."""
+    warm_up()
+    process = _CONTEXT.Process(target=target, args=args)
+    # multiprocessing would run the user's script again in each child.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = main
+    return process
+
+
+@atexit.register
+def _kill() -> None:
+    """Left alone, it would finish its imports first, and keep our terminal or pipes open for seconds."""
+    if pid := forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]  # Tried on Python 3.11.
+        with suppress(ProcessLookupError, ChildProcessError):
+            if os.waitpid(pid, os.WNOHANG) == (0, 0):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)

@@ -1,0 +1,26 @@
+"""What the forkserver imports once, so that no rank has to. Nothing here may touch CUDA."""
+
+import gc
+from contextlib import suppress
+from importlib import import_module
+
+_MODULES = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.llama.modeling_llama",
+    "launcher.cluster.rank",
+    "launcher.training.loop",
+)
+
+for _module in _MODULES:
+    # A rank that needs a broken module imports it again, and then has a way to report the error.
+    with suppress(Exception):
+        import_module(_module)
+
+# The collector would otherwise write to every object, and each rank would copy all these pages.
+gc.freeze()

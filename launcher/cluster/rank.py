@@ -1,0 +1,144 @@
+"""The life of a rank's process, and what it tells its agent on the way."""
+
+import faulthandler
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import psutil
+import torch
+from torch.distributed import PrefixStore, TCPStore
+
+from launcher.cluster.failures import from_exception
+from launcher.cluster.forkserver import STOP_SIGNALS
+from launcher.placement import Placement
+
+# Ignored by default, and free: NCCL has caught SIGUSR1, and Slurm sends SIGUSR2.
+STACK_SIGNAL = signal.SIGURG
+
+_agent: Connection | None = None
+_telling = threading.RLock()
+_stop_requested = False
+
+
+@dataclass(frozen=True)
+class Seat:
+    """All that a rank needs to find the others."""
+
+    rank: int
+    world: int
+    local_rank: int
+    local_world: int
+    store_address: tuple[str, int]
+    store_prefix: str
+    startup_timeout: float
+    environment: dict[str, str]
+
+
+def tell(topic: str, content: Any = None) -> None:
+    """Send a message to this rank's agent, if it has one of ours."""
+    if _agent is not None:
+        with _telling, suppress(OSError):
+            _agent.send((topic, content))
+
+
+def stop_requested() -> bool:
+    return _stop_requested
+
+
+def listen_for_stop() -> None:
+    def note(*_: object) -> None:
+        global _stop_requested
+        _stop_requested = True
+
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+            signal.signal(number, note)
+            signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def share_cores(local_world: int) -> None:
+    """Give this rank its share of the node's cores, unless the user chose a number of threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(chosen) if chosen.isdigit() else cores // local_world
+    torch.set_num_threads(max(1, threads))
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a rank and whatever it started, such as compile workers."""
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def main(seat: Seat, call: bytes, agent: Connection, output: tuple[Connection, Connection], scratch: Path) -> None:
+    """Run the pickled `call`, and leave its result in `scratch`."""
+    global _agent
+    _agent = agent
+    os.environ.clear()
+    os.environ.update(seat.environment)
+    for descriptor, target in enumerate(output, start=1):
+        os.dup2(target.fileno(), descriptor)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, os.open(scratch / f"{seat.rank}.stack", os.O_WRONLY | os.O_CREAT))
+    threading.Thread(target=_die_with_agent, daemon=True).start()
+    listen_for_stop()
+    _set_up_logging(seat.rank)
+    share_cores(seat.local_world)
+    try:
+        entry, args = pickle.loads(call)
+        store = TCPStore(*seat.store_address, timeout=timedelta(seconds=seat.startup_timeout))
+        placement = Placement(
+            seat.rank, seat.world, seat.local_rank, seat.local_world, PrefixStore(seat.store_prefix, store)
+        )
+        result = entry(placement, *args)
+        with (scratch / f"{seat.rank}.result").open("wb") as file:
+            cloudpickle.dump(result, file)
+    except BaseException as error:
+        failure = from_exception(seat.rank, error)
+        with suppress(OSError):
+            traceback.print_exc()
+            sys.stdout.flush()
+        tell("failed", failure)
+        os._exit(1)
+    sys.stdout.flush()
+    tell("done")
+    # Exiting closes sockets that slower ranks may still be reading from.
+    with suppress(EOFError, OSError):
+        agent.recv()
+
+
+def _die_with_agent() -> None:
+    agent = multiprocessing.parent_process()
+    assert agent is not None
+    agent.join()
+    kill_tree(os.getpid())
+
+
+class _ToAgent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell("log", (record.name, record.levelno, record.getMessage()))
+
+
+def _set_up_logging(rank: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
+    logging.getLogger("launcher").setLevel(logging.INFO)
+    if rank == 0:
+        logging.getLogger().addHandler(_ToAgent(logging.WARNING))
