@@ -33,7 +33,7 @@ def describe(key: Key) -> str:
         return ", ".join(map(str, limits["choices"]))
     hint = key.types[0]
     if get_origin(hint) is list:
-        words = "a list of " + {int: "whole numbers", float: "numbers", str: "names"}[get_args(hint)[0]]
+        words = "a list of " + {int: "whole numbers", float: "numbers", str: "names"}.get(get_args(hint)[0], "mappings")
     else:
         words = _TYPE_NAMES[get_origin(hint) or hint]
     bounds = " and ".join(f"{said} {limits[bound]}" for bound, said in _BOUNDS.items() if limits.get(bound) is not None)

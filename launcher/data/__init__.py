@@ -1,1 +1,6 @@
-"""Sources -> the global batch of a step -> this rank's slice."""
+"""Sources -> tokens in a cache -> the samples at each place of the run."""
+
+from launcher.data.dataset import IGNORED, Dataset, Samples
+from launcher.data.opening import open_dataset, open_validation
+
+__all__ = ["IGNORED", "Dataset", "Samples", "open_dataset", "open_validation"]

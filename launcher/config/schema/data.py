@@ -1,19 +1,50 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.config.schema.fields import number, one_of
 
 
 @dataclass
-class DataConfig:
-    """The samples."""
+class SourceConfig:
+    """Where rows come from, and how they are read. Each part of a mixture has its own."""
 
     kind: str = one_of("text", "chat", "tokens")
     """Set by `data=text|chat|tokens`."""
     path: str | None = None
-    """The data file. With `data=text` and no path: Python's own help topics, which need no download."""
+    """A file, a folder, a glob or a hub dataset. With `data=text` and none: Python's own help topics."""
+    column: str | None = None
+    """The column to train on. Default: `text`, `messages` or `input_ids`, by the kind of data."""
+    encoding: str | None = None
+    """The encoding of files that are in neither UTF-8 nor UTF-16, such as `cp1252`."""
+    split: str = "train"
+    """The split of a hub dataset."""
+    subset: str | None = None
+    """The configuration of a hub dataset that has several."""
+    revision: str | None = None
+    """The commit, branch or tag of a hub dataset. The cache keeps what it first read under each."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the tokenizer's chat template."""
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    """The samples."""
+
     seq_len: int = number(128, least=2)
     """Tokens in a sample."""
     shuffle: bool = True
     """Take each epoch's samples in an order drawn from `train.seed`."""
     pack: bool = False
     """Put several rows in one sample, with no attention across them."""
+    mixture: list[dict[str, Any]] = field(default_factory=list)
+    """In place of `path`: `[{path: a.txt, weight: 3}, {path: b.jsonl, kind: chat}]`. Weights are shares of samples."""
+    _target_: str | None = None
+    """In place of `path`: the dotted name of a class or function that gives rows by index, as a torch Dataset does."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `_target_`."""
+    validation_path: str | None = None
+    """Held-out data, named and read as `path` is."""
+    validation_split: str = "validation"
+    """The split of `validation_path`, if that is a hub dataset."""
+    cache_dir: str | None = None
+    """Where tokens are kept; every node must see it. Default: `$LAUNCHER_DATA_CACHE`, or else under `~/.cache`."""

@@ -1,0 +1,87 @@
+"""Tokenised documents on disk, end to end. A corpus knows nothing of `seq_len`, so a sweep over that shares it."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from launcher.data.arrays import DiskArray, Extent, Ints
+from launcher.data.dataset import IGNORED, Tokens
+
+Shape = Literal["rows", "documents", "stream"]
+"""Rows stay whole, or are truncated. Documents go on in the next sample. A stream is cut wherever a sample is full."""
+
+NEVER = np.iinfo(np.int32).max
+
+
+class Piece(NamedTuple):
+    """A row, or the next stretch of a document. With no tokens, it stands for a row that is skipped."""
+
+    input_ids: Ints
+    labels: Ints | None = None
+    ends: bool = True
+
+
+class Corpus:
+    """A folder that `write_corpus` filled, or one that indexes token files where they lie."""
+
+    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
+        self.folder = folder
+        self.shape: Shape = facts["shape"]
+        self.fingerprint: str = facts["fingerprint"]
+        self.skipped: int = facts.get("skipped", 0)
+        self.offsets = DiskArray.of_file(folder / "offsets", "<i8")
+        """Where each document starts, and where the last one ends."""
+        if "extents" in facts:
+            self.tokens = DiskArray([Extent(*extent) for extent in facts["extents"]])
+        else:
+            self.tokens = DiskArray.of_file(folder / "tokens", facts["dtype"])
+        labelled = facts.get("labelled", False)
+        self._labels = DiskArray.of_file(folder / "labels", "<i4") if labelled else None
+        self.first_targets = DiskArray.of_file(folder / "first_targets", "<i4") if labelled else None
+        """Where in each row the first predicted token is, or `NEVER`."""
+
+    def read(self, start: int, stop: int) -> Tokens:
+        input_ids = self.tokens.read(start, stop)
+        return Tokens(input_ids, input_ids if self._labels is None else self._labels.read(start, stop))
+
+
+def write_corpus(folder: Path, pieces: Iterable[Piece], shape: Shape, vocab_size: int) -> dict[str, Any]:
+    """Stream `pieces` into `folder`, and return the facts that `Corpus` takes."""
+    dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<").str
+    labelled = shape == "rows"
+    content = hashlib.sha256()
+    with ExitStack() as stack:
+        names = ["tokens", "offsets", *(["labels", "first_targets"] if labelled else [])]
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+
+        def write(name: str, data: bytes) -> None:
+            files[name].write(data)
+            content.update(data)
+
+        write("offsets", bytes(8))
+        start = end = skipped = 0
+        for input_ids, labels, ends in pieces:
+            end += len(input_ids)
+            if end == start:
+                skipped += ends
+                continue
+            write("tokens", input_ids.astype(dtype).tobytes())
+            if labelled:
+                labels = input_ids if labels is None else labels
+                write("labels", labels.astype("<i4").tobytes())
+                write("first_targets", first_target(labels).to_bytes(4, "little"))
+            if ends:
+                write("offsets", end.to_bytes(8, "little"))
+                start = end
+    facts = {"shape": shape, "dtype": dtype, "labelled": labelled, "skipped": skipped}
+    return facts | {"fingerprint": content.hexdigest()}
+
+
+def first_target(labels: Ints) -> int:
+    """Nothing comes before the first token, so its label is never predicted."""
+    targets = np.flatnonzero(labels[1:] != IGNORED)
+    return int(targets[0]) + 1 if len(targets) else NEVER

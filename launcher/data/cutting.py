@@ -1,0 +1,133 @@
+"""A corpus cut into samples of `seq_len` tokens at most."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.data.arrays import DiskArray, Ints
+from launcher.data.cache import cached
+from launcher.data.corpus import Corpus
+from launcher.data.dataset import Tokens
+from launcher.errors import Problem, RequestError
+
+
+class CutCorpus:
+    """A `Source` in which sample i lies between tokens `starts[i]` and `starts[i + 1]` of the corpus."""
+
+    def __init__(self, corpus: Corpus, name: str, seq_len: int, pack: bool) -> None:
+        self._corpus, self._seq_len, self._pack = corpus, seq_len, pack
+        key = [corpus.fingerprint, corpus.shape, seq_len, pack]
+        folder, counts = cached(corpus.folder.parent, key, self._write_starts)
+        self._starts = DiskArray.of_file(folder / "starts", "<i8")
+        self.fingerprint = f"{corpus.shape}:{corpus.fingerprint}"
+        self._check_for_targets(name, counts)
+        self.notes = list(self._describe(name, counts))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def documents(self, sample: int) -> list[Tokens]:
+        start, stop = self._starts.read(sample, sample + 2).tolist()
+        stop = min(stop, start + self._seq_len)
+        input_ids, labels = self._corpus.read(start, stop)
+        if not self._pack:
+            return [Tokens(input_ids, labels)]
+        offsets = self._corpus.offsets
+        first = bisect_right(offsets, start)
+        inner = offsets.read(first, bisect_left(offsets, stop, first)) - start
+        edges = np.unique([0, *inner, stop - start])
+        return [Tokens(input_ids[left:right], labels[left:right]) for left, right in pairwise(edges)]
+
+    def _write_starts(self, folder: Path) -> dict[str, Any]:
+        with (folder / "starts").open("wb") as file:
+            for starts in self._find_starts():
+                file.write(starts.astype("<i8").tobytes())
+        return self._count_rows()
+
+    def _find_starts(self) -> Iterator[Ints]:
+        """The start of every sample, and then the end of the last."""
+        total = len(self._corpus.tokens)
+        if self._corpus.shape == "rows":
+            yield from self._packed_rows() if self._pack else (offsets[:-1] for offsets in self._offsets())
+        elif self._corpus.shape == "stream" or self._pack:
+            yield from self._windows(0, total)
+        else:
+            for offsets in self._offsets():
+                for start, stop in pairwise(offsets.tolist()):
+                    yield from self._windows(start, stop)
+        yield np.array([total])
+
+    def _windows(self, start: int, stop: int) -> Iterator[Ints]:
+        """A last window of one token would predict nothing, and is left out."""
+        stride = self._seq_len << 16
+        for first in range(start, stop - 1, stride):
+            yield np.arange(first, min(first + stride, stop - 1), self._seq_len)
+
+    def _packed_rows(self) -> Iterator[Ints]:
+        """Rows keep their order, and one that does not fit opens the next sample."""
+        full_at = 0
+        for offsets in self._offsets():
+            starts = []
+            for start, stop in pairwise(offsets.tolist()):
+                if stop > full_at:
+                    starts.append(start)
+                    full_at = start + self._seq_len
+            yield np.array(starts, np.int64)
+
+    def _offsets(self) -> Iterator[Ints]:
+        return (offsets for _, offsets in self._corpus.offsets.blocks(overlap=1))
+
+    def _count_rows(self) -> dict[str, int]:
+        counts = dict.fromkeys(["truncated", "lost_tokens", "longest", "idle", "idle_by_truncation"], 0)
+        first_targets = self._corpus.first_targets
+        for start, offsets in self._corpus.offsets.blocks(overlap=1):
+            lengths = np.diff(offsets)
+            targets = (
+                np.ones_like(lengths) if first_targets is None else first_targets.read(start, start + len(lengths))
+            )
+            kept = np.minimum(lengths, self._seq_len) if self._corpus.shape == "rows" else lengths
+            counts["truncated"] += int((kept < lengths).sum())
+            counts["lost_tokens"] += int((lengths - kept).sum())
+            counts["longest"] = max(counts["longest"], int(lengths.max()))
+            counts["idle"] += int((targets >= kept).sum())
+            counts["idle_by_truncation"] += int(((targets >= kept) & (targets < lengths)).sum())
+        return counts
+
+    def _check_for_targets(self, name: str, counts: dict[str, int]) -> None:
+        rows = len(self._corpus.offsets) - 1
+        if counts["idle"] < rows:
+            return
+        if counts["idle_by_truncation"]:
+            cause = f"no row of {name} has a token to learn from among its first {self._seq_len}"
+            raise RequestError(
+                Problem("data.seq_len", cause, f"raise it; the longest row has {counts['longest']} tokens")
+            )
+        cause = "no row has a token to learn from" if rows else "there is nothing in it to train on"
+        fix = "a row needs two tokens or more, and a label or an assistant turn after the first"
+        raise RequestError(Problem(name, cause, fix if rows else "name data that is not empty"))
+
+    def _describe(self, name: str, counts: dict[str, int]) -> Iterator[str]:
+        rows, tokens = len(self._corpus.offsets) - 1, len(self._corpus.tokens) - counts["lost_tokens"]
+        unit = "row" if self._corpus.shape == "rows" else "document"
+        yield f"{name}: {_plural(rows, unit)}, {_plural(tokens, 'token')}, {_plural(len(self), 'sample')} an epoch"
+        if counts["truncated"]:
+            yield (
+                f"{name}: {counts['truncated']:,} of {_plural(rows, unit)} truncated to data.seq_len={self._seq_len}, "
+                f"losing {_plural(counts['lost_tokens'], 'token')}; the longest has {counts['longest']:,}"
+            )
+        if counts["idle"]:
+            why = f" ({counts['idle_by_truncation']:,} through truncation)" if counts["idle_by_truncation"] else ""
+            yield f"{name}: {counts['idle']:,} of {_plural(rows, unit)} with nothing to learn from{why}"
+        if self._corpus.skipped:
+            yield f"{name}: {_plural(self._corpus.skipped, 'empty row')} skipped, with nothing to learn from"
+        padding = 1 - tokens / (len(self) * self._seq_len)
+        if padding > 0.5 and rows > 1 and not self._pack:
+            yield f"{name}: {padding:.0%} of the samples is padding, which data.pack=true would fill"
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

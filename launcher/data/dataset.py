@@ -1,0 +1,105 @@
+"""The run's stream of samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from launcher.data import order
+from launcher.data.arrays import Ints
+from launcher.data.cache import digest
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Samples padded on the right to `data.seq_len`."""
+
+    input_ids: Ints
+    """[n, seq_len]. Padding is token 0."""
+    labels: Ints
+    """[n, seq_len], not shifted. -100 on padding, and on the first token of each packed document."""
+    lengths: Ints
+    """[n]: tokens before the padding."""
+    positions: Ints | None
+    """[n, seq_len], only with `data.pack`: restarts at 0 at each document, and at the padding."""
+
+
+class Tokens(NamedTuple):
+    """A document, or a stretch of one."""
+
+    input_ids: Ints
+    labels: Ints
+
+
+class Source(Protocol):
+    """One epoch's samples, in the order of their files."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    def __len__(self) -> int: ...
+
+    def documents(self, sample: int) -> list[Tokens]:
+        """What the sample holds: `seq_len` tokens at most, and one document unless it is packed."""
+        ...
+
+
+class Dataset:
+    """An endless stream of samples. What stands at a place depends on the data, the seed and that place alone."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        *,
+        seq_len: int,
+        pack: bool,
+        seed: int | None,
+        weights: Sequence[float] = (1.0,),
+    ) -> None:
+        self._sources, self._weights = sources, weights
+        self._seq_len, self._pack, self._seed = seq_len, pack, seed
+        shares = [round(weight / sum(weights), 12) for weight in weights]
+        self.fingerprint = digest([[source.fingerprint for source in sources], shares, seq_len, pack, seed])
+        """Equal for equal streams, wherever their files lie."""
+        self.notes = [note for source in sources for note in source.notes]
+        """What to tell the user, once: sizes, truncated rows, rows with nothing to learn from."""
+
+    def __len__(self) -> int:
+        """Samples in an epoch; for a mixture, in an epoch of every source."""
+        return sum(map(len, self._sources))
+
+    def take(self, start: int, count: int) -> Samples:
+        """Samples `start` to `start + count - 1`."""
+        numbers, places = order.deal(np.arange(start, start + count), self._weights)
+        samples = Samples(
+            input_ids=np.zeros((count, self._seq_len), np.int64),
+            labels=np.full((count, self._seq_len), IGNORED, np.int64),
+            lengths=np.zeros(count, np.int64),
+            positions=np.zeros((count, self._seq_len), np.int64) if self._pack else None,
+        )
+        for number, source in enumerate(self._sources):
+            slots = np.flatnonzero(numbers == number)
+            seed = None if self._seed is None else f"{self._seed}/{number}"
+            for slot, index in zip(slots, order.in_epochs(places[slots], len(source), seed), strict=True):
+                _fill(samples, int(slot), source.documents(int(index)))
+        return samples
+
+
+def _fill(samples: Samples, slot: int, documents: list[Tokens]) -> None:
+    end = 0
+    for input_ids, labels in documents:
+        start, end = end, end + len(input_ids)
+        samples.input_ids[slot, start:end] = input_ids
+        samples.labels[slot, start:end] = labels
+        if samples.positions is not None:
+            samples.positions[slot, start:end] = np.arange(end - start)
+            samples.labels[slot, start] = IGNORED
+    samples.lengths[slot] = end
+    if samples.positions is not None:
+        samples.positions[slot, end:] = np.arange(samples.positions.shape[1] - end)

@@ -1,0 +1,171 @@
+"""Rows of text or of token ids -> tokens."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from launcher.data.arrays import Ints
+from launcher.data.corpus import Piece, Shape
+from launcher.data.dataset import IGNORED
+from launcher.data.rows import MOST_ROW_CHARACTERS, Row, shown, too_long
+from launcher.data.tokenizer import Tokenizer
+
+_BATCH_CHARACTERS = 1 << 19
+_BATCH_ROWS = 1024
+_CONTEXT_CHARACTERS = 32
+
+
+class Encoder(Protocol):
+    """What one `data=KIND` makes of rows."""
+
+    shape: Shape
+    columns: tuple[str, ...]
+    """A row needs one of these."""
+
+    def identity(self) -> object:
+        """All that the tokens depend on, apart from the rows."""
+        ...
+
+    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]: ...
+
+
+class TextEncoder:
+    shape: Shape = "documents"
+
+    def __init__(self, tokenizer: Tokenizer, column: str | None, vocab_size: int) -> None:
+        self.columns: tuple[str, ...] = (column or "text",)
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+
+    def identity(self) -> object:
+        return ["text", self.columns, self._tokenizer.identity(), self._vocab_size]
+
+    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+        for batch in self._batches(rows):
+            encoded = self._tokenizer.encode([context + text for _, context, text in batch])
+            for (row, context, text), ids in zip(batch, encoded, strict=True):
+                if context:
+                    ids = self._after(context, text, ids)
+                if context or len(ids):
+                    ids = self._marked(ids, opens=not context, closes=row.ends)
+                    check_tokenizer_fits(ids, self._vocab_size, row, self._tokenizer)
+                yield Piece(ids, ends=row.ends)
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[list[tuple[Row, str, str]]]:
+        """Each row with its text, and the end of the stretch before it in the same document."""
+        batch, size, context = [], 0, ""
+        for row in rows:
+            text = self._text_of(row)
+            batch.append((row, context, text if context or not row.ends or text.strip() else ""))
+            context = "" if row.ends else text[-_CONTEXT_CHARACTERS:]
+            size += len(text)
+            if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _text_of(self, row: Row) -> str:
+        text = row.require(*self.columns)
+        return "" if text is None else checked_text(text, row, f"'{self.columns[0]}'")
+
+    def _after(self, context: str, text: str, ids: Ints) -> Ints:
+        """Tokenised alone, a stretch could gain the space that some tokenizers put before a text."""
+        (before,) = self._tokenizer.encode([context])
+        return ids[len(before) :] if np.array_equal(ids[: len(before)], before) else self._tokenizer.encode([text])[0]
+
+    def _marked(self, ids: Ints, opens: bool, closes: bool) -> Ints:
+        first, last = self._tokenizer.document_marks
+        if opens and first is not None and first not in ids[:1]:
+            ids = np.concatenate([[first], ids])
+        if closes and last is not None and last not in ids[-1:]:
+            ids = np.concatenate([ids, [last]])
+        return ids
+
+
+class TokenEncoder:
+    shape: Shape = "rows"
+
+    def __init__(self, column: str | None, vocab_size: int) -> None:
+        self.columns: tuple[str, ...] = (column or "input_ids",)
+        self._vocab_size = vocab_size
+
+    def identity(self) -> object:
+        return ["tokens", self.columns, self._vocab_size]
+
+    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+        return map(self._encode, rows)
+
+    def _encode(self, row: Row) -> Piece:
+        name = self.columns[0]
+        input_ids = _integers(row.require(name), row, name)
+        labels, mask = (self._beside(input_ids, row, column) for column in ("labels", "attention_mask"))
+        if mask is not None:
+            kept = np.flatnonzero(mask)
+            if (mask[kept] != 1).any() or (np.diff(kept) != 1).any():
+                raise row.error("'attention_mask' is not one run of 1s with 0s round it", "mask only the padding")
+            input_ids, labels = input_ids[kept], None if labels is None else labels[kept]
+        self._check_range(input_ids, row, name)
+        if labels is not None:
+            self._check_range(labels[labels != IGNORED], row, "labels")
+        return Piece(input_ids, labels)
+
+    def _beside(self, input_ids: Ints, row: Row, column: str) -> Ints | None:
+        value = row.find(column)
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return None
+        values = _integers(value, row, column)
+        if len(values) != len(input_ids):
+            cause = f"'{column}' has {len(values)} values and '{self.columns[0]}' has {len(input_ids)}"
+            raise row.error(cause, "give one for each token, not shifted")
+        return values
+
+    def _check_range(self, ids: Ints, row: Row, column: str) -> None:
+        if (found := first_outside(ids, self._vocab_size)) is not None:
+            cause = f"token id {ids[found]} in '{column}' is outside the model's vocabulary of {self._vocab_size}"
+            ignore = f", or {IGNORED} for a label to ignore" if column == "labels" else ""
+            raise row.error(cause, f"use the model's own tokenizer: ids from 0 to {self._vocab_size - 1}{ignore}")
+
+
+def first_outside(ids: Ints, vocab_size: int) -> int | None:
+    outside = (ids < 0) | (ids >= vocab_size)
+    return int(outside.argmax()) if outside.any() else None
+
+
+def check_tokenizer_fits(ids: Ints, vocab_size: int, row: Row, tokenizer: Tokenizer) -> None:
+    if len(ids) and ids.max() >= vocab_size:
+        cause = f"the tokenizer {tokenizer.name} gives token id {ids.max()}, outside the vocabulary of {vocab_size}"
+        raise row.error(cause, "set model.tokenizer to the model's own, or raise model.config.vocab_size")
+
+
+def checked_text(text: Any, row: Row, name: str) -> str:
+    if not isinstance(text, str):
+        raise row.error(
+            f"{name} is {shown(text)}, not text", "put it in quotes, or choose another data.column or data="
+        )
+    if len(text) > MOST_ROW_CHARACTERS:
+        raise too_long(row.where)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"{name} holds {shown(text[error.start])}, which is half of a character"
+        raise row.error(cause, "remove it; the text was probably cut in the middle of an emoji") from None
+    return text
+
+
+def _integers(value: Any, row: Row, column: str) -> Ints:
+    values = value.tolist() if hasattr(value, "tolist") else row.unquoted(value, column)
+    if not isinstance(values, list | tuple):
+        raise row.error(f"'{column}' is {shown(values)}, not a list of integers", "write it as [1, 2, 3]")
+    if len(values) > MOST_ROW_CHARACTERS:
+        raise too_long(row.where)
+    if not {int}.issuperset(map(type, values)):
+        for item in values:
+            whole = isinstance(item, int | np.integer) or (isinstance(item, float) and item.is_integer())
+            if not whole or (isinstance(item, bool) and column != "attention_mask"):
+                raise row.error(f"'{column}' holds {shown(item)}, which is not an integer", "write it as [1, 2, 3]")
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:
+        cause = f"'{column}' holds {shown(max(values, key=abs))}, which is outside any vocabulary"
+        raise row.error(cause, "repair or remove that row") from None

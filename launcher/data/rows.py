@@ -1,0 +1,96 @@
+"""A row as its file has it, and the messages about a bad one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from launcher.errors import Problem, RequestError
+
+MOST_ROW_CHARACTERS = 16 << 20
+MOST_NESTING = 32
+
+
+class Row(NamedTuple):
+    where: str
+    """The file and the line."""
+    value: Any
+    """Its columns by name, or a bare value."""
+    ends: bool = True
+    """False for each stretch of a long text file but the last."""
+
+    def error(self, cause: str, fix: str) -> RequestError:
+        return RequestError(Problem(self.where, cause, fix))
+
+    def find(self, *names: str) -> Any:
+        """The first of these columns that the row has, or None."""
+        column = match_column(self.value, names, self.where) if isinstance(self.value, Mapping) else None
+        return None if column is None else self.value[column]
+
+    def require(self, *names: str) -> Any:
+        """The first of these columns that the row has. A bare value stands for it."""
+        if not isinstance(self.value, Mapping):
+            return self.value
+        if (column := match_column(self.value, names, self.where)) is None:
+            raise missing_column(self.where, names[0], list(self.value))
+        return self.value[column]
+
+    def unquoted(self, value: Any, column: str) -> Any:
+        """A table's cell holds a list as JSON text."""
+        if not isinstance(value, str):
+            return value
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise self.error(f"'{column}' is the text {shown(value)}, not a list", "write it as a JSON list") from None
+        check_nesting(value, self.where)
+        return value
+
+
+def match_column(columns: Mapping[str, Any] | Sequence[str], names: Sequence[str], where: str) -> str | None:
+    """The column with the first of `names`, spelt so or in another letter case."""
+    for name in names:
+        if name in columns:
+            return name
+        matches = [column for column in columns if _folded(column) == _folded(name)]
+        if len(matches) > 1:
+            raise RequestError(Problem(where, f"the columns {matches} could each be '{name}'", "rename all but one"))
+        if matches:
+            return matches[0]
+    return None
+
+
+def missing_column(where: str, name: str, columns: Sequence[str]) -> RequestError:
+    kinds = {"text": "text", "messages": "chat", "conversations": "chat", "completion": "chat", "input_ids": "tokens"}
+    suited = [kind for column, kind in kinds.items() if column in map(_folded, columns) and kind != kinds.get(name)]
+    fix = f"this looks like data={suited[0]}" if suited else "add it, or choose another with data.column=NAME"
+    return RequestError(Problem(where, f"no column '{name}' among {shown(list(columns), 200)}", fix))
+
+
+def too_long(where: str) -> RequestError:
+    cause = f"the row is longer than the limit of {MOST_ROW_CHARACTERS:,} characters"
+    return RequestError(Problem(where, cause, "close any open quote, or split it; a .txt file may be of any length"))
+
+
+def too_deep(where: str) -> RequestError:
+    return RequestError(
+        Problem(where, f"the row is nested deeper than the limit of {MOST_NESTING} levels", "flatten it")
+    )
+
+
+def check_nesting(value: Any, where: str) -> None:
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return
+        level = [item for items in containers if not {dict, list}.isdisjoint(map(type, items)) for item in items]
+    raise too_deep(where)
+
+
+def shown(value: Any, most: int = 40) -> str:
+    text = "null" if value is None else repr(value)
+    return text if len(text) <= most else text[:most] + "..."
+
+
+def _folded(name: object) -> str:
+    return str(name).strip().casefold().replace(" ", "_")
