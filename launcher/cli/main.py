@@ -79,13 +79,12 @@ def _dispatch(argv: list[str]) -> int:
 
 def _help() -> str:
     presets = {
-        group.name: sorted(file.name.removesuffix(".yaml") for file in group.iterdir() if file.name.endswith(".yaml"))
-        for group in files("launcher.conf").iterdir()
-        if group.is_dir() and group.name != "hydra"
+        group: sorted(file.name.removesuffix(".yaml") for file in (files("launcher.conf") / group).iterdir())
+        for group in ("model", "data", "optim", "lr_schedule", "engine", "cluster")
     }
     return _HELP.format(
         commands="\n".join(f"  {name:<13}{summary}" for name, summary in COMMANDS.items()),
-        presets="\n".join(f"  {group:<13}{', '.join(names)}" for group, names in sorted(presets.items()) if names),
+        presets="\n".join(f"  {group:<13}{', '.join(names)}" for group, names in presets.items()),
     )
 
 

@@ -6,14 +6,15 @@ import torch.distributed as dist
 from launcher.config.schema import Config
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.errors import Problem, RequestError
-from launcher.topology import resolve_degrees
+from launcher.topology import requested_ranks, resolve_degrees
 
 
 def device_type(cluster: ClusterConfig) -> str:
     """`cuda` or `cpu`. Unlike `torch.cuda.is_available`, counting GPUs leaves CUDA usable after a fork."""
-    gpus = torch.cuda.device_count()
-    if cluster.device == "cpu" or gpus:
-        return "cpu" if cluster.device == "cpu" else "cuda"
+    if cluster.device == "cpu":
+        return "cpu"
+    if torch.cuda.device_count():
+        return "cuda"
     if cluster.device == "cuda" or cluster.backend == "nccl":
         key, value = ("device", "cuda") if cluster.device == "cuda" else ("backend", "nccl")
         why = "none is visible" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
@@ -39,7 +40,7 @@ def count_ranks(config: Config) -> int | None:
     cluster = config.cluster
     per_node = None if cluster.ranks_per_node == "auto" else int(cluster.ranks_per_node)
     if device_type(cluster) == "cpu":
-        return per_node and per_node * cluster.nodes
+        return requested_ranks(config)
     gpus = torch.cuda.device_count()
     needed = resolve_degrees(config.parallel).world
     wanted = per_node or -(-needed // cluster.nodes)
@@ -47,7 +48,7 @@ def count_ranks(config: Config) -> int | None:
         raise RequestError(_too_few_gpus(wanted, gpus, "cluster.ranks_per_node" if per_node else "parallel"))
     if per_node:
         return per_node * cluster.nodes
-    return gpus * cluster.nodes if config.parallel.dp == "auto" and wanted <= gpus else None
+    return gpus * cluster.nodes if config.parallel.dp == "auto" and wanted <= gpus else requested_ranks(config)
 
 
 def claim_device(cluster: ClusterConfig, local_rank: int) -> torch.device:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from launcher.config.nccl import nccl_problems
 from launcher.config.schema import Config
 from launcher.errors import Problem
 
 
 def config_problems(config: Config) -> Iterator[Problem]:
     """What is wrong with a config whose values are each valid alone."""
+    yield from nccl_problems(config.nccl)
     betas = config.optim.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         yield Problem("optim.betas", f"cannot be {betas}", "use two numbers from 0 up to 1, such as [0.9,0.95]")

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -116,7 +117,19 @@ def _compose(loader: ConfigLoader, flags: Namespace, overrides: list[str], probl
             composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, RunMode.RUN)
     except RequestError as error:
         raise RequestError(*problems, *error.problems) from None
+    if flags.config_dir and not flags.config_path:
+        chosen = [f"{group}/{name}" for group, name in composed.hydra.runtime.choices.items()]
+        problems += _hidden_files(Path(flags.config_dir), [flags.config_name or CONFIG_NAME, *chosen])
     return _build(composed, problems)
+
+
+def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
+    """Hydra looks in our package before `--config-dir`, and would pass over the user's file without a word."""
+    for name in (name.removesuffix(".yaml") for name in names):
+        theirs, ours = folder / f"{name}.yaml", files("launcher.conf") / f"{name}.yaml"
+        if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
+            fix = "rename the file" + f", or start from it with --config-path {folder}" * (name == CONFIG_NAME)
+            yield Problem(str(theirs), f"would be ignored, because {name} is also built in", fix)
 
 
 def _build(composed: DictConfig, problems: list[Problem]) -> Config:
@@ -129,11 +142,14 @@ def _resolved(node: DictConfig, problems: list[Problem], skip: str | None = None
     """Plain values, resolved key by key so that one broken interpolation does not hide another."""
     tree = {}
     for key in (key for key in node if key != skip):
-        with collect(problems), hydra_errors():
+        try:
             value = node[key]
             if isinstance(value, DictConfig):
                 value = _resolved(value, problems)
             elif OmegaConf.is_list(value):
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             tree[key] = value
+        except OmegaConfBaseException as error:
+            if "HydraConfig was not set" not in str(error):  # `${hydra:job.num}` has a value only inside a job.
+                problems.extend(_explain(error))
     return tree

@@ -10,7 +10,6 @@ def unbuilt_problems(config: Config) -> Iterator[Problem]:
     switched_on = {
         "cluster=slurm": config.cluster.name == "slurm",
         "data.validation_path": config.data.validation_path is not None,
-        "data._target_": config.data._target_ is not None,
         "checkpoint.every": config.checkpoint.every is not None,
         "checkpoint.keep": config.checkpoint.keep is not None,
         "checkpoint.resume": config.checkpoint.resume not in ("auto", None),

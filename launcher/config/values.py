@@ -66,6 +66,8 @@ def _assign(config: Config, key: Key, value: Any) -> None:
 def _checked(key: Key, given: Any) -> Any:
     if (given is None and NoneType in key.types) or (given == "auto" and _takes_auto(key)):
         return given
+    if key.section is NcclSettings and given in (-1, ""):  # PaddlePaddle's way to leave a setting out.
+        return None
     limits = key.field.metadata
     with suppress(ValueError, OverflowError):
         value = _convert(given, key.types[0])

@@ -61,6 +61,8 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
     """The mapping in `text`, which came from `path`."""
     try:
         tree = _load(text, path)
+    except RecursionError:
+        raise RequestError(Problem(str(path), "refers to itself", "move the `*alias` out of its `&anchor`")) from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]

@@ -6,6 +6,9 @@ from math import gcd, lcm
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, RequestError
 
+# Far above any cluster; a typo past it would only fill the memory with rank tables.
+_MOST_RANKS = 2**22
+
 
 @dataclass(frozen=True)
 class Degrees:
@@ -51,6 +54,9 @@ def resolve_degrees(parallel: ParallelConfig, ranks: int | None = None) -> Degre
     replica = Degrees(1, parallel.pp, _sharding(parallel), parallel.sep, parallel.mp, parallel.cp, parallel.ep)
     dp = max(1, (ranks or 0) // replica.world) if parallel.dp == "auto" else int(parallel.dp)
     degrees = replace(replica, dp=dp)
+    if (world := max(degrees.world, ranks or 0)) > _MOST_RANKS:
+        fix = f"lower the degrees or cluster.nodes, to at most {_MOST_RANKS:,} ranks"
+        raise RequestError(Problem("parallel", f"{degrees} asks for {world:,} ranks", fix))
     if ranks is not None and degrees.world != ranks:
         raise RequestError(_misfit(degrees, ranks, dp_is_auto=parallel.dp == "auto"))
     return degrees

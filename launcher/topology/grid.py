@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from launcher.config.schema.parallel import ParallelConfig
-from launcher.errors import Problem, refuse
+from launcher.errors import Problem, RequestError, refuse
 from launcher.topology.degrees import Degrees, resolve_degrees
 
 GRID_AXES = ("dp", "pp", "sharding", "sep", "mp")
@@ -108,7 +108,11 @@ class Topology:
 
 def resolve_topology(parallel: ParallelConfig, ranks: int | None = None) -> Topology:
     """The topology on `ranks` ranks; with None, on as many as the degrees need."""
-    return Topology(resolve_degrees(parallel, ranks), parallel.order)
+    try:
+        degrees = resolve_degrees(parallel, ranks)
+    except RequestError as error:
+        raise RequestError(*error.problems, *_order_problems(Degrees(), parallel.order)) from None
+    return Topology(degrees, parallel.order)
 
 
 def _group_by(coordinates: list[np.ndarray]) -> np.ndarray:

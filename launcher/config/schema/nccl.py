@@ -10,7 +10,8 @@ NCCL_GROUPS = (
 
 PADDLE_SPELLINGS = {"commName": "name", "algoStr": "algo", "protoStr": "proto"}
 
-_C_INT = 2**31 - 1
+MOST_CHANNELS = 64
+MOST_BYTES = 2**31 - 1
 
 
 @dataclass
@@ -19,11 +20,11 @@ class NcclSettings:
 
     name: str | None = None
     """The group's name in logs and profiles. Default: its kind."""
-    nchannels: int | None = number(None, least=1, most=64)
+    nchannels: int | None = number(None, least=1, most=MOST_CHANNELS)
     """The most channels that a collective may use. Another name for `max_ctas`."""
-    min_ctas: int | None = number(None, least=1, most=64)
+    min_ctas: int | None = number(None, least=1, most=MOST_CHANNELS)
     """The fewest thread blocks that a collective's kernel uses."""
-    max_ctas: int | None = number(None, least=1, most=64)
+    max_ctas: int | None = number(None, least=1, most=MOST_CHANNELS)
     """The most thread blocks that a collective's kernel uses. Fewer leave more of the GPU to compute."""
     cga_cluster_size: int | None = number(None, least=0, most=8)
     """Thread blocks in a cluster, on Hopper and later."""
@@ -37,11 +38,11 @@ class NcclSettings:
     """Algorithms, written as for `NCCL_ALGO`: `Ring`, or `allreduce:Tree` for one collective."""
     proto: str | None = None
     """Protocols, written as for `NCCL_PROTO`: `Simple`, `LL,LL128` or `^LL128`."""
-    simple_buffsize: int | None = number(None, least=1, most=_C_INT)
+    simple_buffsize: int | None = number(None, least=1, most=MOST_BYTES)
     """Bytes of each connection's buffer under the Simple protocol."""
-    ll_buffsize: int | None = number(None, least=1, most=_C_INT)
+    ll_buffsize: int | None = number(None, least=1, most=MOST_BYTES)
     """Bytes of each connection's buffer under the LL protocol."""
-    ll128_buffsize: int | None = number(None, least=1, most=_C_INT)
+    ll128_buffsize: int | None = number(None, least=1, most=MOST_BYTES)
     """Bytes of each connection's buffer under the LL128 protocol."""
-    buffsize_align: int | None = number(None, least=1, most=_C_INT)
+    buffsize_align: int | None = number(None, least=1, most=MOST_BYTES)
     """Round the three buffer sizes up to a multiple of this."""

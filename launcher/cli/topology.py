@@ -1,0 +1,44 @@
+"""`launch topology`: the rank grid and its groups."""
+
+import json
+import sys
+from argparse import ArgumentParser
+from dataclasses import asdict
+
+from launcher.config import compose
+from launcher.topology import GROUP_KINDS, placement_warnings, requested_ranks, resolve_topology
+from launcher.topology.drawing import draw
+
+
+def run(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        "launch topology",
+        usage="%(prog)s [--json] [--all] [OVERRIDES]",
+        description="Show the rank grid by node, and the groups. Starts no ranks and checks neither model nor batch.",
+        epilog="example: launch topology cluster.nodes=2 cluster.ranks_per_node=8 parallel.mp=4 parallel.pp=2",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document, with every group")
+    parser.add_argument("--all", action="store_true", help="draw every node and group, however many")
+    flags, overrides = parser.parse_known_args(argv)
+
+    config = compose(overrides)
+    topology = resolve_topology(config.parallel, requested_ranks(config))
+    degrees, per_node = topology.degrees, topology.world // config.cluster.nodes
+    warnings = placement_warnings(topology, per_node)
+    if flags.json:
+        document = {
+            "world": topology.world,
+            "degrees": asdict(degrees),
+            "order": topology.order,
+            "nodes": config.cluster.nodes,
+            "ranks_per_node": per_node,
+            "warnings": warnings,
+            "groups": {kind: topology.groups(kind) for kind in GROUP_KINDS},
+        }
+        print(json.dumps(document))
+    else:
+        print(draw(topology, per_node, whole=flags.all), flush=True)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return 0
