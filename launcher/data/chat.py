@@ -37,7 +37,7 @@ class ChatEncoder:
     shape: Shape = "rows"
 
     def __init__(self, tokenizer: Tokenizer, column: str | None, template_file: str | None, vocab_size: int) -> None:
-        usual = ("messages", "conversations", "conversation", "completion")
+        usual = ("messages", "conversations", "conversation", "completion", "instruction")
         self.columns: tuple[str, ...] = (column,) if column else usual
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._own_template = _read_template(template_file, tokenizer) if template_file else None
@@ -62,9 +62,13 @@ class ChatEncoder:
         return _Template(self._tokenizer.loaded, self._own_template)
 
     def _turns_of(self, row: Row) -> list[Turn]:
+        """From a list of turns, a prompt with its completion, or an instruction with its output."""
         turns = row.require(*self.columns)
         if turns is row.find("completion") is not None:
             turns = _as_turns(row.require("prompt"), "user") + _as_turns(turns, "assistant")
+        elif turns is row.find("instruction") is not None:
+            asked = "\n\n".join(checked_text(part, row, "the request") for part in (turns, row.find("input")) if part)
+            turns = _as_turns(asked, "user") + _as_turns(row.require("output", "response"), "assistant")
         turns = row.unquoted(turns, self.columns[0])
         if not isinstance(turns, list):
             raise row.error(f"the conversation is {shown(turns)}, not a list of turns", _TURN_FIX)
@@ -85,10 +89,12 @@ class _Template:
     def apply(self, turns: list[Turn], row: Row) -> tuple[Ints, NDArray[np.bool_]]:
         """The tokens of a conversation, and which of them the assistant produces."""
         tools = row.unquoted(row.find("tools") or None, "tools")
+        text = checked_text(self._render(turns, tools, row), row, "the conversation")
+        if any(turn.get("tool_calls") for turn in turns):
+            self._check_for_tool_calls(text, turns, tools, row)
         if _GENERATION_TAG.search(self._tokenizer.get_chat_template(self._source, tools)):
             tagged = self._render(turns, tools, row, tokenize=True, return_assistant_tokens_mask=True)
             return np.array(tagged["input_ids"], np.int64), np.array(tagged["assistant_masks"], bool)
-        text = checked_text(self._render(turns, tools, row), row, "the conversation")
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if "offset_mapping" not in encoded:
             fix = "mark assistant turns with {% generation %} in a file, and set data.chat_template"
@@ -100,6 +106,12 @@ class _Template:
                 start, end = self._span(text, turns, number, tools, row)
                 taught |= (starts < end) & ((ends > start) | (starts >= start))
         return np.array(encoded["input_ids"], np.int64), taught
+
+    def _check_for_tool_calls(self, text: str, turns: list[Turn], tools: Any, row: Row) -> None:
+        without = [{name: value for name, value in turn.items() if name != "tool_calls"} for turn in turns]
+        if text == self._render(without, tools, row):
+            fix = "write the calls into 'content', or use a template that knows them (data.chat_template=FILE)"
+            raise row.error("the chat template leaves out 'tool_calls', so the model would learn to say nothing", fix)
 
     def _span(self, text: str, turns: list[Turn], number: int, tools: Any, row: Row) -> tuple[int, int]:
         """The characters of turn `number`: those that change when a stand-in takes its place.

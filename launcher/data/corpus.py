@@ -33,6 +33,7 @@ class Corpus:
         self.shape: Shape = facts["shape"]
         self.fingerprint: str = facts["fingerprint"]
         self.skipped: int = facts.get("skipped", 0)
+        self.files: int = facts.get("files", 0)
         self.offsets = DiskArray.of_file(folder / "offsets", "<i8")
         """Where each document starts, and where the last one ends."""
         if "extents" in facts:

@@ -30,7 +30,7 @@ class CutCorpus:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def documents(self, sample: int) -> list[Tokens]:
+    def documents(self, sample: int, epoch: int) -> list[Tokens]:
         start, stop = self._starts.read(sample, sample + 2).tolist()
         stop = min(stop, start + self._seq_len)
         input_ids, labels = self._corpus.read(start, stop)
@@ -113,7 +113,9 @@ class CutCorpus:
     def _describe(self, name: str, counts: dict[str, int]) -> Iterator[str]:
         rows, tokens = len(self._corpus.offsets) - 1, len(self._corpus.tokens) - counts["lost_tokens"]
         unit = "row" if self._corpus.shape == "rows" else "document"
-        yield f"{name}: {_plural(rows, unit)}, {_plural(tokens, 'token')}, {_plural(len(self), 'sample')} an epoch"
+        files = f"{self._corpus.files:,} files, " if self._corpus.files > 1 else ""
+        sizes = f"{_plural(rows, unit)}, {_plural(tokens, 'token')}, {_plural(len(self), 'sample')}"
+        yield f"{name}: {files}{sizes} an epoch"
         if counts["truncated"]:
             yield (
                 f"{name}: {counts['truncated']:,} of {_plural(rows, unit)} truncated to data.seq_len={self._seq_len}, "

@@ -45,13 +45,13 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def documents(self, sample: int) -> list[Tokens]:
+    def documents(self, sample: int, epoch: int) -> list[Tokens]:
         """What the sample holds: `seq_len` tokens at most, and one document unless it is packed."""
         ...
 
 
 class Dataset:
-    """An endless stream of samples. What stands at a place depends on the data, the seed and that place alone."""
+    """A stream of samples. What stands at a place depends on the data, the seed and that place alone."""
 
     def __init__(
         self,
@@ -61,8 +61,9 @@ class Dataset:
         pack: bool,
         seed: int | None,
         weights: Sequence[float] = (1.0,),
+        endless: bool = True,
     ) -> None:
-        self._sources, self._weights = sources, weights
+        self._sources, self._weights, self._endless = sources, weights, endless
         self._seq_len, self._pack, self._seed = seq_len, pack, seed
         shares = [round(weight / sum(weights), 12) for weight in weights]
         self.fingerprint = digest([[source.fingerprint for source in sources], shares, seq_len, pack, seed])
@@ -75,7 +76,7 @@ class Dataset:
         return sum(map(len, self._sources))
 
     def take(self, start: int, count: int) -> Samples:
-        """Samples `start` to `start + count - 1`."""
+        """Samples `start` to `start + count - 1`. Unless the stream is endless, those past its end are empty."""
         numbers, places = order.deal(np.arange(start, start + count), self._weights)
         samples = Samples(
             input_ids=np.zeros((count, self._seq_len), np.int64),
@@ -85,9 +86,11 @@ class Dataset:
         )
         for number, source in enumerate(self._sources):
             slots = np.flatnonzero(numbers == number)
-            seed = None if self._seed is None else f"{self._seed}/{number}"
-            for slot, index in zip(slots, order.in_epochs(places[slots], len(source), seed), strict=True):
-                _fill(samples, int(slot), source.documents(int(index)))
+            epochs, indices = np.divmod(places[slots], len(source))
+            if self._seed is not None:
+                indices = order.shuffled(indices, epochs, len(source), f"{self._seed}/{number}")
+            for slot, index, epoch in zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True):
+                _fill(samples, slot, source.documents(index, epoch) if self._endless or not epoch else [])
         return samples
 
 

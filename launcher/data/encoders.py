@@ -57,7 +57,7 @@ class TextEncoder:
         for row in rows:
             text = self._text_of(row)
             batch.append((row, context, text if context or not row.ends or text.strip() else ""))
-            context = "" if row.ends else text[-_CONTEXT_CHARACTERS:]
+            context = "" if row.ends else (context + text)[-_CONTEXT_CHARACTERS:]
             size += len(text)
             if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
                 yield batch

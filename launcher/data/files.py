@@ -41,10 +41,15 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state"}
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 # A byte that does not decode becomes a lone surrogate, which `check_text` finds where the line is known.
-codecs.register_error("launcher.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("launcher.mark", lambda error: ("\udcff", error.end))
 
 
 def suffix_of(file: Path) -> str:
@@ -55,11 +60,11 @@ def format_of(file: Path) -> str | None:
     return FORMATS.get(suffix_of(file))
 
 
-def find_files(typed: str, key: str) -> list[Path]:
+def find_files(typed: str, split: str, key: str) -> list[Path]:
     """The files that a file name, a folder, a glob or a Megatron prefix names, in a fixed order."""
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        files = _files_in(path, key)
+        files = _of_split(_files_in(path, key), path, split, key)
     elif os.path.isfile(path):  # noqa: PTH113
         files = [path]
     elif os.path.isfile(f"{path}.idx"):  # noqa: PTH113
@@ -84,23 +89,35 @@ def not_found(typed: str, key: str, detail: str = "") -> RequestError:
 
 
 def _files_in(folder: Path, key: str) -> list[Path]:
-    if (folder / "dataset_dict.json").exists():
-        fix = f"name the folder of one split, such as {folder / 'train'}"
-        raise RequestError(Problem(key, f"{folder} holds several splits of a saved dataset", fix))
-    if (folder / "state.json").exists() and (saved := sorted(folder.glob("data-*.arrow"))):
-        return saved
     files = sorted(
         file
         for file in folder.rglob("*")
         if format_of(file)
         and file.is_file()
         and file.stem.lower() not in _NOT_DATA
+        and not file.match("cache-*.arrow")
         and not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
     )
     if not files:
         fix = f"files in a folder must end in {', '.join(FORMATS)}; name others with a glob such as '{folder}/*.py'"
         raise RequestError(Problem(key, f"{folder} holds no data files", fix))
     return files
+
+
+def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Path]:
+    """A folder with train.jsonl and test.jsonl holds two splits, and nobody means to train on both."""
+
+    def split_of(file: Path) -> str | None:
+        words = re.findall("[a-z]+", str(file.relative_to(folder)).lower())
+        return next((_SPLITS[word] for word in words if word in _SPLITS), None)
+
+    present = set(map(split_of, files))
+    if "train" not in present or present <= {"train", None}:
+        return files
+    if not (chosen := [file for file in files if split_of(file) == _SPLITS.get(split, split)]):
+        cause = f"{folder} has no files of the split '{split}', only of {', '.join(sorted(filter(None, present)))}"
+        raise RequestError(Problem(key, cause, "choose one of those, or name the files with a glob"))
+    return chosen
 
 
 @contextmanager

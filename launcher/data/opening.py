@@ -5,6 +5,7 @@ from dataclasses import replace
 from launcher.config.schema import Config
 from launcher.config.schema.data import SourceConfig
 from launcher.data.cache import cache_root
+from launcher.data.custom import CustomSource
 from launcher.data.cutting import CutCorpus
 from launcher.data.dataset import Dataset, Source
 from launcher.data.mixture import read_part
@@ -18,21 +19,24 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
     if len(named := [key for key in ("path", "mixture", "_target_") if getattr(data, key)]) > 1:
         cause = f"data.{named[0]} and data.{named[1]} both say where the data is"
         raise RequestError(Problem(f"data.{named[1]}", cause, "set only one of them"))
-    sources, weights = (
-        _open_mixture(config, vocab_size) if data.mixture else ([_open(config, data, "data.path", vocab_size)], [1.0])
-    )
+    if data.mixture:
+        sources, weights = _open_mixture(config, vocab_size)
+    elif data._target_:
+        sources, weights = [CustomSource(config, vocab_size)], [1.0]
+    else:
+        sources, weights = [_open(config, data, "data.path", vocab_size)], [1.0]
     seed = config.train.seed if data.shuffle else None
     return Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=seed, weights=weights)
 
 
 def open_validation(config: Config, vocab_size: int) -> Dataset | None:
-    """The validation set, if there is one: `take(0, len(dataset))` gives each sample once, in the files' order."""
+    """The validation set, if there is one: each sample once, in order, and then empty ones to fill the last batch."""
     data = config.data
     if data.validation_path is None:
         return None
     source = replace(data, path=data.validation_path, split=data.validation_split)
     sources = [_open(config, source, "data.validation_path", vocab_size)]
-    return Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=None)
+    return Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)
 
 
 def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Source:

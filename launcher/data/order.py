@@ -14,11 +14,8 @@ _ROUNDS = 8
 _LEAST_HALF_BITS = 3
 
 
-def in_epochs(places: Ints, size: int, seed: str | None) -> Ints:
-    """The sample at each place, where every epoch visits all `size` once: in order, or shuffled by `seed`."""
-    epochs, indices = np.divmod(places, size)
-    if seed is None:
-        return indices
+def shuffled(indices: Ints, epochs: Ints, size: int, seed: str) -> Ints:
+    """Each index under its epoch's own permutation of `range(size)`."""
     key = np.frombuffer(hashlib.sha256(seed.encode()).digest()[:8], "<u8")
     keys = _scramble(_scramble(epochs.astype(np.uint64)) ^ key)
     half_bits = max(((size - 1).bit_length() + 1) // 2, _LEAST_HALF_BITS)
@@ -52,7 +49,7 @@ def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: in
     left, right = values >> half_bits, values & mask
     for round_ in range(_ROUNDS):
         left, right = right, left ^ (_scramble(keys ^ (right * _ROUNDS + round_)) & mask)
-    return (left << half_bits) | right
+    return (left << np.uint64(half_bits)) | right
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -60,4 +57,4 @@ def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = values + 0x9E3779B97F4A7C15
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    return values ^ (values >> 31)
+    return (values ^ (values >> 31)).astype(np.uint64)

@@ -6,8 +6,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Generator, Iterator, Sequence
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,7 +36,7 @@ _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 
 
-def text_rows(stream: IO[str], file: Path) -> Iterator[Row]:
+def text_rows(stream: IO[str], file: Path) -> Generator[Row, None, None]:
     """The file as one document, in stretches. It starts at its first line of text and ends with its last."""
     line, held, started = 1, "", False
     while block := stream.read(_STRETCH):
@@ -58,8 +58,9 @@ def json_rows(stream: IO[str], file: Path, by_line: bool) -> Iterator[Row]:
     reader = _JsonReader(stream, file)
     if reader.peek() == "[" and not (by_line and reader.line_is_a_row()):
         reader.skip()
+        numbers = count(1)
         while reader.peek() != "]":
-            yield reader.row()
+            yield reader.row(f" (row {next(numbers)})")
             if reader.peek() == ",":
                 reader.skip()
             elif reader.peek() != "]":
@@ -91,9 +92,9 @@ class _JsonReader:
         """Tells `[1, 2]` or a list of turns from a list of rows that was saved as .jsonl."""
         return bool(re.compile(r'\[ *(\d|\{ *"(role|content|from|value)")').match(self._text, self._at))
 
-    def row(self) -> Row:
+    def row(self, label: str = "") -> Row:
         self.peek()
-        where = f"{self._file}, line {self._line}"
+        where = f"{self._file}, line {self._line}{label}"
         value, end = self._decode(where)
         if end - self._at > MOST_ROW_CHARACTERS:
             raise too_long(where)
@@ -153,7 +154,8 @@ def csv_rows(stream: IO[str], file: Path, columns: Sequence[str], delimiter: str
         return
     above, delimiter, header = _find_header(head, file, columns, delimiter)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-    reader = csv.reader(chain(head[above:], lines), delimiter=delimiter, strict=True)
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    reader = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         where = f"{file}, line {above + reader.line_num + 1}"
         try:
@@ -165,9 +167,9 @@ def csv_rows(stream: IO[str], file: Path, columns: Sequence[str], delimiter: str
             raise RequestError(Problem(where, f"not valid CSV: {error}", fix)) from None
         if cells is None:
             return
-        if cells == header or not "".join(cells).strip():
+        if cells == header or not _filled(cells):
             continue
-        if any(map(str.strip, cells[len(header) :])) or any(map(str.strip, header[len(cells) :])):
+        if _filled(cells[len(header) :]) or _filled(header[len(cells) :]):
             cause = f"the row has {len(cells)} cells and the header has {len(header)}"
             raise RequestError(
                 Problem(where, cause, f"fill every column, and put quotes round text with {delimiter!r}")
@@ -181,13 +183,20 @@ def _find_header(head: list[str], file: Path, columns: Sequence[str], usual: str
         where = f"{file}, line {number}"
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
             header = next(csv.reader([line[:_STRETCH]], delimiter=delimiter), [])
-            if (column := match_column(header, columns, where)) is not None:
+            # Under a line of several cells, a match is a value that happens to be spelt like the column.
+            titles = csv.reader((above[:_STRETCH] for above in head[: number - 1]), delimiter=delimiter)
+            column = match_column(header, columns, where)
+            if column is not None and all(_filled(title) < max(_filled(header), 2) for title in titles):
                 if header.count(column) > 1:
                     raise RequestError(Problem(where, f"two columns are named '{column}'", "rename one"))
                 return number, delimiter, header
     number, line = next((number, line) for number, line in enumerate(head, start=1) if line.strip())
     header = next(csv.reader([line[:_STRETCH]], delimiter=max(_DELIMITERS, key=line.count)))
     raise missing_column(f"{file}, line {number}", columns[0], header)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _lines(stream: IO[str], file: Path) -> Iterator[str]:

@@ -60,7 +60,8 @@ def match_column(columns: Mapping[str, Any] | Sequence[str], names: Sequence[str
 
 
 def missing_column(where: str, name: str, columns: Sequence[str]) -> RequestError:
-    kinds = {"text": "text", "messages": "chat", "conversations": "chat", "completion": "chat", "input_ids": "tokens"}
+    chats = ["messages", "conversations", "completion", "instruction"]
+    kinds = {"text": "text", "input_ids": "tokens", **dict.fromkeys(chats, "chat")}
     suited = [kind for column, kind in kinds.items() if column in map(_folded, columns) and kind != kinds.get(name)]
     fix = f"this looks like data={suited[0]}" if suited else "add it, or choose another with data.column=NAME"
     return RequestError(Problem(where, f"no column '{name}' among {shown(list(columns), 200)}", fix))

@@ -1,7 +1,9 @@
 """One source's settings -> its corpus, from the cache if it is there."""
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from io import StringIO
 from pathlib import Path
 
 from launcher.config.schema.data import SourceConfig
@@ -39,9 +41,10 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
         encoder_identity = encoder.identity()
     refuse(problems)
 
-    def tokenised(identity: object, rows: Iterable[Row]) -> Corpus:
+    def tokenised(identity: object, rows: Generator[Row, None, None]) -> Corpus:
         def build(folder: Path) -> dict[str, object]:
-            return write_corpus(folder, encoder.encode(rows), encoder.shape, vocab_size)
+            with closing(rows):  # Takes the progress bar down before an error is shown.
+                return write_corpus(folder, encoder.encode(rows), encoder.shape, vocab_size) | {"files": len(files)}
 
         return Corpus(*cached(root, [identity, encoder_identity], build))
 
@@ -49,7 +52,7 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
         from pydoc_data.topics import topics
 
         text = "\n".join(topics[name] for name in sorted(topics))
-        return tokenised(digest(text), [Row(DEFAULT_NAME, text)])
+        return tokenised(digest(text), readers.text_rows(StringIO(text), Path(DEFAULT_NAME)))
     if not files and (name := tables.hub_id(source.path)):
         return tokenised([name, source.subset, source.split, source.revision], tables.hub_rows(name, source, key))
     if format_of(files[0]) in _IN_PLACE:
@@ -73,7 +76,7 @@ def _find(source: SourceConfig, key: str) -> list[Path]:
         except LookupError:
             cause = f"there is no text encoding named {source.encoding}"
             raise RequestError(Problem("data.encoding", cause, "use Python's name, such as cp1252")) from None
-    files = find_files(source.path, key)
+    files = find_files(source.path, source.split, key)
     if not files and not tables.hub_id(source.path):
         raise not_found(source.path, key)
     in_place = [file for file in files if format_of(file) in _IN_PLACE]
@@ -86,7 +89,7 @@ def _find(source: SourceConfig, key: str) -> list[Path]:
     return mapped.with_partners(files)
 
 
-def _read_all(files: Sequence[Path], source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
+def _read_all(files: Sequence[Path], source: SourceConfig, columns: Sequence[str]) -> Generator[Row, None, None]:
     with progress(f"Tokenising {source.path}", sum(file.stat().st_size for file in files)) as advance:
         for file in files:
             yield from _read(file, source, columns, advance)

@@ -1,7 +1,7 @@
 """Rows through `datasets`: Parquet, Arrow and the hub. It is imported only when there is something to tokenise."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from launcher.config.schema.data import SourceConfig
@@ -31,7 +31,6 @@ def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iter
     try:
         rows = reader(pattern, batch_size=256) if builder == "parquet" else reader(str(file))
         for number, columns in enumerate(rows, start=1):
-            on_read(0)
             yield _row(f"{file}, row {number}", columns)
     except RequestError:
         raise
@@ -41,7 +40,7 @@ def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iter
     on_read(file.stat().st_size)
 
 
-def hub_rows(name: str, source: SourceConfig, key: str) -> Iterator[Row]:
+def hub_rows(name: str, source: SourceConfig, key: str) -> Generator[Row, None, None]:
     """Streamed, so that the tokens are the only copy on disk."""
     import datasets
 

@@ -17,7 +17,7 @@ class SourceConfig:
     encoding: str | None = None
     """The encoding of files that are in neither UTF-8 nor UTF-16, such as `cp1252`."""
     split: str = "train"
-    """The split of a hub dataset."""
+    """The split of a hub dataset, or of a folder with files such as `train.jsonl` and `test.jsonl`."""
     subset: str | None = None
     """The configuration of a hub dataset that has several."""
     revision: str | None = None
@@ -45,6 +45,6 @@ class DataConfig(SourceConfig):
     validation_path: str | None = None
     """Held-out data, named and read as `path` is."""
     validation_split: str = "validation"
-    """The split of `validation_path`, if that is a hub dataset."""
+    """The split of `validation_path`, if that has several."""
     cache_dir: str | None = None
     """Where tokens are kept; every node must see it. Default: `$LAUNCHER_DATA_CACHE`, or else under `~/.cache`."""

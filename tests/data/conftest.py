@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from launcher.config import Config
+from launcher.config.schema.data import DataConfig
+from launcher.data import open_dataset
+from launcher.errors import RequestError
+
+
+class Workspace:
+    """Files in the current folder, and datasets opened on them: unshuffled bytes unless told otherwise."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return name
+
+    def config(self, path=None, tokenizer="bytes", seed=0, **data):
+        config = Config()
+        config.model.tokenizer, config.train.seed = tokenizer, seed
+        config.data = DataConfig(path=path, **{"shuffle": False, "cache_dir": str(self.folder / ".cache"), **data})
+        return config
+
+    def open(self, path=None, vocab_size=256, **settings):
+        return open_dataset(self.config(path, **settings), vocab_size)
+
+    def rows(self, path=None, **settings):
+        """One epoch's token ids, without the padding."""
+        dataset = self.open(path, **settings)
+        samples = dataset.take(0, len(dataset))
+        return [ids[:length].tolist() for ids, length in zip(samples.input_ids, samples.lengths, strict=True)]
+
+    def texts(self, path=None, **settings):
+        return [bytes(row).decode() for row in self.rows(path, **settings)]
+
+    def refusal(self, path=None, **settings):
+        with pytest.raises(RequestError) as caught:
+            self.open(path, **settings)
+        return str(caught.value)
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer(tmp_path_factory):
+    """A folder with a tokenizer of Llama 2's habits: a BOS token, and a space put before every text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    alphabet = [chr(code) for code in range(33, 127)] + ["\n"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=150, special_tokens=["<s>", "</s>", "<|end|>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(["the quick brown fox jumps over the lazy dog"], trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    folder = tmp_path_factory.mktemp("tokenizer")
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    return str(folder)
