@@ -1,7 +1,7 @@
 """Command line -> Hydra -> `Config`."""
 
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -13,14 +13,24 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.conf import GROUPS
 from launcher.config.checks import config_problems
-from launcher.config.hydra_setup import CONFIG_NAME, config_loader, flag_parser
+from launcher.config.hydra_setup import CONFIG_NAME, UNSET, config_loader, flag_parser
 from launcher.config.keys import choose_from
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
 from launcher.config.unbuilt import unbuilt_problems
 from launcher.config.values import build_config
-from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.errors import Problem, RequestError, collect
+
+# Hydra raises a plain ValueError for a malformed defaults list.
+_LOAD_ERRORS = (HydraException, OmegaConfBaseException, ValueError)
+
+
+class ConfigError(RequestError):
+    """Wrong keys or values. `salvaged` is the request with the defaults in their place, for further checks."""
+
+    salvaged: Config
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -33,9 +43,21 @@ def compose(overrides: Sequence[str] = ()) -> Config:
     return _compose(loader, flags, _rewrite_all(loader, flags, problems), problems)
 
 
-def from_hydra(composed: DictConfig) -> Config:
-    """The checked config for what `hydra.main` composed."""
-    return _build(composed, [])
+def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> Config:
+    """The checked config for what Hydra composed. Given `problems`, a wrong key adds to them and keeps its default."""
+    found: list[Problem] = []
+    config = build_config(_resolved(composed, found, skip="hydra"), found)
+    found += [*config_problems(config), *unbuilt_problems(config)]
+    (refuse if problems is None else problems.extend)(found)
+    return config
+
+
+def prepare(argv: Sequence[str], problems: list[Problem]) -> tuple[ConfigLoader, Namespace]:
+    """A loader, and Hydra's flags with the `overrides` as it needs them. A wrong one adds to `problems` instead."""
+    flags = _parse_flags(argv)
+    loader = config_loader(flags.config_path, flags.config_dir)
+    flags.overrides = _rewrite_all(loader, flags, problems)
+    return loader, flags
 
 
 def hydra_argv(argv: Sequence[str]) -> list[str]:
@@ -70,7 +92,7 @@ def _explain(error: BaseException) -> Sequence[Problem]:
     said = str(error).strip().partition("\n")[0]
     if isinstance(error, MissingConfigException):
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        fix = choose_from(name, error.options) if error.options else "name its folder with --config-dir"
+        fix = choose_from(name, error.options) if error.options else "check the name, and --config-dir"
         return [Problem(group or name, said.partition(". Check")[0], fix)]
     if error.__cause__:
         said += ": " + str(error.__cause__).partition("\n")[0]
@@ -93,10 +115,15 @@ def _parse_flags(argv: Sequence[str]) -> Namespace:
 
 
 def _rewrite_all(loader: ConfigLoader, flags: Namespace, problems: list[Problem]) -> list[str]:
-    with hydra_errors():
-        chosen = loader.compute_defaults_list(flags.config_name or CONFIG_NAME, [], RunMode.RUN).overrides.known_choices
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
     bare = bool(flags.config_name or flags.config_path)
+    chosen: Collection[str] = GROUPS
+    if bare:
+        try:
+            defaults = loader.compute_defaults_list(flags.config_name or CONFIG_NAME, [], RunMode.RUN)
+        except _LOAD_ERRORS as error:
+            raise RequestError(*_explain(error)) from None
+        chosen = defaults.overrides.known_choices
     rewritten = []
     for override in flags.overrides:
         with collect(problems):
@@ -113,10 +140,9 @@ def _first_point(override: str) -> str:
 
 def _compose(loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem]) -> Config:
     try:
-        with hydra_errors():
-            composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, RunMode.RUN)
-    except RequestError as error:
-        raise RequestError(*problems, *error.problems) from None
+        composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, RunMode.RUN)
+    except (RequestError, *_LOAD_ERRORS) as error:
+        raise RequestError(*problems, *_explain(error)) from None
     if flags.config_dir and not flags.config_path:
         chosen = [f"{group}/{name}" for group, name in composed.hydra.runtime.choices.items()]
         problems += _hidden_files(Path(flags.config_dir), [flags.config_name or CONFIG_NAME, *chosen])
@@ -133,22 +159,28 @@ def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
 
 
 def _build(composed: DictConfig, problems: list[Problem]) -> Config:
-    config = build_config(_resolved(composed, problems, skip="hydra"), problems)
-    refuse([*problems, *config_problems(config), *unbuilt_problems(config)])
+    config = build_config(_resolved(composed, problems), problems)
+    if found := dict.fromkeys([*problems, *config_problems(config), *unbuilt_problems(config)]):
+        error = ConfigError(*found)
+        error.salvaged = config
+        raise error
     return config
 
 
-def _resolved(node: DictConfig, problems: list[Problem], skip: str | None = None) -> dict[Any, Any]:
+def _resolved(node: DictConfig, problems: list[Problem], prefix: str = "") -> dict[Any, Any]:
     """Plain values, resolved key by key so that one broken interpolation does not hide another."""
     tree = {}
-    for key in (key for key in node if key != skip):
+    for key in (key for key in node if f"{prefix}{key}" != "hydra"):
         try:
             value = node[key]
             if isinstance(value, DictConfig):
-                value = _resolved(value, problems)
+                value = _resolved(value, problems, f"{prefix}{key}.")
             elif OmegaConf.is_list(value):
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            tree[key] = value
+            if value == UNSET:
+                problems.append(Problem(f"{prefix}{key}", "is ??? in a preset", f"add {prefix}{key}=VALUE"))
+            else:
+                tree[key] = value
         except OmegaConfBaseException as error:
             if "HydraConfig was not set" not in str(error):  # `${hydra:job.num}` has a value only inside a job.
                 problems.extend(_explain(error))

@@ -17,6 +17,8 @@ from launcher.errors import Problem, RequestError, refuse
 
 _TAG = "tag:yaml.org,2002:"
 _SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+# No-break spaces, as a web page gives them, in the indentation or after a key.
+_PASTED_SPACES = re.compile(r"^[ \xa0-]*(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
 
 
 def freeze(config: Config, path: Path | str) -> None:
@@ -63,7 +65,7 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
         tree = _load(text, path)
     except RecursionError:
         raise RequestError(Problem(str(path), "refers to itself", "move the `*alias` out of its `&anchor`")) from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
         where = f"{path}:{mark.line + 1}" if mark else str(path)
@@ -77,7 +79,7 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
 
 
 def _load(text: str, path: Path) -> Any:
-    loader = _Loader(_untab(text, path))
+    loader = _Loader(_untab(_PASTED_SPACES.sub(lambda start: start[0].replace("\xa0", " "), text), path))
     root = loader.get_single_node()
     if root is None:
         return None
@@ -99,6 +101,9 @@ def _untab(text: str, path: Path) -> str:
 
 def _retag(node: yaml.Node, path: Path, free: bool) -> None:
     """Keep the text of text keys as written, and refuse a key that is set twice."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _retag(item, path, free)
     if not isinstance(node, yaml.MappingNode):
         return
     # A file does not know its section, so keys go by their last part. No two of those differ in being text.

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.config.schema.fields import number, one_of
 
@@ -10,25 +10,49 @@ class ClusterConfig:
     name: str = one_of("local", "slurm")
     """Set by `cluster=local|slurm`."""
     nodes: int = number(1, least=1)
-    """Nodes of the run."""
+    """Nodes of the run. Inside a Slurm allocation the default is all of its nodes."""
+    min_nodes: int | None = number(None, least=1)
+    """Go on with as few nodes as this when some are lost. Default: all of `nodes` are needed."""
     ranks_per_node: int | str = number("auto", least=1)
     """`auto`: one a GPU, or on CPUs as many as the degrees need."""
     device: str = one_of("auto", "cuda", "cpu")
     """`auto`: CUDA where there are GPUs."""
     backend: str = one_of("auto", "nccl", "gloo")
     """`auto`: NCCL on GPUs, gloo on CPUs. With gloo, ranks may share a GPU."""
+    rendezvous: str | None = None
+    """`HOST:PORT` of the first node, for several nodes without a scheduler. Run the same command on each."""
     timeout: float = number(600.0, above=0)
     """Seconds that a collective may wait for its other ranks."""
+    startup_timeout: float = number(1800.0, above=0)
+    """Seconds for the nodes to arrive, to load the model, for the first step, and for the last save, each."""
+    node_timeout: float = number(30.0, above=0)
+    """Seconds of silence after which a node counts as lost."""
+    grace: float = number(120.0, least=0)
+    """Seconds to finish the step and save after a stop signal. Slurm warns this long before its time limit."""
     max_restarts: int = number(3, least=0)
     """How often a run whose rank died is started again from its last checkpoint."""
     time: str | None = None
-    """Slurm's time limit, such as `12:00:00`."""
+    """Slurm's time limit, such as `12:00:00`. A bare number is minutes."""
     partition: str | None = None
     """Slurm's partition."""
     account: str | None = None
     """Slurm's account."""
+    qos: str | None = None
+    """Slurm's quality of service."""
+    constraint: str | None = None
+    """Features that Slurm's nodes must have."""
     gpus_per_node: int | None = number(None, least=0)
     """GPUs to ask Slurm for on each node."""
+    cpus_per_node: int | None = number(None, least=1)
+    """CPUs to ask Slurm for on each node. Default: two a GPU, or without GPUs one a rank."""
+    mem: str | None = None
+    """Host memory to ask Slurm for on each node, such as `480G`."""
+    setup: list[str] = field(default_factory=list)
+    """Shell lines that the batch script runs first, such as `module load cuda`."""
+    sbatch: dict[str, str] = field(default_factory=dict)
+    """Any other sbatch option, such as `cluster.sbatch.mail-type=END`. `true` is a bare flag."""
+    array_parallelism: int | None = number(None, least=1)
+    """How many points of a sweep Slurm may run at once. Default: all."""
     wait: bool = False
     """Follow the Slurm job and exit with its status."""
     dry_run: bool = False
