@@ -7,11 +7,16 @@ from importlib import import_module
 from importlib.resources import files
 from keyword import iskeyword
 
+from launcher.conf import GROUPS
 from launcher.errors import Problem, RequestError, RunError
 
 # Each is launcher/cli/NAME.py with `run(argv) -> int`, imported only when it is asked for.
 COMMANDS = {
     "topology": "Show the rank grid and its groups; starts no ranks",
+    "inspect": "Show, verify or compare checkpoints",
+    "reshard": "Rewrite a checkpoint for another layout",
+    "export": "Write a checkpoint as a Hugging Face or DCP folder",
+    "import": "Read a Hugging Face, DCP, DeepSpeed or PaddlePaddle checkpoint",
 }
 
 _HELP = """\
@@ -74,13 +79,24 @@ def _dispatch(argv: list[str]) -> int:
         guess = "".join(f"did you mean `launch {name}`? " for name in get_close_matches(word, COMMANDS, 1))
         fix = f"{guess}the commands are {', '.join(COMMANDS)}; to train, give only KEY=VALUE overrides"
         raise RequestError(Problem(word, "no such command", fix))
-    return import_module("launcher.cli.train").run(argv)
+    return _train(argv)
+
+
+def _train(argv: list[str]) -> int:
+    from launcher.config import ConfigError
+
+    try:
+        return import_module("launcher.cli.train").run(argv)
+    except ConfigError as error:
+        from launcher.cli.further_problems import further_problems
+
+        raise RequestError(*error.problems, *further_problems(error)) from None
 
 
 def _help() -> str:
     presets = {
         group: sorted(file.name.removesuffix(".yaml") for file in (files("launcher.conf") / group).iterdir())
-        for group in ("model", "data", "optim", "lr_schedule", "engine", "cluster")
+        for group in GROUPS
     }
     return _HELP.format(
         commands="\n".join(f"  {name:<13}{summary}" for name, summary in COMMANDS.items()),

@@ -1,8 +1,11 @@
 """Everything that touches Hydra's private names. Tried on Hydra 1.3.8."""
 
+import re
 from argparse import ArgumentParser
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource as HydraFileSource
@@ -15,7 +18,9 @@ from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.version import setbase
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.keys import schema_keys
 from launcher.config.schema import Config
 from launcher.config.yaml_files import parse_yaml, read_text
 from launcher.errors import Problem, RequestError
@@ -23,6 +28,8 @@ from launcher.errors import Problem, RequestError
 CONFIG_PATH = "pkg://launcher.conf"
 CONFIG_NAME = "config"
 VERSION_BASE = "1.3"
+# Stands for a file's `???`, which OmegaConf would quietly replace with the default below it.
+UNSET = "<unset>"
 
 
 # Hydra registers its own class again at times, and lets ours stand only if it has the same name.
@@ -34,8 +41,27 @@ class FileConfigSource(HydraFileSource):
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
-        tree = OmegaConf.create(parse_yaml(text, path))
-        return ConfigResult(self.provider, self.full_path(), tree, self._get_header_dict(text))
+        try:
+            tree = OmegaConf.create(_prepared(parse_yaml(text, path)))
+        except OmegaConfBaseException as error:
+            cause = f"{error.full_key}: {str(error).splitlines()[0]}"
+            raise RequestError(Problem(str(path), cause, "use plain values, and close each ${...}")) from None
+        # Hydra would miss the package line after a comment or a `---`.
+        package = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)
+        return ConfigResult(self.provider, self.full_path(), tree, {"package": package[1] if package else None})
+
+
+def _prepared(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """`tree` with `parallel.mp: 2` nested, so that overrides replace it, and with each `???` marked."""
+    prepared: dict[Any, Any] = {}
+    for name, value in tree.items():
+        if name != "defaults":
+            value = _prepared(value) if isinstance(value, dict) else UNSET if value == "???" else value
+        is_ours = any(f".{key}".endswith(f".{name}") for key in schema_keys())
+        *sections, leaf = name.split(".") if is_ours else [name]
+        node = reduce(lambda parent, section: parent.setdefault(section, {}), sections, prepared)
+        node[leaf] = node[leaf] | value if isinstance(node.get(leaf), dict) and isinstance(value, dict) else value
+    return prepared
 
 
 def register() -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -22,7 +23,7 @@ def rewrite(override: str, loader: ConfigLoader, chosen: Collection[str], *, swe
     if target.startswith("~") or name.startswith(("hydra.", "hydra/")) or "@" in name:
         parse(override)
         return override
-    if not equals:
+    if not equals or not name:
         fix = "write KEY=VALUE with no spaces around the =; `launch --help` lists the commands"
         raise RequestError(Problem(override, "is neither a command nor an override", fix))
     key = schema_keys().get(name)
@@ -34,7 +35,7 @@ def rewrite(override: str, loader: ConfigLoader, chosen: Collection[str], *, swe
         raise RequestError(Problem(name, f"{value} is several values", fix))
     presets = loader.get_group_options(name)
     if presets and not isinstance(parsed.value(), dict):
-        _check_presets(parsed, presets)
+        _check_presets(parsed, presets, loader)
         return f"{name}={value}" if name in chosen else f"+{name}={value}"
     # An unknown key is added too, so that `build_config` reports it along with the other problems.
     present = key and not bare and not key.is_free and not name.startswith("nccl.")
@@ -52,7 +53,7 @@ def parse(override: str) -> Override:
         ) from None
 
 
-def _check_presets(parsed: Override, presets: list[str]) -> None:
+def _check_presets(parsed: Override, presets: list[str], loader: ConfigLoader) -> None:
     group, value = parsed.key_or_group, parsed.value()
     if parsed.is_choice_sweep():
         names = parsed.sweep_string_iterator()
@@ -66,6 +67,8 @@ def _check_presets(parsed: Override, presets: list[str]) -> None:
             fix = choose_from(name, presets)
             if "/" in name or "." in name:
                 fix = {"model": f"use model=hf model.path={name}", "data": f"use data.path={name}"}.get(group, fix)
+            if any(Path(source.path, group, f"{name}.yml").is_file() for source in loader.get_sources()):
+                fix = f"rename {name}.yml to {name}.yaml, the only ending that Hydra reads"
             problems.append(Problem(group, f"no preset is named {name!r}", fix))
     if problems:
         raise RequestError(*problems)

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+from dataclasses import is_dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def field_docs(section: type) -> dict[str, str]:
     """The string under each field of a schema class."""
     (definition,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
-    docs = {}
+    inherited = [field_docs(base) for base in section.__bases__ if is_dataclass(base)]
+    docs = {name: text for found in inherited for name, text in found.items()}
     for pair in pairwise(definition.body):
         match pair:
             case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):

@@ -14,6 +14,7 @@ from launcher.errors import Problem, RequestError, collect
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+_PLURALS = {int: "whole numbers", float: "numbers", str: "texts", dict: "mappings", list: "lists"}
 _BOUNDS = {"least": "at least", "above": "above", "most": "at most"}
 
 
@@ -33,7 +34,8 @@ def describe(key: Key) -> str:
         return ", ".join(map(str, limits["choices"]))
     hint = key.types[0]
     if get_origin(hint) is list:
-        words = "a list of " + {int: "whole numbers", float: "numbers", str: "names"}.get(get_args(hint)[0], "mappings")
+        (item,) = get_args(hint)
+        words = f"a list of {_PLURALS[get_origin(item) or item]}"
     else:
         words = _TYPE_NAMES[get_origin(hint) or hint]
     bounds = " and ".join(f"{said} {limits[bound]}" for bound, said in _BOUNDS.items() if limits.get(bound) is not None)
@@ -88,7 +90,9 @@ def _convert(value: Any, hint: Any) -> Any:
     if container is list and isinstance(value, list | tuple):
         return [_convert(item, get_args(hint)[0]) for item in value]
     if container is dict and (value is None or isinstance(value, Mapping)):
-        return dict(value or {})
+        return {name: _convert(item, get_args(hint)[1]) for name, item in (value or {}).items()}
+    if hint is Any:
+        return value
     if hint is bool and str(value).lower() in _BOOLEANS:
         return _BOOLEANS[str(value).lower()]
     if type(value) in (str, int, float):

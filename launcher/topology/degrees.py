@@ -75,7 +75,7 @@ def _sharding(parallel: ParallelConfig) -> int:
     for axis, degree, room, name in (("cp", cp, sharding, "sharding"), ("ep", ep, pool, "sharding x sep x mp")):
         if room % degree:
             shardings = " or ".join(map(str, nearest_multiples(sharding, least)))
-            fitting = ", ".join(str(n) for n in range(1, room + 1) if room % n == 0)
+            fitting = ", ".join(str(n) for n in range(1, min(room, _MOST_RANKS) + 1) if room % n == 0)
             problems.append(
                 Problem(
                     f"parallel.{axis}",

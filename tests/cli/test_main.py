@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -21,6 +22,17 @@ def test_a_bad_request_exits_2_with_every_problem_and_no_traceback(capsys):
         "error: parallel.tp: no such key\n  fix: did you mean parallel.mp?\n"
         "error: train.steps: cannot be 0\n  fix: use a whole number, at least 1\n",
     )
+
+
+def test_a_typo_does_not_hide_the_batch_or_a_missing_file(capsys, tmp_path, monkeypatch):
+    def blamed(*overrides):
+        assert main(["parallel.dp=3", *overrides]) == 2
+        return re.findall(r"^error: (\S+):", capsys.readouterr().err, re.MULTILINE)
+
+    monkeypatch.chdir(tmp_path)
+    assert blamed("parallel.tp=2", "data.path=notes.txt") == ["parallel.tp", "train.global_batch", "data.path"]
+    assert blamed("train.global_btach=6") == ["train.global_btach"]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_misspelt_command_is_not_taken_for_an_override(capsys):

@@ -4,6 +4,7 @@ import hydra
 import pytest
 from omegaconf import OmegaConf
 
+from launcher.conf import GROUPS
 from launcher.config import Config, compose, freeze, from_hydra, hydra_argv, thaw
 from launcher.config.checks import batch_problems
 from launcher.config.hydra_setup import CONFIG_NAME, CONFIG_PATH, VERSION_BASE
@@ -27,6 +28,11 @@ def test_the_default_is_tiny_with_either_spelling():
     config = compose([])
     assert config == compose(["model=tiny"]) == compose(["+model=tiny"]) == compose(["++model=tiny"])
     assert (config.model.name, config.parallel.dp, config.optim.name) == ("tiny", "auto", "adamw")
+
+
+def test_the_list_of_groups_is_that_of_the_defaults():
+    defaults = OmegaConf.create((files("launcher.conf") / "config.yaml").read_text()).defaults
+    assert set(GROUPS) == {group for entry in defaults[1:-1] for group in entry if "hydra" not in group}
 
 
 def test_a_preset_replaces_the_default_one_whole():
@@ -150,6 +156,30 @@ def test_a_config_dir_adds_presets_groups_and_whole_configs(tmp_path):
 def test_a_file_that_a_built_in_one_would_hide_is_refused(name, tmp_path):
     path = write(tmp_path, name, "name: mine\n")
     assert "would be ignored" in refused("--config-dir", str(tmp_path))[str(path)]
+
+
+def test_an_override_replaces_a_dotted_key_and_fills_a_required_one(tmp_path):
+    write(tmp_path, "site/a.yaml", "# @package _global_\nparallel.mp: 2\nparallel: {pp: 3}\ndata:\n  path: ???\n")
+    site = ["--config-dir", str(tmp_path), "site=a"]
+    assert refused(*site) == {"data.path": "is ??? in a preset | add data.path=VALUE"}
+    for overrides, mp in (([], 2), (["parallel.mp=4"], 4)):
+        config = compose([*site, "data.path=x", *overrides])
+        assert (config.parallel.mp, config.parallel.pp, config.data.path) == (mp, 3, "x")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("mine.yml", "name: x", "rename mine.yml to mine.yaml"),
+        ("mine.yaml", "defaults: 3", "'model/mine', defaults must be a list"),
+        ("mine.yaml", "defaults: [nope]", "Could not load 'model/nope'"),
+        ("mine.yaml", "path: ${a b", r"mine\.yaml: path"),
+    ],
+)
+def test_a_preset_that_hydra_cannot_load_is_named(name, text, said, tmp_path):
+    write(tmp_path, f"model/{name}", text)
+    with pytest.raises(RequestError, match=said):
+        compose(["--config-dir", str(tmp_path), "model=mine"])
 
 
 def test_hydra_main_sees_what_compose_sees(tmp_path, monkeypatch):

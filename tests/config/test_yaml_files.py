@@ -12,6 +12,7 @@ cluster:
 data:
   path: 1.10
   shuffle: no
+  mixture: [{path: 010, weight: 010}]
 train:
   steps: 010
 optim:
@@ -37,7 +38,9 @@ SAVED_AS = {
     "cr": SITE.replace("\n", "\r").encode(),
     "utf-16": SITE.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": SITE.encode("utf-16-be"),
-    "tabs": SITE.replace("  ", "\t").replace(": ", ":\t").replace("0\n", "0\t\n").encode(),
+    "titled": f"# Our cluster\n---\n{SITE}".encode(),
+    "pasted": SITE.replace("\n  ", "\n\xa0\xa0").replace("time: ", "time:\xa0").encode(),
+    "tabs": SITE.replace("  ", "\t").replace("time: ", "time:\t").replace("0\n", "0\t\n").encode(),
 }
 
 
@@ -46,6 +49,7 @@ def test_a_file_means_the_same_however_it_was_saved(saved, tmp_path):
     config = load(tmp_path, SAVED_AS[saved])
     assert (config.cluster.time, config.cluster.partition, config.cluster.account) == ("12:00:00", "no", "010")
     assert (config.data.path, config.data.shuffle, config.train.steps, config.optim.lr) == ("1.10", False, 10, 0.001)
+    assert config.data.mixture == [{"path": "010", "weight": 10}]
     assert config.model.config.items() >= {"name": 7, "rms_norm_eps": 1e-5, "revision": "2024-01-02"}.items()
 
 
