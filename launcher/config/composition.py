@@ -43,13 +43,9 @@ def compose(overrides: Sequence[str] = ()) -> Config:
     return _compose(loader, flags, _rewrite_all(loader, flags, problems), problems)
 
 
-def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> Config:
-    """The checked config for what Hydra composed. Given `problems`, a wrong key adds to them and keeps its default."""
-    found: list[Problem] = []
-    config = build_config(_resolved(composed, found, skip="hydra"), found)
-    found += [*config_problems(config), *unbuilt_problems(config)]
-    (refuse if problems is None else problems.extend)(found)
-    return config
+def from_hydra(composed: DictConfig) -> Config:
+    """The checked config for what Hydra composed."""
+    return _build(composed, [])
 
 
 def prepare(argv: Sequence[str], problems: list[Problem]) -> tuple[ConfigLoader, Namespace]:
