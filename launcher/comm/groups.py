@@ -40,6 +40,7 @@ class Groups:
         self.device = claim_device(config.cluster, placement.local_rank)
         self.backend = backend_name(config.cluster)
         self._timeout = timedelta(seconds=config.cluster.timeout)
+        self._made: list[ProcessGroup] = []
         self._nccl = config.nccl
         self._tuning = NcclTuning(config.nccl) if self.backend == "nccl" else None
 
@@ -79,14 +80,23 @@ class Groups:
             # Given a device, torch makes the communicator now, while the environment is this group's.
             return self._new_group(ranks, "nccl", name, pg_options=options, device_id=self.device)
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Change how long collectives wait from now on. Saves keep theirs, since ranks write at different speeds."""
+        self._timeout = timeout
+        for group in self._made:
+            if group is not self.saving:
+                dist.distributed_c10d._set_pg_timeout(timeout, group)  # Private; tried on torch 2.13.
+
     def _name(self, kind: str) -> str:
         own, shared = (given(self._nccl.get(layer)).get("name") for layer in (kind, "default"))
         return own or (f"{shared}_{kind}" if shared else kind)
 
     def _new_group(self, ranks: Sequence[int], backend: str, name: str, **options: Any) -> ProcessGroup:
-        return dist.new_group(
+        group = dist.new_group(
             list(ranks), self._timeout, backend, use_local_synchronization=True, group_desc=name, **options
         )
+        self._made.append(group)
+        return group
 
     def _shortfalls(self) -> list[str]:
         """What the user should know of NCCL settings that do less than they say."""

@@ -135,14 +135,21 @@ def _first_point(override: str) -> str:
 
 
 def _compose(loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem]) -> Config:
+    return _build(load(loader, flags, overrides, problems), problems)
+
+
+def load(
+    loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem], mode: RunMode = RunMode.RUN
+) -> DictConfig:
+    """What Hydra composes, with its `hydra` section and still unchecked. If it cannot, `problems` are raised too."""
     try:
-        composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, RunMode.RUN)
+        composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, mode)
     except (RequestError, *_LOAD_ERRORS) as error:
         raise RequestError(*problems, *_explain(error)) from None
     if flags.config_dir and not flags.config_path:
         chosen = [f"{group}/{name}" for group, name in composed.hydra.runtime.choices.items()]
         problems += _hidden_files(Path(flags.config_dir), [flags.config_name or CONFIG_NAME, *chosen])
-    return _build(composed, problems)
+    return composed
 
 
 def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
