@@ -1,0 +1,76 @@
+"""Collectives on plain tensors. Each takes any strides: gloo gives wrong values for those it does not expect."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+def is_gloo(group: ProcessGroup) -> bool:
+    return dist.get_backend(group) == "gloo"
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """The sum over the group, as a new tensor."""
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def all_gather(tensor: Tensor, group: ProcessGroup, dim: int = 0) -> Tensor:
+    """Every rank's tensor, end to end along `dim`."""
+    stacked = tensor.new_empty(group.size(), *tensor.shape)
+    dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), group=group)
+    return stacked.movedim(0, dim).flatten(dim, dim + 1)
+
+
+def reduce_scatter(tensor: Tensor, group: ProcessGroup, dim: int = 0) -> Tensor:
+    """This rank's equal part, along `dim`, of the sum over the group."""
+    stacked = tensor.unflatten(dim, (group.size(), -1)).movedim(dim, 0).contiguous()
+    part = tensor.new_empty(stacked.shape[1:])
+    reduce_scatter_into(part.view(-1), stacked.view(-1), group)
+    return part
+
+
+def reduce_scatter_into(part: Tensor, whole: Tensor, group: ProcessGroup) -> None:
+    """`reduce_scatter` for flat, contiguous tensors."""
+    if is_gloo(group):
+        # gloo's own is an all-reduce underneath, and several times slower than this.
+        torch.sum(all_to_all(whole, group).view(group.size(), -1), dim=0, out=part)
+    else:
+        dist.reduce_scatter_single(part, whole, group=group)
+
+
+def all_to_all(
+    tensor: Tensor, group: ProcessGroup, send: Sequence[int] | None = None, receive: Sequence[int] | None = None
+) -> Tensor:
+    """Send `send[r]` rows to rank r and get `receive[r]` rows from it; equal parts by default."""
+    result = tensor.new_empty(len(tensor) if receive is None else sum(receive), *tensor.shape[1:])
+    dist.all_to_all_single(result, tensor.contiguous(), receive and list(receive), send and list(send), group=group)
+    return result
+
+
+def start_exchange(
+    outgoing: Mapping[int, Tensor], like: Mapping[int, Tensor], group: ProcessGroup, device: torch.device
+) -> Callable[[], dict[int, Tensor]]:
+    """Start sending to some ranks of the group and receiving from some. Call the result to wait for what came.
+
+    `like` gives the shape, dtype and device of what each will send, and `device` is the one the group runs on.
+    """
+    # gloo sends from host memory only.
+    wire = torch.device("cpu") if is_gloo(group) else device
+    sent = {peer: tensor.to(wire).contiguous() for peer, tensor in outgoing.items()}
+    received = {peer: torch.empty(tensor.shape, dtype=tensor.dtype, device=wire) for peer, tensor in like.items()}
+    operations = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in received.items()]
+    operations += [dist.P2POp(dist.isend, tensor, group=group, group_peer=peer) for peer, tensor in sent.items()]
+    requests = dist.batch_isend_irecv(operations) if operations else []
+
+    def finish() -> dict[int, Tensor]:
+        for request in requests:
+            request.wait()
+        operations.clear()
+        return {peer: tensor.to(like[peer].device) for peer, tensor in received.items()}
+
+    return finish

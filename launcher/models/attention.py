@@ -1,0 +1,47 @@
+"""Stepping in between a module and its attention function, through transformers' attention interface."""
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+Attend = Callable[..., tuple[Tensor, Any]]
+"""(module, query, key, value, mask, **options) with [batch, heads, tokens, dim] -> ([batch, tokens, heads, dim], _)"""
+
+_IMPLEMENTATION = "launcher"
+
+
+def wrap_attention(module: Any, wrapper: Attend) -> None:
+    """Make `module` call `wrapper(inner, module, query, ...)`, where `inner` is what it called so far."""
+    if module.config._attn_implementation != _IMPLEMENTATION:
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        own = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+        module.launcher_attend = partial(_with_local_groups, own)
+        # The rest of the model keeps the shared config, and so goes on making its own masks.
+        module.config = copy.copy(module.config)
+        module.config._attn_implementation = _IMPLEMENTATION
+    module.launcher_attend = partial(wrapper, module.launcher_attend)
+
+
+def follow_queries(heads: Tensor, key_of_query: list[int] | None) -> Tensor:
+    """Key or value heads, repeated so that each serves equally many query heads, as the kernels need."""
+    # An index tensor would have to be copied to the device on every call.
+    return heads if key_of_query is None else torch.stack([heads[:, index] for index in key_of_query], dim=1)
+
+
+def _with_local_groups(own: Attend, module: Any, query: Tensor, key: Tensor, *args: Any, **options: Any) -> Any:
+    module.num_key_value_groups = query.shape[1] // key.shape[1]
+    return own(module, query, key, *args, **options)
+
+
+def _dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    return module.launcher_attend(module, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _dispatch)

@@ -1,0 +1,190 @@
+"""Initial weights that are the same on every layout, at the cost of a rank's own share.
+
+A model is built with its parameters on the meta device, while a `Recorder` writes down what its own
+initialisation does to each. A `Recipe` replays that on any box, in fixed tiles with their own seeds.
+
+Private torch names, tried on 2.13: `_python_dispatch`, `_pytree`, `_cdata`, `_schema`, `_no_grad_trunc_normal_`.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.initialization import TORCH_INIT_FUNCTIONS
+
+from launcher.shards import Box
+
+aten = torch.ops.aten
+_TILE_SIDE = 256
+_trunc_normal = nn.init._no_grad_trunc_normal_
+_RANDOM = {aten.normal_.default, aten.uniform_.default, _trunc_normal}
+_OVERWRITING = {*_RANDOM, aten.zero_.default, aten.fill_.Scalar}
+_ELEMENTWISE = {*_OVERWRITING, aten.mul_.Tensor, aten.div_.Tensor, aten.add_.Tensor, aten.clamp_.default}
+
+
+def derive_seed(*keys: object) -> int:
+    """A seed that depends on `keys` alone."""
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()) >> 1
+
+
+@dataclass
+class Recipe:
+    """How a tensor starts: `values` if there are any, then elementwise `steps`, each on a box."""
+
+    blank: Tensor
+    values: Tensor | None = None
+    steps: list[tuple[Box, Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+
+    def make(self, box: Box, *seed_keys: object) -> Tensor:
+        """The initial values of `box`."""
+        if self.values is not None and not self.steps:
+            return self.values[box.slices]
+        result = torch.empty(box.size, dtype=self.blank.dtype)
+        generator = torch.Generator()
+        for tile in self._tiles(box):
+            generator.manual_seed(derive_seed(*seed_keys, tile.offset))
+            values = result.new_zeros(tile.size) if self.values is None else self.values[tile.slices].clone()
+            for target, operation, args, kwargs in self.steps:
+                if part := target.intersect(tile):
+                    source = {"generator": generator} if operation in _RANDOM else {}
+                    operation(values[part.within(tile).slices], *args, **kwargs | source)
+            if part := tile.intersect(box):
+                result[part.within(box).slices] = values[part.within(tile).slices]
+        return result
+
+    def _tiles(self, box: Box) -> Iterator[Box]:
+        ndim, whole = self.blank.ndim, Box.whole(self.blank.shape)
+        size = (_TILE_SIDE**2,) * ndim if ndim < 2 else (1,) * (ndim - 2) + (_TILE_SIDE, _TILE_SIDE)
+        starts = (range(a // side * side, b, side) for a, b, side in zip(box.offset, box.end, size, strict=True))
+        for offset in itertools.product(*starts):
+            if tile := Box(offset, size).intersect(whole):
+                yield tile
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps parameters on the meta device. Buffers, and anything computed on the way, are real."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+        self._recipes: dict[int, Recipe] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(self._seed)
+            stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._to_meta))
+            # These two return at once when they are given a meta tensor.
+            orthogonal = _on_real_tensor(nn.init.orthogonal_)
+            stack.enter_context(mock.patch.object(nn.init, "orthogonal_", orthogonal))
+            stack.enter_context(mock.patch.dict(TORCH_INIT_FUNCTIONS, orthogonal_=orthogonal))
+            stack.enter_context(mock.patch.object(nn.init, "_no_grad_trunc_normal_", self._trunc_normal))
+            stack.enter_context(self)
+            yield
+
+    def recipe(self, tensor: Tensor) -> Recipe:
+        """The recipe of a tensor that was made while recording."""
+        if tensor.is_meta and tensor.is_contiguous() and self._of(tensor).blank.shape == tensor.shape:
+            return self._of(tensor)
+        return Recipe(tensor, self.real(tensor))
+
+    def real(self, tensor: Tensor) -> Tensor:
+        """The tensor's values. A scheme that is not elementwise needs them, and so builds that tensor whole."""
+        if not tensor.is_meta:
+            return tensor
+        recipe = self._of(tensor)
+        if recipe.steps or recipe.values is None:
+            index = list(self._recipes).index(_storage(tensor))
+            recipe.values, recipe.steps = recipe.make(Box.whole(recipe.blank.shape), self._seed, index), []
+        return recipe.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is aten.empty.memory_format and (kwargs.get("dtype") or torch.float).is_floating_point:
+            return self._new(func(*args, **kwargs | {"device": "meta", "pin_memory": False}))
+        if func.is_view:
+            return func(*args, **kwargs)
+        if str(kwargs.get("device")) == "meta":
+            kwargs["device"] = "cpu"
+        if func is aten.fill_.Tensor and not args[1].is_meta:
+            func, args = aten.fill_.Scalar, (args[0], args[1].item())
+        if func in _ELEMENTWISE and self._note(func, args, kwargs):
+            return args[0]
+        real_args, real_kwargs = tree_map_only(Tensor, self.real, (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        return args[0] if func._schema.is_mutable and result is real_args[0] else result
+
+    def _note(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        target, *scalars = args
+        if not target.is_meta or any(isinstance(value, Tensor) for value in tree_leaves((scalars, kwargs))):
+            return False
+        recipe = self._of(target)
+        place = locate_view(target, recipe.blank)
+        if place is None:
+            return False
+        if operation in _OVERWRITING and place[0].numel == recipe.blank.numel():
+            recipe.values, recipe.steps = None, []
+        recipe.steps.append((place[0], operation, tuple(scalars), kwargs))
+        return True
+
+    def _trunc_normal(self, tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
+        if self._note(_trunc_normal, (tensor, *args), {}):
+            return tensor
+        return _on_real_tensor(_trunc_normal)(tensor, *args)
+
+    def _to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta or not parameter.is_floating_point():
+            return parameter
+        blank = torch.empty(parameter.shape, dtype=parameter.dtype)
+        self._of(blank).values = parameter.detach().contiguous()
+        return nn.Parameter(blank, parameter.requires_grad)
+
+    def _new(self, blank: Tensor) -> Tensor:
+        self._recipes[_storage(blank)] = Recipe(blank)
+        return blank
+
+    def _of(self, tensor: Tensor) -> Recipe:
+        return self._recipes[_storage(tensor)]
+
+
+def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]] | None:
+    """The box of the contiguous `base` that `view` shows, and the base's dim behind each of the view's dims.
+
+    None if it shows no box. A dim of length one has no dim behind it.
+    """
+    if _storage(view) != _storage(base):
+        return None
+    by_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.shape[dim] > 1}
+    size = [1] * base.ndim
+    dims: list[int | None] = []
+    for length, stride in zip(view.shape, view.stride(), strict=True):
+        if length != 1 and stride not in by_stride:
+            return None
+        dims.append(None if length == 1 else by_stride.pop(stride))
+        if (dim := dims[-1]) is not None:
+            size[dim] = length
+    start = int(view.storage_offset())
+    offset = tuple(start // max(stride, 1) % max(n, 1) for stride, n in zip(base.stride(), base.shape, strict=True))
+    box = Box(offset, tuple(size))
+    return (box, tuple(dims)) if box.intersect(Box.whole(base.shape)) == box else None
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _on_real_tensor(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @torch.no_grad()
+    def fill_whole(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor.copy_(fill(torch.zeros(tensor.shape), *args, **kwargs))
+
+    return fill_whole

@@ -1,0 +1,133 @@
+"""Resume a run, and save it as it goes."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from filelock import BaseFileLock
+
+from launcher.checkpoint import About, Checkpoint, folders
+from launcher.checkpoint.compatible import counters_for, resume_problems
+from launcher.checkpoint.describe import describe_model
+from launcher.checkpoint.load import load, open_together
+from launcher.checkpoint.manifest import WEIGHT
+from launcher.checkpoint.ranks import from_first, key_of
+from launcher.checkpoint.save import Saver
+from launcher.checkpoint.start import find_start
+from launcher.config import Config
+from launcher.errors import refuse
+from launcher.models.blueprint import Blueprint
+from launcher.training.callback import Callback, Metrics
+from launcher.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+# Long enough for the ranks of a killed attempt to die, and short enough to tell a second run at once.
+_LOCK_PATIENCE_SECONDS = 5
+_LINGER_SECONDS = 20
+
+
+def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool:
+    """Refuse before launch what the ranks would refuse. Returns whether a checkpoint will fill all weights."""
+    if config.run.dir and Path(config.run.dir).is_dir():
+        folders.lock(Path(config.run.dir)).release()
+    start = find_start(config)
+    if not start.paths:
+        return False
+    checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
+    refuse(resume_problems(checkpoint, config, blueprint, fingerprint, start.weights_only))
+    return not checkpoint.about.fresh
+
+
+class Checkpointing(Callback):
+    """`resume` gives the trainer its weights, from a checkpoint or anew. The rest saves."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._lock: BaseFileLock | None = None
+        self._saver: Saver | None = None
+        self._damaged: list[Path] = []
+        self._saved_step = 0
+        self._saved_at = time.monotonic()
+
+    def resume(self, trainer: Trainer) -> None:
+        config, control = trainer.config, trainer.groups.control
+        from_first(self._claim_folder, control)
+        start = from_first(lambda: find_start(config), control)
+        if not start.paths:
+            trainer.fill_weights()
+            return
+
+        def attempt(path: Path) -> Checkpoint:
+            checkpoint = open_together(path, control)
+            refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, start.weights_only))
+            if checkpoint.about.fresh:
+                trainer.fill_weights()
+            # What an import has no optimizer state for starts from zero.
+            wanted = {key for key in checkpoint.tensors if key.slot == WEIGHT or not start.weights_only}
+            load(checkpoint, [held for held in trainer.state() if key_of(held) in wanted], control)
+            return checkpoint
+
+        fingerprint = trainer.dataset.fingerprint
+        checkpoint = folders.first_whole(start.paths, attempt, log.warning)
+        trainer.restore({} if start.weights_only else counters_for(checkpoint, config, fingerprint))
+        log.info("Resumed at step %d from %s", trainer.step, checkpoint.path)
+        if start.is_own:
+            self._saved_step = trainer.step
+            self._damaged = start.paths[: start.paths.index(checkpoint.path)]
+
+    def on_start(self, trainer: Trainer) -> None:
+        settings = trainer.config.checkpoint
+        if settings.enabled:
+            folder = self._run_dir / folders.CHECKPOINTS
+            self._saver = Saver(folder, trainer.state(), trainer.groups.saving, settings.keep, self._damaged)
+        self._saved_at = time.monotonic()
+
+    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        if self._saver and trainer.step < trainer.config.train.steps:
+            self._saver.poll()
+            if self._is_due(trainer):
+                self._save(self._saver, trainer, trainer.config.checkpoint.background)
+
+    def on_end(self, trainer: Trainer) -> None:
+        if self._saver:
+            self._saver.wait()
+            if trainer.step != self._saved_step:
+                self._save(self._saver, trainer, background=False)
+
+    def close(self) -> None:
+        saver, self._saver = self._saver, None
+        if saver:
+            saver.linger(_LINGER_SECONDS)
+        if self._lock:
+            with suppress(OSError):
+                self._lock.release()
+
+    def _claim_folder(self) -> None:
+        self._lock = folders.lock(self._run_dir, _LOCK_PATIENCE_SECONDS)
+        folders.clear_unfinished(self._run_dir / folders.CHECKPOINTS)
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        settings = trainer.config.checkpoint
+        if settings.every:
+            return trainer.step % settings.every == 0
+        # The first rank's clock decides for all.
+        due = torch.tensor(time.monotonic() - self._saved_at >= 60 * settings.minutes)
+        dist.broadcast(due, group=trainer.groups.control, group_src=0)
+        return bool(due)
+
+    def _save(self, saver: Saver, trainer: Trainer, background: bool) -> None:
+        started = time.monotonic()
+        about = About(
+            counters=trainer.counters(),
+            degrees=asdict(trainer.groups.degrees),
+            config=asdict(trainer.config),
+            data_fingerprint=trainer.dataset.fingerprint,
+        )
+        saver.save(trainer.state(), describe_model(about, trainer.blueprint, trainer.config.model), background)
+        self._saved_step, self._saved_at = trainer.step, time.monotonic()
+        log.info("Saving step %d held training up for %.2f s", trainer.step, self._saved_at - started)

@@ -1,0 +1,104 @@
+"""What holds a rank's weights and gradients, and runs the optimizer on them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from launcher.shards import Held, Shard
+from launcher.training.optimizer import create_state, make_optimizer, state_slots
+
+if TYPE_CHECKING:
+    from launcher.training.batch import Batch
+    from launcher.training.job import Job
+
+
+class Engine(ABC):
+    optimizer: torch.optim.Optimizer
+    trained: list[Shard]
+    """The shards that have gradients."""
+    replica_axes: tuple[str, ...] = ("dp", "sep")
+    """Axes along which ranks hold the same shards, with gradients that the engine has summed already."""
+
+    @abstractmethod
+    def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
+        """Run the microbatches, and update the weights if `prepare` agrees.
+
+        `prepare` is called once, with the fp32 gradients of `trained` summed over the data axes, and may change them.
+        """
+
+    @abstractmethod
+    def state(self) -> list[Held]:
+        """Live views of the fp32 master weights and the optimizer's state."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Hand the master weights to the model."""
+
+
+class GradientSync(ABC):
+    """Allocates the parameters, and sums their gradients over the ranks that read different tokens."""
+
+    held: list[tuple[Shard, Tensor]]
+    """What this rank keeps of each parameter between steps."""
+
+    @abstractmethod
+    def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
+        """A stage's backward pass is next. If `deferring`, `after_deferred` will follow with more gradients."""
+
+    @abstractmethod
+    def after_deferred(self, stage: int, last: bool) -> None:
+        """A stage's deferred weight gradients are in."""
+
+    @abstractmethod
+    def finish(self) -> dict[str, Tensor]:
+        """The step's fp32 gradients."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forget the gradients."""
+
+
+class TorchEngine(Engine):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._sync = job.make_sync(job)
+        offload = job.config.parallel.offload
+        self._masters = {shard.name: _master(tensor, offload) for shard, tensor in self._sync.held}
+        self.trained = [shard for shard, _ in self._sync.held if job.tensor(shard.name).requires_grad]
+        weights = [self._masters[shard.name] for shard in self.trained]
+        self.optimizer = make_optimizer(job.config.optim, weights)
+        create_state(self.optimizer, weights)
+
+    def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
+        self._job.run_microbatches(batches, self._sync)
+        grads = self._sync.finish()
+        if prepare([grads[shard.name] for shard in self.trained]):
+            for name, grad in grads.items():
+                self._masters[name].grad = grad.to(self._masters[name].device)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.publish()
+        self._sync.clear()
+
+    def state(self) -> list[Held]:
+        return [
+            Held(slot, shard, tensor)
+            for shard, _ in self._sync.held
+            for slot, tensor in state_slots(self.optimizer, self._masters[shard.name]).items()
+        ]
+
+    def publish(self) -> None:
+        for shard, tensor in self._sync.held:
+            if (master := self._masters[shard.name]) is not tensor:
+                tensor.copy_(master, non_blocking=True)
+
+
+def _master(held: Tensor, offload: bool) -> Tensor:
+    if offload:
+        return torch.zeros(held.shape, pin_memory=held.is_cuda)
+    return held.float()

@@ -1,0 +1,97 @@
+"""A rank's model on its way through the plugins."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from launcher.comm.groups import Groups
+from launcher.config import Config
+from launcher.models.blueprint import Blueprint
+from launcher.shards import Shard
+from launcher.training.batch import Batch, TokenShare
+from launcher.training.engine import Engine, GradientSync, TorchEngine
+from launcher.training.replicas import Replicas
+from launcher.training.task import Task
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def compute_dtype(precision: str, device_type: str) -> torch.dtype:
+    return _DTYPES.get(precision, torch.bfloat16 if device_type == "cuda" else torch.float32)
+
+
+class Job:
+    """Plugins cut the model while its parameters are on the meta device, and replace the steps that they must."""
+
+    def __init__(self, config: Config, groups: Groups, blueprint: Blueprint) -> None:
+        self.config, self.groups, self.blueprint = config, groups, blueprint
+        self.dtype = compute_dtype(config.train.precision, groups.device.type)
+        self.model = blueprint.model
+        self.task = Task(self.model, blueprint.parts.body, blueprint.vocab_size, groups.device)
+        self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]
+        """All layers, also those that other ranks run."""
+        self.stages: list[list[nn.Module]] = [self.layers]
+        """The layers of each pipeline stage on this rank."""
+        self.shards = {name: Shard.whole(name, shape) for name, shape in blueprint.shapes.items()}
+        """What this rank holds of each tensor, before it is shared out over the data axes."""
+        self.tokens = TokenShare()
+
+        self.run_microbatches: Callable[[list[Batch], GradientSync], None] = self._one_by_one
+        self.make_sync: Callable[[Job], GradientSync] = Replicas
+        self.make_engine: Callable[[Job], Engine] = TorchEngine
+
+        self._homes: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
+        for name in (*blueprint.shapes, *blueprint.aliases):
+            module, _, attribute = name.rpartition(".")
+            self._homes[blueprint.aliases.get(name, name)].append((self.model.get_submodule(module), attribute))
+
+    def tensor(self, name: str) -> Tensor:
+        """The parameter or buffer that is stored as `name`."""
+        return getattr(*self._homes[name][0])
+
+    def parameter_names(self, modules: Iterable[nn.Module] | None = None) -> list[str]:
+        """The names of this rank's parameters, or of those inside `modules`."""
+        names = [name for name in self.shards if name not in self.blueprint.buffers]
+        if modules is None:
+            return names
+        inside = {part for module in modules for part in module.modules()}
+        return [name for name in names if self._homes[name][0][0] in inside]
+
+    def keep(self, name: str, shard: Shard | None) -> None:
+        """Hold only `shard` of a tensor; with None, take the tensor out of the model."""
+        if shard is None:
+            del self.shards[name]
+            self._put(name, None)
+            return
+        self.shards[name] = shard
+        if (old := self.tensor(name)).shape != shard.local_shape:
+            self._put(name, nn.Parameter(old.new_empty(shard.local_shape), old.requires_grad))
+
+    def forget_removed(self) -> None:
+        """Stop holding the tensors of modules that a plugin has taken out of the model."""
+        present = set(self.model.modules())
+        for name in list(self.shards):
+            self._homes[name] = [home for home in self._homes[name] if home[0] in present]
+            if not self._homes[name]:
+                del self.shards[name]
+
+    def allocate(self, names: Iterable[str], dtype: torch.dtype) -> None:
+        """Give parameters their memory on the device, as zeros."""
+        for name in names:
+            old = self.tensor(name)
+            self._put(
+                name, nn.Parameter(torch.zeros_like(old, dtype=dtype, device=self.groups.device), old.requires_grad)
+            )
+
+    def _put(self, name: str, parameter: nn.Parameter | None) -> None:
+        for module, attribute in self._homes[name]:
+            setattr(module, attribute, parameter)
+
+    def _one_by_one(self, batches: list[Batch], sync: GradientSync) -> None:
+        for batch in batches:
+            self.task.batch = batch
+            loss = self.task()
+            sync.before_backward(0, last=batch is batches[-1])
+            loss.backward()

@@ -1,0 +1,48 @@
+"""The interface of a strategy, and finding the installed ones."""
+
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import entry_points
+
+from launcher.config import Config
+from launcher.errors import Problem
+from launcher.models.blueprint import Blueprint
+from launcher.topology import Degrees
+from launcher.training.job import Job
+
+
+class Plugin:
+    """A strategy. A package offers one as an entry point in the group `launcher.plugins`."""
+
+    order: int = 0
+    """Lower runs first. The built-in ones: context 10, tensor 20, expert 30, pipeline 40, sharding 50, deepspeed 60."""
+
+    def __init__(self, config: Config, degrees: Degrees) -> None:
+        self.config, self.degrees = config, degrees
+
+    def wanted(self) -> bool:
+        """Whether this request uses the strategy. If not, nothing else is called."""
+        raise NotImplementedError
+
+    def group_kinds(self) -> Iterable[str]:
+        """The kinds of process group that `apply` uses."""
+        return ()
+
+    def check(self, blueprint: Blueprint) -> Iterable[Problem]:
+        """Before launch: why the strategy cannot train this model exactly."""
+        return ()
+
+    def apply(self, job: Job) -> None:
+        """On each rank: cut the model and record what is left, with `job.keep`."""
+        raise NotImplementedError
+
+
+def plugins_for(config: Config, degrees: Degrees) -> list[Plugin]:
+    plugins = (plugin_class(config, degrees) for plugin_class in installed_plugins())
+    return [plugin for plugin in plugins if plugin.wanted()]
+
+
+@cache
+def installed_plugins() -> list[type[Plugin]]:
+    classes = {point.name: point.load() for point in entry_points(group="launcher.plugins")}
+    return [classes[name] for name in sorted(classes, key=lambda name: (classes[name].order, name))]

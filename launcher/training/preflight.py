@@ -1,0 +1,55 @@
+"""The checks that need the model or the data. They run before any rank starts."""
+
+import logging
+from collections.abc import Iterator
+
+from launcher.config import Config
+from launcher.data import open_dataset
+from launcher.errors import Problem, collect, refuse
+from launcher.models.blueprint import Blueprint
+from launcher.models.pretrained import PretrainedWeights
+from launcher.topology import Degrees, Topology
+from launcher.training.checkpointing import check_resume
+from launcher.training.plugin import plugins_for
+
+log = logging.getLogger(__name__)
+
+
+def preflight(config: Config, topology: Topology) -> None:
+    """Raise every problem together. On the way, the data is tokenised and the weights are downloaded."""
+    problems: list[Problem] = []
+    blueprint = None
+    with collect(problems):
+        blueprint = Blueprint(config.model, config.train.seed)
+        problems += model_problems(config, topology.degrees, blueprint)
+    if blueprint:
+        with collect(problems):
+            resumes = check_resume(config, blueprint, open_dataset(config, blueprint.vocab_size).fingerprint)
+        # A download can take hours, so it waits until all else is right.
+        if not problems and not resumes and config.model.path and config.model.pretrained:
+            PretrainedWeights(config.model.path, blueprint)
+        if not problems and blueprint.randomness:
+            log.warning(
+                "The model has dropout (%s), whose masks depend on the layout. Set these to 0 under model.config "
+                "to get the same weights on every layout.",
+                ", ".join(blueprint.randomness),
+            )
+    refuse(problems)
+
+
+def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> Iterator[Problem]:
+    """Why this model cannot be trained on this layout."""
+    for plugin in plugins_for(config, degrees):
+        yield from plugin.check(blueprint)
+    positions = getattr(blueprint.hf_config, "max_position_embeddings", None)
+    learned = any(name != blueprint.parts.embedding for name in blueprint.parts.before)
+    if learned and positions and config.data.seq_len > positions:
+        cause = f"{config.data.seq_len} tokens are more than the model's {positions} learned positions"
+        yield Problem("data.seq_len", cause, f"use data.seq_len={positions} or less")
+    if config.data.pack and (reason := blueprint.mixes_tokens_itself):
+        yield Problem("data.pack", f"packed rows would see each other: {reason}", "use data.pack=false")
+    if config.train.router_aux_weight and not blueprint.parts.routers:
+        yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
+    if len(blueprint.parts.routers) < len(blueprint.parts.experts) and config.train.router_aux_weight != 0:
+        cause = f"the balance loss of {blueprint.hf_config.model_type}'s routers cannot be computed"
+        yield Problem("train.router_aux_weight", cause, "train without it: train.router_aux_weight=0")

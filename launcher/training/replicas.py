@@ -1,0 +1,116 @@
+"""Data parallelism with whole replicas: gradients gather in flat fp32 buckets, each all-reduced when it is full."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from launcher.models.layout import cut_by_data, data_axes
+from launcher.topology import Degrees
+from launcher.training.engine import GradientSync
+
+if TYPE_CHECKING:
+    from launcher.training.job import Job
+
+_BUCKET_ELEMENTS = 2**23
+
+
+def replica_kind(degrees: Degrees, axes: tuple[str, ...] = ("dp", "sep")) -> str:
+    """The kind of group that spans `axes`, out of dp and sep."""
+    return "_".join(axis for axis in axes if getattr(degrees, axis) > 1) or axes[0]
+
+
+@dataclass
+class _Bucket:
+    grads: Tensor
+    kind: str
+    names: frozenset[str]
+    missing: set[str] = field(default_factory=set)
+
+
+class Replicas(GradientSync):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        names = job.parameter_names()
+        job.allocate(names, job.dtype)
+        cuts, groups = job.blueprint.cuts()["tensors"], job.groups
+        self.held = [
+            (cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at), job.tensor(name).detach())
+            for name in names
+        ]
+        self._grads: dict[str, Tensor] = {}
+        self._bucket_of: dict[str, _Bucket] = {}
+        # What lies outside the layers may be used twice, or ahead of the backward pass, so it goes last.
+        self._stages = [self._make_buckets(job.parameter_names(layers)) for layers in job.stages]
+        self._stages.append(self._make_buckets([name for name in names if name not in self._grads]))
+        self._unsent = [deque(buckets) for buckets in self._stages]
+        self._sending: int | None = None
+        self._requests: list[dist.Work] = []
+
+    def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
+        self._sending = stage if last and not deferring else None
+        if self._sending is not None:
+            for bucket in self._stages[stage]:
+                bucket.missing = set(bucket.names)
+
+    def after_deferred(self, stage: int, last: bool) -> None:
+        if last:
+            self._send(stage)
+
+    def finish(self) -> dict[str, Tensor]:
+        self._sending = None
+        for stage in range(len(self._stages)):
+            self._send(stage)
+        while self._requests:
+            self._requests.pop().wait()
+        return self._grads
+
+    def clear(self) -> None:
+        self._unsent = [deque(buckets) for buckets in self._stages]
+        for buckets in self._stages:
+            for bucket in buckets:
+                bucket.grads.zero_()
+
+    def _make_buckets(self, names: list[str]) -> list[_Bucket]:
+        """Buckets in the order in which the backward pass fills them."""
+        job, degrees = self._job, self._job.groups.degrees
+        buckets = []
+        filling: dict[str, list[str]] = defaultdict(list)
+        for name in reversed([name for name in names if job.tensor(name).requires_grad]):
+            kind = replica_kind(degrees, data_axes(job.blueprint.cuts()["tensors"][name], degrees)[1])
+            filling[kind].append(name)
+            if sum(job.tensor(name).numel() for name in filling[kind]) >= _BUCKET_ELEMENTS:
+                buckets.append(self._make_bucket(kind, filling.pop(kind)))
+        return buckets + [self._make_bucket(kind, rest) for kind, rest in filling.items()]
+
+    def _make_bucket(self, kind: str, names: list[str]) -> _Bucket:
+        parameters = [self._job.tensor(name) for name in names]
+        # Fused optimizer kernels are fastest on aligned tensors.
+        sizes = [-(-parameter.numel() // 4) * 4 for parameter in parameters]
+        bucket = _Bucket(torch.zeros(sum(sizes), device=self._job.groups.device), kind, frozenset(names))
+        for name, parameter, grad in zip(names, parameters, bucket.grads.split(sizes), strict=True):
+            self._grads[name], self._bucket_of[name] = grad[: parameter.numel()].view(parameter.shape), bucket
+            parameter.register_post_accumulate_grad_hook(partial(self._take, name))
+        return bucket
+
+    def _take(self, name: str, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            self._grads[name].add_(parameter.grad)
+            parameter.grad = None
+        if self._sending is not None:
+            self._bucket_of[name].missing.discard(name)
+            self._send(self._sending, only_full=True)
+
+    def _send(self, stage: int, only_full: bool = False) -> None:
+        # Always in the same order, so that ranks agree whatever order autograd takes.
+        unsent = self._unsent[stage]
+        while unsent and not (only_full and unsent[0].missing):
+            bucket = unsent.popleft()
+            if self._job.groups.topology.size(bucket.kind) > 1:
+                self._requests.append(dist.all_reduce(bucket.grads, group=self._job.groups[bucket.kind], async_op=True))

@@ -1,0 +1,187 @@
+"""One rank's share of a run: the model as the plugins cut it, and the training step."""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from launcher.comm.groups import Groups
+from launcher.config import Config
+from launcher.data import IGNORED, open_dataset
+from launcher.errors import RunError
+from launcher.models.blueprint import Blueprint
+from launcher.models.layout import cut_by_data
+from launcher.models.pretrained import PretrainedWeights
+from launcher.models.recipes import derive_seed
+from launcher.shards import Held
+from launcher.topology import Degrees
+from launcher.training.batch import Batch, make_batch
+from launcher.training.callback import Metrics
+from launcher.training.gradients import SharedSums, owned_square_sum
+from launcher.training.job import Job
+from launcher.training.layers import prepare_layers
+from launcher.training.optimizer import LossScale, learning_rate, set_step_count
+from launcher.training.plugin import Plugin, plugins_for
+from launcher.training.replicas import replica_kind
+from launcher.training.router import RouterLoss, load_metrics
+
+Observer = Callable[[list[Held]], None]
+
+
+def group_kinds(config: Config, degrees: Degrees) -> set[str]:
+    """The kinds of process group that a `Trainer` uses."""
+    kinds = {kind for plugin in plugins_for(config, degrees) for kind in plugin.group_kinds()}
+    return kinds | ({replica_kind(degrees)} if degrees.dp * degrees.sep > 1 else set())
+
+
+class Trainer:
+    """Its weights are zeros until `fill_weights` or a checkpoint gives them values."""
+
+    def __init__(self, config: Config, groups: Groups, plugins: Sequence[Plugin] | None = None) -> None:
+        self.config, self.groups = config, groups
+        self.blueprint = Blueprint(config.model, config.train.seed)
+        self.dataset = open_dataset(config, self.blueprint.vocab_size)
+        self.step = 0
+        """Steps done."""
+        self.samples = 0
+        """Samples consumed: the place in the data."""
+        self.stopping = False
+
+        self.job = job = Job(config, groups, self.blueprint)
+        prepare_layers(job)
+        if self.blueprint.parts.routers:
+            RouterLoss(job)
+        for plugin in plugins_for(config, groups.degrees) if plugins is None else plugins:
+            plugin.apply(job)
+        for module in job.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(groups.device))
+        self.engine = job.make_engine(job)
+        self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
+        self._loss_scale = LossScale() if job.dtype == torch.float16 else None
+        self._optimizer_steps = 0
+
+    def fill_weights(self) -> None:
+        """Start from the pretrained weights, or from the seed."""
+        model = self.config.model
+        pretrained = PretrainedWeights(model.path, self.blueprint) if model.path and model.pretrained else None
+        for slot, shard, tensor in self.state():
+            for piece, view in shard.views(tensor) if slot in ("weight", "buffer") else ():
+                if pretrained and shard.name in pretrained:
+                    pretrained.read_into(shard.name, piece.box, view)
+                else:
+                    view.copy_(self.blueprint.recipes[shard.name].make(piece.box, self.config.train.seed, shard.name))
+        self.engine.publish()
+
+    def state(self) -> list[Held]:
+        """Live views of the master weights, the optimizer's state and the saved buffers."""
+        job, cuts = self.job, self.blueprint.cuts()["tensors"]
+        return self.engine.state() + [
+            Held("buffer", cut_by_data(shard, cuts[name], self.groups.degrees, self.groups.at), job.tensor(name))
+            for name, shard in job.shards.items()
+            if name in self.blueprint.buffers
+        ]
+
+    def counters(self) -> dict[str, Any]:
+        """The rest of the state, as JSON."""
+        counters: dict[str, Any] = {"step": self.step, "samples": self.samples, "optimizer_step": self._optimizer_steps}
+        if self._loss_scale:
+            counters |= {"loss_scale": self._loss_scale.value, "clean_steps": self._loss_scale.clean_steps}
+        return counters
+
+    def restore(self, counters: dict[str, Any]) -> None:
+        """Continue from `counters`, and from the values that the tensors of `state` now have."""
+        self.step, self.samples = counters.get("step", 0), counters.get("samples", 0)
+        self._optimizer_steps = counters.get("optimizer_step", 0)
+        if self._loss_scale and counters.get("loss_scale"):
+            self._loss_scale = LossScale(counters["loss_scale"], counters.get("clean_steps", 0))
+        set_step_count(self.engine.optimizer, self._optimizer_steps)
+        self.engine.publish()
+
+    def train_step(self, observe: Observer | None = None) -> Metrics:
+        """One step on the next global batch. `observe` is shown the finished gradients, before clipping."""
+        started = time.perf_counter()
+        train, task, at = self.config.train, self.job.task, self.groups.at
+        # mp ranks share a seed, since their dropout must agree on what they all compute.
+        torch.manual_seed(derive_seed(train.seed, self.step, at["dp"], at["sharding"], at["sep"], at["pp"]))
+        batch = self._next_batch()
+        counts = torch.stack([(batch.targets != IGNORED).sum(), batch.real.sum()]) * (at["mp"] == at["pp"] == 0)
+        dist.all_reduce(counts, group=self.groups.world)
+        task.loss_scale = self._loss_scale.value if self._loss_scale else 1.0
+        task.token_weight = task.loss_scale / counts[0].clamp(min=1)
+        for total in task.totals.values():
+            total.zero_()
+
+        metrics: Metrics = {"step": self.step + 1}
+        rate = learning_rate(self.config, self.step + 1)
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = rate
+        self.engine.step(batch.split(train.micro_batch), partial(self._prepare_update, counts[0], metrics, observe))
+
+        self.step += 1
+        self.samples += train.global_batch
+        peak_memory = self._peak_memory()
+        predicted, read = counts.tolist()
+        seconds = time.perf_counter() - started
+        speed = {"step_seconds": seconds, "tokens_per_second": read / seconds, "peak_memory_bytes": peak_memory}
+        return metrics | {"lr": rate, "tokens": predicted} | speed
+
+    def _next_batch(self) -> Batch:
+        rows = self.config.train.global_batch // self.groups.degrees.readers
+        start = self.samples + rows * self.groups.topology.reader(self.groups.rank)
+        return make_batch(self.dataset.take(start, rows), self.job.tokens, self.groups.device)
+
+    def _prepare_update(self, tokens: Tensor, metrics: Metrics, observe: Observer | None, grads: list[Tensor]) -> bool:
+        """Finish, measure and clip the gradients, and say whether to apply them."""
+        shards, scale = self.engine.trained, self.job.task.loss_scale
+        self._shared_sums.add_up(grads)
+        totals = self._summed(self.job.task.totals | {"squares": owned_square_sum(shards, grads), "tokens": tokens})
+        loss = totals["loss"].item() / max(1, totals["tokens"].item() / self.groups.topology.world)
+        norm = math.sqrt(totals["squares"].item()) / scale
+        metrics |= {"loss": loss, "grad_norm": norm}
+        if "router_loss" in totals:
+            metrics |= {"router_loss": totals["router_loss"].item()} | load_metrics(totals["expert_load"])
+        if observe:
+            observe([Held("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
+
+        finite = math.isfinite(loss) and math.isfinite(norm)
+        if self._loss_scale:
+            metrics["loss_scale"] = scale
+            self._loss_scale.update(overflowed=not finite)
+        if not finite:
+            if self._loss_scale and self._loss_scale.value >= 1:
+                return False
+            raise RunError(
+                f"step {self.step + 1}: the loss is {loss:g} and the gradient norm is {norm:g}, so the run stopped "
+                "before the update. Try a lower optim.lr or some lr_schedule.warmup_steps."
+            )
+        clip = self.config.train.clip_norm
+        factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
+        if factor != 1 and grads:
+            torch._foreach_mul_(grads, factor)
+        self._optimizer_steps += 1
+        return True
+
+    def _summed(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The sums over all ranks, on the host, for one collective and one wait."""
+        flat = torch.cat([term.to(self.groups.device, torch.float64).flatten() for term in terms.values()])
+        dist.all_reduce(flat, group=self.groups.world)
+        sums = flat.cpu().split([term.numel() for term in terms.values()])
+        return {name: total.view(term.shape) for (name, term), total in zip(terms.items(), sums, strict=True)}
+
+    def _peak_memory(self) -> int:
+        device = self.groups.device
+        if device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(device)
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        largest = torch.tensor(peak, device=device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.groups.world)
+        return int(largest)

@@ -1,0 +1,84 @@
+"""Ulysses attention: ranks trade "my tokens of all heads" for "all tokens of my heads", and back."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from launcher.comm.differentiable import all_to_all
+from launcher.models.attention import Attend, follow_queries
+from launcher.models.layout import deal_heads
+from launcher.training.task import Task
+
+
+def ulysses_attention(
+    group: ProcessGroup,
+    inner: Attend,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    shares = deal_heads(query.shape[1], key.shape[1], group.size())
+    mine, (rows, _, tokens, width) = shares[group.rank()], value.shape
+    outgoing = [[_heads(query, share.queries), _heads(key, share.keys), _heads(value, share.keys)] for share in shares]
+    incoming = _trade(outgoing, [[part.shape for part in outgoing[group.rank()]]] * group.size(), group)
+    query, key, value = (torch.cat(parts, dim=2) for parts in zip(*incoming, strict=True))
+
+    if mine.queries:
+        key, value = follow_queries(key, mine.key_of_query), follow_queries(value, mine.key_of_query)
+        output = inner(module, query, key, value, mask, **options)[0]
+    else:
+        # More ranks than heads: this one only trades, in both passes.
+        output = value.transpose(1, 2)
+
+    shapes = [[(rows, tokens, len(share.queries), width)] for share in shares]
+    returned = _trade([[part] for part in output.split(tokens, dim=1)], shapes, group)
+    return torch.cat([part for (part,) in returned], dim=2), None
+
+
+def with_whole_mask(
+    task: Task,
+    window: int | None,
+    implementation: str,
+    inner: Attend,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    **options: Any,
+) -> Any:
+    """The model's own attention function on the whole sequence, with the mask that one process would make."""
+    length, starts = query.shape[2], task.batch.document_starts
+    if implementation == "sdpa" and starts is None and (window is None or window >= length):
+        return inner(module, query, key, value, None, **options)
+    seen = query.new_ones(1, 1, length, length, dtype=torch.bool).tril_().triu_(1 - (window or length))
+    if starts is not None:
+        seen = seen.repeat(len(starts), 1, 1, 1)
+        for row, row_starts in enumerate(starts):
+            for start in row_starts:
+                seen[row, 0, start:, :start] = False
+    if implementation != "sdpa":
+        seen = query.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(query.dtype).min)
+    return inner(module, query, key, value, seen, **options)
+
+
+def _heads(tensor: Tensor, heads: range) -> Tensor:
+    return tensor[:, heads.start : heads.stop]
+
+
+def _trade(
+    outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Sequence[int]]], group: ProcessGroup
+) -> list[list[Tensor]]:
+    """Send each rank a list of tensors and get one of `shapes` from each, in a single all-to-all."""
+    send = [sum(part.numel() for part in parts) for parts in outgoing]
+    receive = [sum(map(prod, rank_shapes)) for rank_shapes in shapes]
+    flat = all_to_all(torch.cat([part.flatten() for parts in outgoing for part in parts]), group, send, receive)
+    parts = iter(flat.split([prod(shape) for rank_shapes in shapes for shape in rank_shapes]))
+    return [[next(parts).view(*shape) for shape in rank_shapes] for rank_shapes in shapes]

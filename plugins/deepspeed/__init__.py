@@ -1,0 +1,42 @@
+"""DeepSpeed ZeRO as the engine, on our process groups."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from launcher.errors import Problem
+from launcher.models.blueprint import Blueprint
+from launcher.training.job import Job
+from launcher.training.plugin import Plugin
+
+from .settings import override_problems, zero_axis
+
+
+class DeepSpeedPlugin(Plugin):
+    order = 60
+
+    def wanted(self) -> bool:
+        return self.config.engine.name == "deepspeed"
+
+    def group_kinds(self) -> list[str]:
+        return [zero_axis(self.degrees), "dp", "sep", "mp"]
+
+    def check(self, blueprint: Blueprint) -> Iterator[Problem]:
+        degrees, stage = self.degrees, self.config.parallel.sharding_stage
+        if find_spec("deepspeed") is None:
+            yield Problem("engine", "DeepSpeed is not installed", "run: pip install 'parallel-launcher[deepspeed]'")
+        hybrid = degrees.dp > 1 and degrees.sharding > 1 and stage < 3
+        nearest = (
+            f"parallel.dp=1 parallel.pp=1 parallel.ep=1 parallel.sharding={degrees.dp * degrees.pp * degrees.sharding}"
+        )
+        for axis, what in (("pp", "pipelines"), ("ep", "expert parallelism")):
+            if getattr(degrees, axis) > 1:
+                yield Problem(f"parallel.{axis}", f"engine=deepspeed has no {what}", f"use engine=torch, or {nearest}")
+        if hybrid:
+            cause = f"DeepSpeed has no hybrid of dp={degrees.dp} and sharding={degrees.sharding} at ZeRO stage {stage}"
+            yield Problem("parallel.dp", cause, f"use engine=torch, or parallel.sharding_stage=3, or {nearest}")
+        yield from override_problems(self.config)
+
+    def apply(self, job: Job) -> None:
+        from .engine import DeepSpeedEngine
+
+        job.make_engine = DeepSpeedEngine

@@ -1,0 +1,77 @@
+"""DeepSpeed's config, derived from ours."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from launcher.config import Config
+from launcher.errors import Problem
+from launcher.topology import Degrees
+
+# Keys that would change what is computed behind our back, and the key of ours that does that job, if one does.
+_RESERVED = {
+    "train_batch_size": "train.global_batch",
+    "train_micro_batch_size_per_gpu": "train.micro_batch",
+    "gradient_accumulation_steps": "train.global_batch",
+    "gradient_clipping": "train.clip_norm",
+    "optimizer": "optim",
+    "scheduler": "lr_schedule",
+    "fp16": "train.precision",
+    "bf16": "train.precision",
+    "amp": "train.precision",
+    "torch_autocast": "train.precision",
+    "tensor_parallel": "parallel.mp",
+    "sequence_parallel_size": "parallel.sep",
+    "zero_optimization.stage": "parallel.sharding_stage",
+    "zero_optimization.offload_optimizer": "parallel.offload",
+    "zero_optimization.cpu_offload": "parallel.offload",
+    "zero_optimization.mics_shard_size": "parallel.dp with parallel.sharding",
+    "zero_optimization.sub_group_size": None,
+    "zero_optimization.zenflow": None,
+    "zero_optimization.zero_quantized_weights": None,
+    "zero_optimization.zero_quantized_gradients": None,
+}
+
+
+def zero_axis(degrees: Degrees) -> str:
+    """The axis that ZeRO partitions over. With no sharding degree it takes dp, as DeepSpeed's users expect."""
+    return "sharding" if degrees.sharding > 1 else "dp"
+
+
+def override_problems(config: Config) -> Iterator[Problem]:
+    extra = OmegaConf.create(config.engine.config)
+    for key, ours in _RESERVED.items():
+        if OmegaConf.select(extra, key) is not None:
+            cause = "it is derived from the rest of the config" if ours else "it would change what a step computes"
+            yield Problem(f"engine.config.{key}", cause, f"set {ours} instead" if ours else "leave it out")
+
+
+def deepspeed_config(config: Config, degrees: Degrees, dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
+    train = config.train
+    zero: dict[str, Any] = {
+        "stage": config.parallel.sharding_stage,
+        # One optimizer call must see all gradients, since their norm is taken there.
+        "sub_group_size": 2**62,
+        "overlap_comm": on_gpu,
+        "reduce_bucket_size": 50_000_000,
+    }
+    if config.parallel.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+    derived = {
+        "train_micro_batch_size_per_gpu": train.micro_batch,
+        "gradient_accumulation_steps": train.global_batch // degrees.readers // train.micro_batch,
+        "zero_optimization": zero,
+        # Clipping and loss scaling are ours: DeepSpeed's norm cannot describe a shared key/value head.
+        "gradient_clipping": 0.0,
+        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32", "buffer_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "steps_per_print": 2**62,
+    }
+    merged = OmegaConf.to_container(OmegaConf.merge(derived, config.engine.config))
+    return {str(key): value for key, value in dict(merged or {}).items()}

@@ -1,0 +1,59 @@
+"""Weight gradients that wait, so that zero-bubble schedules can send the input's gradient first.
+
+torch's own split walks the graph a second time, in an order of its own. That repeats recomputed layers with their
+collectives, and reads parameters that FSDP has freed. Here the backward pass runs once, and each linear layer
+leaves its one matmul for later.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+Pending = list[tuple[Tensor, Tensor, Tensor]]
+"""Each weight, with the two matrices whose product is its gradient."""
+
+
+class DeferredWeights:
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self.pending: Pending = []
+        for layer in layers:
+            for module in layer.modules():
+                if type(module) in (nn.Linear, Conv1D):
+                    module.forward = torch.compiler.disable(partial(self._linear, module))
+
+    def take(self) -> Pending:
+        pending, self.pending = self.pending, []
+        return pending
+
+    def _linear(self, module: Any, hidden: Tensor) -> Tensor:
+        return _Linear.apply(hidden, module.weight, module.bias, isinstance(module, Conv1D), self)
+
+
+def accumulate(pending: Pending) -> None:
+    while pending:
+        weight, left, right = pending.pop()
+        weight.backward(left.T @ right)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, in_by_out: bool, deferred: DeferredWeights
+    ) -> Tensor:
+        ctx.save_for_backward(hidden)
+        ctx.weight, ctx.in_by_out, ctx.deferred = weight, in_by_out, deferred
+        return nn.functional.linear(hidden, weight.T if in_by_out else weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        inputs, outputs = ctx.saved_tensors[0].detach().flatten(0, -2), grad.flatten(0, -2)
+        if ctx.needs_input_grad[1]:
+            ctx.deferred.pending.append(
+                (ctx.weight, inputs, outputs) if ctx.in_by_out else (ctx.weight, outputs, inputs)
+            )
+        grad_hidden = grad @ (ctx.weight.T if ctx.in_by_out else ctx.weight) if ctx.needs_input_grad[0] else None
+        return grad_hidden, None, outputs.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None

@@ -1,0 +1,129 @@
+"""FSDP2 units, and when each is gathered and reduced.
+
+Each layer is a unit, as are its experts under ep, and an embedding that the head does not share. The rest (the head
+and the last norm) is gathered once and reduced once a step: a microbatch needs it from its loss to its end anyway.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard as ShardDim
+
+from launcher.comm.collectives import is_gloo, reduce_scatter_into
+from launcher.models.layout import FIRST, Cut, cut_by_data, data_axes, sharding_dim
+from launcher.training.engine import GradientSync
+from launcher.training.job import Job
+from launcher.training.replicas import replica_kind
+
+
+class ShardedSync(GradientSync):
+    def __init__(self, job: Job) -> None:
+        self._job, self._level = job, job.config.parallel.sharding_stage
+        cuts, groups = job.blueprint.cuts()["tensors"], job.groups
+        self._meshes: dict[str, DeviceMesh] = {}
+        self._stages = [[unit for layer in layers for unit in self._shard_layer(layer)] for layers in job.stages]
+        embedding = job.blueprint.parts.embedding
+        if f"{embedding}.weight" in job.shards and cuts[f"{embedding}.weight"].get("place") == [FIRST]:
+            self._stages[0].append(self._shard(job.model.get_submodule(embedding), Cut()))
+        self._root = self._shard(job.task, Cut())
+        self._root.set_reshard_after_forward(False, recurse=False)
+        self._root.set_is_last_backward(False)
+        self._units = [self._root, *(unit for units in self._stages for unit in units)]
+        self._sharded: dict[str, Any] = {name: job.tensor(name) for name in job.parameter_names()}
+        self.held = [
+            (cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at), parameter.detach().to_local())
+            for name, parameter in self._sharded.items()
+        ]
+
+    def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
+        self._select(self._stages[stage], last and not deferring, reduce=not deferring)
+
+    def after_deferred(self, stage: int, last: bool) -> None:
+        self._select(self._stages[stage], last)
+        self._flush()
+
+    def finish(self) -> dict[str, Tensor]:
+        self._select([self._root], last=True)
+        self._root.set_is_last_backward(True)
+        self._flush()
+        self._root.set_is_last_backward(False)
+        for unit in self._units:
+            unit.reshard()
+        return {
+            name: torch.zeros_like(local) if parameter.grad is None else parameter.grad.to_local()
+            for (name, parameter), (_, local) in zip(self._sharded.items(), self.held, strict=True)
+            if parameter.requires_grad
+        }
+
+    def clear(self) -> None:
+        for parameter in self._sharded.values():
+            parameter.grad = None
+
+    def _select(self, units: Sequence[Any], last: bool, reduce: bool = True) -> None:
+        """Set what `units` do after their next backward pass. FSDP visits the others too, which must do nothing."""
+        chosen = set(units)
+        for unit in self._units:
+            active = unit in chosen
+            unit.set_requires_gradient_sync(active and reduce and (last or self._level >= 2), recurse=False)
+            unit.set_requires_all_reduce(last, recurse=False)
+            unit.set_reshard_after_backward(active and (last or self._level == 3), recurse=False)
+
+    def _flush(self) -> None:
+        # Private, tried on torch 2.13. It is how torch's own pipelining reduces outside a backward pass.
+        fully_shard.state(self._root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
+
+    def _shard_layer(self, layer: nn.Module) -> Iterator[Any]:
+        job = self._job
+        for name in job.blueprint.parts.experts if job.groups.degrees.ep > 1 else ():
+            layer_name = job.blueprint.parts.layers[job.layers.index(layer)]
+            if name.startswith(layer_name + "."):
+                yield self._shard(job.model.get_submodule(name), Cut(expert=True))
+        yield self._shard(layer, Cut())
+
+    def _shard(self, module: nn.Module, kind: Cut) -> Any:
+        job = self._job
+        # A unit is whole only until it is cut, so a rank never holds more than one.
+        job.allocate([name for name in job.parameter_names([module]) if job.tensor(name).is_meta], torch.float32)
+        axis, replicas = data_axes(kind, job.groups.degrees)
+        if axis not in self._meshes:
+            self._meshes[axis] = self._mesh(axis, replica_kind(job.groups.degrees, replicas))
+        unit: Any = fully_shard(
+            module,
+            mesh=self._meshes[axis],
+            reshard_after_forward=self._level == 3,
+            shard_placement_fn=partial(_placement, bool(kind.get("expert")), job.groups[axis].size()),
+            mp_policy=MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        )
+        # The loss is already divided by the tokens of the global batch, so gradients are summed, not averaged.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        if is_gloo(job.groups[axis]):
+            unit.set_custom_reduce_scatter(_GlooReduceScatter())
+        return unit
+
+    def _mesh(self, axis: str, replica: str) -> DeviceMesh:
+        groups = self._job.groups
+        if groups[replica].size() == 1:
+            return DeviceMesh.from_group(groups[axis], groups.device.type, mesh_dim_names=(axis,))
+        ranks = [groups.topology.group_of(axis, rank) for rank in groups.topology.group_of(replica, groups.rank)]
+        return DeviceMesh.from_group(
+            [groups[replica], groups[axis]], groups.device.type, mesh=ranks, mesh_dim_names=(replica, axis)
+        )
+
+
+def _placement(is_expert: bool, ranks: int, parameter: nn.Parameter) -> ShardDim:
+    return ShardDim(sharding_dim(parameter.shape, is_expert, ranks))
+
+
+class _GlooReduceScatter:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, **_: Any) -> None:
+        reduce_scatter_into(output_tensor, input_tensor, group)

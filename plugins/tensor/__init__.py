@@ -1,0 +1,76 @@
+"""Tensor parallelism: each mp rank holds some heads, some of each width, and some of the vocabulary."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.errors import Problem
+from launcher.models.blueprint import Blueprint
+from launcher.models.layout import cut_by_mp
+from launcher.training.job import Job
+from launcher.training.plugin import Plugin
+
+from .blocks import split_layers
+from .vocabulary import split_vocabulary
+
+log = logging.getLogger(__name__)
+
+
+class TensorPlugin(Plugin):
+    order = 20
+
+    def wanted(self) -> bool:
+        return self.degrees.mp > 1
+
+    def group_kinds(self) -> list[str]:
+        return ["mp"]
+
+    def check(self, blueprint: Blueprint) -> Iterator[Problem]:
+        mp, splits, cuts = self.degrees.mp, blueprint.splits, blueprint.cuts()["tensors"]
+        yield from splits.problems
+        if not splits.blocks and not splits.experts:
+            cause = f"no part of a {blueprint.hf_config.model_type} layer is known to be safe to split"
+            yield Problem("parallel.mp", cause, "use parallel.sharding or parallel.pp instead")
+            return
+        heads = [
+            blueprint.trace.attention[block.attention].query.shape[1] for block in splits.blocks if block.attention
+        ]
+        limits = [(count, "query heads") for count in heads] + [
+            (section.get("queries", section["units"]), f"slices of {name}")
+            for name, cut in cuts.items()
+            if not (cut.get("expert") and self.degrees.ep > 1)
+            for section in cut.get("sections", ())
+        ]
+        limit, what = min(limits, key=lambda pair: pair[0], default=(mp, ""))
+        if mp > limit:
+            fix = f"use parallel.mp={limit} or less, and give the other ranks to parallel.sharding or parallel.pp"
+            yield Problem("parallel.mp", f"mp={mp} is more than the model's {limit} {what}", fix)
+        if self.config.parallel.sequence_parallel and (
+            reason := blueprint.mixes_tokens_itself or blueprint.parts.side_channel
+        ):
+            cause = f"the sequence cannot be split between the layers: {reason}"
+            yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
+        whole = {
+            re.sub(r"\.\d+\.", ".*.", name)
+            for name, cut in cuts.items()
+            if not cut.keys() & {"sections", "buffer", "in_block"}
+            and not (cut.get("expert") and self.degrees.ep > 1)
+            and len(blueprint.shapes[name]) > 1
+            and min(blueprint.shapes[name]) > 1
+            and name.rpartition(".")[0] not in blueprint.parts.routers
+            and not (splits.vocabulary and name.rpartition(".")[0] in blueprint.parts.before)
+        }
+        if whole:
+            log.warning("mp cannot safely split these, so every mp rank holds them whole: %s", ", ".join(sorted(whole)))
+
+    def apply(self, job: Job) -> None:
+        cuts, sequence_parallel = job.blueprint.cuts()["tensors"], self.config.parallel.sequence_parallel
+        for name, shard in list(job.shards.items()):
+            job.keep(name, cut_by_mp(shard, cuts[name], self.degrees, job.groups.at["mp"], sequence_parallel))
+        split_layers(job)
+        if job.blueprint.splits.vocabulary:
+            split_vocabulary(job)
+        if sequence_parallel:
+            job.tokens = replace(job.tokens, multiple=job.tokens.multiple * self.degrees.mp)
+        job.task.reports_loss &= job.groups.at["mp"] == 0

@@ -1,0 +1,63 @@
+"""The embedding, the head and the loss, each on this rank's words. Full logits are never gathered."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from launcher.comm.collectives import all_gather
+from launcher.comm.differentiable import copy_to, sum_from
+from launcher.data import IGNORED
+from launcher.models.hooks import map_input
+from launcher.shards import even_ranges
+from launcher.training.job import Job
+
+
+def split_vocabulary(job: Job) -> None:
+    group = job.groups["mp"]
+    embedding = job.model.get_submodule(job.blueprint.parts.embedding)
+    words = even_ranges(embedding.num_embeddings, group.size())[group.rank()]
+    embedding.num_embeddings = len(words)
+    if embedding.padding_idx is not None:
+        embedding.padding_idx = embedding.padding_idx - words.start if embedding.padding_idx in words else None
+    embedding.forward = partial(_embed, embedding.forward, words, group)
+
+    map_input(job.model.get_submodule(job.blueprint.parts.head), lambda hidden: copy_to(hidden, group))
+    shares = even_ranges(job.blueprint.trace.logits.shape[-1], group.size())
+    job.task.local_vocab = len(shares[0])
+    job.task.cross_entropy = lambda logits, targets: _CrossEntropy.apply(logits, targets, shares[group.rank()], group)
+
+
+def _embed(forward: Any, words: range, group: ProcessGroup, input_ids: Tensor) -> Tensor:
+    local, foreign = _local_ids(input_ids, words)
+    return sum_from(forward(local).masked_fill(foreign[..., None], 0), group)
+
+
+def _local_ids(ids: Tensor, words: range) -> tuple[Tensor, Tensor]:
+    foreign = (ids < words.start) | (ids >= words.stop)
+    return (ids - words.start).masked_fill(foreign, 0), foreign
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Ranks trade two numbers a token: the log-sum-exp of their logits, and the target's logit if they have it."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, words: range, group: ProcessGroup) -> Tensor:
+        local, foreign = _local_ids(targets, words)
+        shift = logits.amax(dim=1, keepdim=True).float()
+        exponentials = (logits - shift).exp_()
+        picked = logits.gather(1, local[:, None]).float().masked_fill(foreign[:, None], 0)
+        gathered = all_gather(torch.cat([shift + exponentials.sum(dim=1, keepdim=True).log(), picked], 1)[None], group)
+        normaliser, picked = gathered[..., 0].logsumexp(dim=0), gathered[..., 1].sum(dim=0)
+        counted = targets != IGNORED
+        # The gradient is made now, in place: one buffer serves both passes.
+        grad = exponentials.mul_((shift - normaliser[:, None]).exp() * counted[:, None])
+        ctx.save_for_backward(grad.scatter_add_(1, local[:, None], -(~foreign[:, None]).float()))
+        ctx.dtype = logits.dtype
+        return ((normaliser - picked) * counted).sum()
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> Any:
+        return ctx.saved_tensors[0].mul_(weight).to(ctx.dtype), None, None, None
