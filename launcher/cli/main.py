@@ -79,18 +79,7 @@ def _dispatch(argv: list[str]) -> int:
         guess = "".join(f"did you mean `launch {name}`? " for name in get_close_matches(word, COMMANDS, 1))
         fix = f"{guess}the commands are {', '.join(COMMANDS)}; to train, give only KEY=VALUE overrides"
         raise RequestError(Problem(word, "no such command", fix))
-    return _train(argv)
-
-
-def _train(argv: list[str]) -> int:
-    from launcher.config import ConfigError
-
-    try:
-        return import_module("launcher.cli.train").run(argv)
-    except ConfigError as error:
-        from launcher.cli.further_problems import further_problems
-
-        raise RequestError(*error.problems, *further_problems(error)) from None
+    return import_module("launcher.cli.train").run(argv)
 
 
 def _help() -> str:

@@ -8,7 +8,6 @@ from launcher.errors import Problem
 
 def unbuilt_problems(config: Config) -> Iterator[Problem]:
     switched_on = {
-        "cluster=slurm": config.cluster.name == "slurm",
         "data.validation_path": config.data.validation_path is not None,
     }
     yield from (Problem(key, "is not built yet", "leave it out") for key, on in switched_on.items() if on)

@@ -8,10 +8,18 @@ class CheckpointConfig:
     """Saving and resuming."""
 
     enabled: bool = True
-    """Save the last step, and those that `every` asks for."""
+    """Save the last step, and those that `every` or `minutes` asks for."""
     every: int | None = number(None, least=1)
-    """Steps between checkpoints. Default: one every 30 minutes."""
+    """Steps between checkpoints. Default: go by `minutes`."""
+    minutes: float = number(30.0, above=0)
+    """Time between checkpoints, unless `every` is set."""
     keep: int | None = number(None, least=1)
     """How many of the newest checkpoints to keep. Default: all."""
+    background: bool = True
+    """Write while training goes on. It costs host memory for one copy of the state, spread over the ranks."""
     resume: str | None = "auto"
     """`auto`: the newest checkpoint in `run.dir`. A path: where a run with none starts. null: start anew."""
+    weights_only: bool = False
+    """Take only the weights from the path in `resume`, and start at step 0 with a new optimizer."""
+    restart_data: bool = False
+    """If the data is not what the checkpoint was trained on, go on from its first sample instead of refusing."""

@@ -1,0 +1,123 @@
+"""Checksummed runs of bytes in files, and reads that touch only the bytes asked for."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import xxhash
+
+from launcher.errors import Problem, RequestError
+
+_SCRATCH_BYTES = 1 << 18
+_PAGE_BYTES = 4096
+
+
+class DamageError(RequestError):
+    """A file is missing, or does not hold what it should."""
+
+
+def damaged(path: Path, cause: str) -> DamageError:
+    return DamageError(Problem(str(path), cause, "restore the file from a copy, or use an earlier checkpoint"))
+
+
+def file_in(folder: Path, name: str, named_by: Path) -> Path:
+    """The file that an index names, which must lie in the index's folder."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\\" in name or "\0" in name:
+        raise damaged(named_by, f"it names the file {name!r}, which is outside its folder")
+    return folder / relative
+
+
+def checksum(data: bytes | np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(data)  # type: ignore[arg-type]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a failure to read as damage to the file."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise damaged(path, "the file is missing") from None
+    except PermissionError:
+        raise RequestError(Problem(str(path), "permission denied", "make the file readable")) from None
+    except OSError as error:
+        raise damaged(path, f"the file cannot be read: {error.strerror}") from None
+    except EOFError:
+        raise damaged(path, "the file is cut short") from None
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Bytes of a file, with the checksum that their format gives them, if any."""
+
+    path: Path
+    start: int
+    nbytes: int
+    xxh3: str | None = None
+    crc32: int | None = None
+
+    def verify(self) -> None:
+        """Read the bytes, in constant memory, and compare their checksum."""
+        if self.xxh3 is None and self.crc32 is None:
+            return
+        digest, crc = xxhash.xxh3_64(), 0
+        scratch = memoryview(bytearray(min(self.nbytes, _SCRATCH_BYTES)))
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            for done in range(0, self.nbytes, _SCRATCH_BYTES):
+                block = scratch[: self.nbytes - done]
+                _fill(file.fileno(), self.start + done, block)
+                if self.xxh3 is None:
+                    crc = zlib.crc32(block, crc)
+                else:
+                    digest.update(block)
+        if crc != self.crc32 and digest.hexdigest() != self.xxh3:
+            raise self.mismatch()
+
+    def mismatch(self) -> DamageError:
+        return damaged(self.path, f"bytes {self.start} to {self.start + self.nbytes} do not match their checksum")
+
+    def read(self, at: int, strides: Sequence[int], out: np.ndarray) -> None:
+        """Fill `out` from the elements that start `at` bytes into the blob and lie `strides` bytes apart."""
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            _gather(file.fileno(), self.start + at, strides, out)
+
+
+def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The strides, in bytes, of a contiguous tensor."""
+    return tuple(itemsize * prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _gather(fd: int, start: int, strides: Sequence[int], out: np.ndarray) -> None:
+    dims = sorted((dim for dim, length in enumerate(out.shape) if length > 1), key=strides.__getitem__)
+    span, widest_gap = out.itemsize, 0
+    for dim in dims:
+        widest_gap = max(widest_gap, strides[dim] - span)
+        span += (out.shape[dim] - 1) * strides[dim]
+    # The system reads whole pages, so skipping a smaller gap would save nothing and cost a call.
+    dense = widest_gap < _PAGE_BYTES
+    if out.flags.c_contiguous and all(out.strides[dim] == strides[dim] for dim in dims):
+        _fill(fd, start, out.reshape(-1).view(np.uint8).data)
+    elif dense and span <= _SCRATCH_BYTES:
+        scratch = np.empty(span, np.uint8)
+        _fill(fd, start, scratch.data)
+        out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=tuple(strides))
+    else:
+        outer = dims[-1]
+        rows = max(1, _SCRATCH_BYTES // max(1, strides[outer])) if dense else 1
+        rows = min(rows, out.shape[outer] - 1)
+        for row in range(0, out.shape[outer], rows):
+            _gather(fd, start + row * strides[outer], strides, out[(*[slice(None)] * outer, slice(row, row + rows))])
+
+
+def _fill(fd: int, start: int, out: memoryview) -> None:
+    while out:
+        count = os.preadv(fd, [out], start)
+        if count == 0:
+            raise EOFError
+        start, out = start + count, out[count:]

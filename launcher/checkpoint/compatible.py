@@ -1,0 +1,104 @@
+"""Whether a run may continue from a checkpoint, and from which counters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from launcher.checkpoint.describe import architecture_of, listed
+from launcher.checkpoint.manifest import Checkpoint
+from launcher.config.schema import Config
+from launcher.errors import Problem
+
+if TYPE_CHECKING:
+    from launcher.models.blueprint import Blueprint
+
+# They say how a model was stored or is run, not what it computes.
+_INCIDENTAL = {"architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+_INCIDENTAL |= {"bos_token_id", "eos_token_id", "output_router_logits"}
+_WEIGHTS_ONLY = "or start a new run.dir from its weights with checkpoint.resume=PATH checkpoint.weights_only=true"
+
+
+def resume_problems(
+    checkpoint: Checkpoint, config: Config, blueprint: Blueprint, fingerprint: str, weights_only: bool
+) -> Iterator[Problem]:
+    """Why the run cannot continue from the checkpoint. `fingerprint` is that of the run's data."""
+    changed = [] if weights_only else list(_architecture_problems(checkpoint, blueprint))
+    yield from changed or _tensor_problems(checkpoint, blueprint)
+    if weights_only:
+        return
+    yield from _optimizer_problems(checkpoint, config)
+    yield from _data_problems(checkpoint, config, fingerprint)
+    if checkpoint.step > config.train.steps:
+        cause = f"{config.train.steps} is less than the {checkpoint.step} steps that {checkpoint.path} has done"
+        yield Problem("train.steps", cause, f"raise it, {_WEIGHTS_ONLY}")
+
+
+def counters_for(checkpoint: Checkpoint, config: Config, fingerprint: str) -> dict[str, Any]:
+    """The counters to continue from. An import may know its step and not its place in the data."""
+    counters = {"samples": checkpoint.step * config.train.global_batch} | checkpoint.about.counters
+    if _data_changed(checkpoint, fingerprint):
+        counters["samples"] = 0
+    if checkpoint.about.imported_from and not checkpoint.optimizer_slots:
+        counters["optimizer_step"] = 0
+    return counters
+
+
+def _tensor_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Problem]:
+    stored, about = checkpoint.weights, checkpoint.about
+    faults = []
+    for name, shape in blueprint.shapes.items():
+        if name not in stored and name not in about.fresh:
+            faults.append(f"{name} is not in the checkpoint")
+        elif name in stored and stored[name].shape != shape:
+            faults.append(f"{name} is {list(stored[name].shape)} there and {list(shape)} here")
+    for name in sorted(stored.keys() - blueprint.shapes.keys()):
+        # Other systems store a tied weight under each of its names.
+        twin = stored.get(blueprint.aliases.get(name, ""))
+        if not twin or [part.blob.xxh3 for part in twin.parts] != [part.blob.xxh3 for part in stored[name].parts]:
+            faults.append(f"{name} is not in the model")
+    if faults:
+        fix = "use the model that was saved"
+        fix += ", or import again with model=... and --map" if about.imported_from else ""
+        yield Problem("model", f"its tensors differ from those of {checkpoint.path}: {listed(faults, 5)}", fix)
+
+
+def _architecture_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Problem]:
+    ignored = _INCIDENTAL | ({"pad_token_id", "initializer_range"} if checkpoint.about.imported_from else set())
+    if changes := list(_changes(checkpoint.about.hf_config, architecture_of(blueprint), ignored)):
+        fix = f"undo the change, {_WEIGHTS_ONLY}"
+        yield Problem("model", f"it has changed since {checkpoint.path} was saved: {listed(changes)}", fix)
+
+
+def _optimizer_problems(checkpoint: Checkpoint, config: Config) -> Iterator[Problem]:
+    slots, saved = checkpoint.optimizer_slots, checkpoint.about.config.get("optim")
+    needed = {"exp_avg", "exp_avg_sq"} if config.optim.name == "adamw" else set()
+    needed |= {"momentum_buffer"} if config.optim.name == "sgd" and config.optim.momentum else set()
+    if slots != needed and (saved or slots):
+        has, needs = (", ".join(sorted(names)) or "no state" for names in (slots, needed))
+        cause = f"{checkpoint.path} holds {has}, and this {config.optim.name} keeps {needs}"
+        yield Problem("optim", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
+
+
+def _data_problems(checkpoint: Checkpoint, config: Config, fingerprint: str) -> Iterator[Problem]:
+    if not _data_changed(checkpoint, fingerprint) or config.checkpoint.restart_data:
+        return
+    saved = checkpoint.about.config
+    before = {f"data.{key}": value for key, value in saved["data"].items()} | {"train.seed": saved["train"]["seed"]}
+    now = {f"data.{key}": value for key, value in vars(config.data).items()} | {"train.seed": config.train.seed}
+    changes = list(_changes(before, now, set())) or ["the files or the tokenizer hold something else"]
+    fix = "restore the data, or set checkpoint.restart_data=true to go on from the first sample of the new data"
+    yield Problem("data", f"it has changed since {checkpoint.path} was saved: {listed(changes)}", fix)
+
+
+def _data_changed(checkpoint: Checkpoint, fingerprint: str) -> bool:
+    return checkpoint.about.data_fingerprint not in ("", fingerprint)
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[str]:
+    """Only keys on both sides count, so that an upgrade which adds a key does not strand a run."""
+    for key in sorted(key for key in before.keys() & now.keys() - ignored if not key.startswith("_")):
+        if isinstance(before[key], dict) and isinstance(now[key], dict):
+            yield from _changes(before[key], now[key], ignored, f"{prefix}{key}.")
+        elif before[key] != now[key]:
+            yield f"{prefix}{key} was {before[key]!r} and is {now[key]!r}"

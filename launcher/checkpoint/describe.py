@@ -1,0 +1,39 @@
+"""Put a model into a manifest, and lists of names into messages."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.checkpoint.manifest import About
+from launcher.config.schema.model import ModelConfig
+
+if TYPE_CHECKING:
+    from launcher.models.blueprint import Blueprint
+
+
+def describe_model(about: About, blueprint: Blueprint, model: ModelConfig) -> About:
+    """`about`, with all that reshard and export need to know of the model."""
+    tokenizer = model.tokenizer or model.path or ""
+    if tokenizer not in ("", "bytes") and (folder := Path(tokenizer).expanduser()).is_dir():
+        tokenizer = str(folder.resolve())
+    return replace(
+        about,
+        hf_config=architecture_of(blueprint),
+        tokenizer=tokenizer,
+        aliases=blueprint.aliases,
+        cuts=dict(blueprint.cuts()),
+    )
+
+
+def architecture_of(blueprint: Blueprint) -> dict[str, Any]:
+    """What config.json would hold, defaults included."""
+    return json.loads(blueprint.hf_config.to_json_string(use_diff=False))
+
+
+def listed(items: Sequence[str], most: int = 20) -> str:
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return "".join(f"\n    {item}" for item in (*items[:most], *more)) if len(items) > 1 else items[0]

@@ -1,0 +1,65 @@
+"""The output folder of reshard, import and export, which appears whole or not at all."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from secrets import token_hex
+
+from launcher.checkpoint.folders import UNFINISHED, sync
+from launcher.checkpoint.manifest import MANIFEST
+from launcher.errors import Problem, RequestError, RunError
+
+_OUR_OUTPUTS = (MANIFEST, "model.safetensors.index.json", ".metadata")
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    overwrite: bool = False
+
+    def check(self, source: Path) -> None:
+        """Refuse a destination whose writing would change the source, or replace something unasked."""
+        target, source = self.path.resolve(), source.resolve()
+        if target.is_relative_to(source) or source.is_relative_to(target):
+            raise self._refusal(f"writing it would change the source, {source}", "name a folder elsewhere")
+        if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+            return
+        if not any((target / name).is_file() for name in _OUR_OUTPUTS):
+            raise self._refusal("it exists, and is not a checkpoint or an export", "name a new or empty folder")
+        if not self.overwrite:
+            raise self._refusal("it exists", "name a new or empty folder, or pass --overwrite")
+
+    @contextmanager
+    def writing(self, source: Path) -> Iterator[Path]:
+        """A hidden folder beside the destination, which takes its place if the block succeeds."""
+        self.check(source)
+        target = self.path.resolve()
+        unfinished = target.with_name(f"{UNFINISHED}{token_hex(4)}")
+        try:
+            unfinished.mkdir(parents=True)
+        except OSError as error:
+            raise self._refusal(f"it cannot be created: {error.strerror}", "name a folder you can write to") from None
+        try:
+            yield unfinished
+            for path in [*unfinished.rglob("*"), unfinished]:
+                sync(path)
+            self.check(source)
+            _replace(target, unfinished)
+        except OSError as error:
+            raise RunError(f"{self.path} could not be written, and nothing was changed: {error}") from None
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+
+    def _refusal(self, cause: str, fix: str) -> RequestError:
+        return RequestError(Problem(str(self.path), cause, fix))
+
+
+def _replace(target: Path, finished: Path) -> None:
+    old = target.with_name(f"{target.name}.replaced-{token_hex(4)}")
+    if target.exists():
+        target.rename(old)
+    finished.rename(target)
+    sync(target.parent)
+    shutil.rmtree(old, ignore_errors=True)

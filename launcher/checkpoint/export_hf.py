@@ -1,0 +1,120 @@
+"""Export a folder for `from_pretrained`, with the names that `save_pretrained` would give the tensors."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+
+from launcher.checkpoint.describe import listed
+from launcher.checkpoint.dtypes import TORCH_NAME, is_float
+from launcher.checkpoint.folders import Warn
+from launcher.checkpoint.lazy import LazyTensor
+from launcher.checkpoint.manifest import Checkpoint
+from launcher.checkpoint.safetensors_file import lay_out
+from launcher.checkpoint.stream import Stream
+from launcher.config.schema.model import ModelConfig
+from launcher.errors import Problem, RequestError
+from launcher.models.blueprint import Blueprint
+from launcher.models.pretrained import saved_parts
+
+_FILE_BYTES = 5 * 10**9
+
+
+def export_hf(
+    source: Checkpoint, folder: Path, dtype: str | None, tokenizer: str | None, stream: Stream, warn: Warn
+) -> None:
+    if not source.about.hf_config:
+        warn(f"{source.path} was imported without a model, so the export has no config.json")
+        _write_weights(folder, _cast(source.weights, dtype), stream)
+        return
+    blueprint = _blueprint(source, folder)
+    tensors = _cast(dict(_saved_tensors(source, blueprint)), dtype)
+    config = blueprint.hf_config
+    config.architectures = [type(blueprint.model).__name__]
+    config.dtype = TORCH_NAME[max(tensors.values(), key=lambda tensor: tensor.numel).dtype]
+    config.save_pretrained(folder)
+    _save_tokenizer(tokenizer or source.about.tokenizer, folder, required=bool(tokenizer), warn=warn)
+    _write_weights(folder, tensors, stream)
+
+
+def _blueprint(source: Checkpoint, folder: Path) -> Blueprint:
+    (folder / "config.json").write_text(json.dumps(source.about.hf_config), encoding="utf-8")
+    blueprint = Blueprint(ModelConfig(path=str(folder)))
+    stored = {name: tensor.shape for name, tensor in source.weights.items()}
+    if odd := sorted({name for name, _ in stored.items() ^ blueprint.shapes.items()}):
+        cause = f"the installed transformers builds this model with other tensors: {listed(odd)}"
+        raise RequestError(Problem(str(source.path), cause, "use the version that saved it, or --format dcp"))
+    return blueprint
+
+
+def _saved_tensors(source: Checkpoint, blueprint: Blueprint) -> Iterator[tuple[str, LazyTensor]]:
+    weights = source.weights
+    for name, parts in saved_parts(blueprint).items():
+        if sum(part.box.numel for part in parts) != weights[name].numel or not parts:
+            yield name, weights[name]
+        else:
+            yield from ((part.name, weights[name].window(part.box).rearranged(part.dims)) for part in parts)
+
+
+def _cast(tensors: dict[str, LazyTensor], dtype: str | None) -> dict[str, LazyTensor]:
+    return {name: t.cast(dtype) if dtype and is_float(t.dtype) else t for name, t in tensors.items()}
+
+
+def _write_weights(folder: Path, tensors: dict[str, LazyTensor], stream: Stream) -> None:
+    groups: list[list[str]] = [[]]
+    room = _FILE_BYTES
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room and groups[-1]:
+            groups.append([])
+            room = _FILE_BYTES
+        groups[-1].append(name)
+        room -= tensor.nbytes
+    files = {f"model-{number:05}-of-{len(groups):05}.safetensors": names for number, names in enumerate(groups, 1)}
+    if len(groups) == 1:
+        files = {"model.safetensors": groups[0]}
+    layouts = [
+        (folder / file, lay_out({name: (tensors[name].dtype, tensors[name].shape) for name in names}))
+        for file, names in files.items()
+    ]
+    stream.write_files(layouts, lambda _, name: tensors[name])
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, names in files.items() for name in names},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _save_tokenizer(name: str, folder: Path, required: bool, warn: Warn) -> None:
+    """Also the generation settings that lie beside it, since they name the tokens that end a reply."""
+    try:
+        tokenizer = _byte_tokenizer() if name == "bytes" else _load_tokenizer(name)
+    except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
+        cause = f"no tokenizer could be loaded from {name}: {str(error).strip().partition(chr(10))[0]}"
+        if required:
+            raise RequestError(Problem("--tokenizer", cause, "name a hub id or a folder")) from error
+        warn(f"{cause if name else 'the model has no tokenizer'}; the export has none (--tokenizer adds one)")
+        return
+    tokenizer.save_pretrained(folder)
+    if name != "bytes":
+        with suppress(OSError, ValueError):
+            GenerationConfig.from_pretrained(name).save_pretrained(folder)
+
+
+def _load_tokenizer(name: str) -> Any:
+    if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
+        raise FileNotFoundError("there is no such folder")
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # For a folder with a model alone, transformers makes up a tokenizer with an empty vocabulary.
+    if not set(tokenizer.encode("a b", add_special_tokens=False)) - set(tokenizer.all_special_ids):
+        raise FileNotFoundError("it has no tokenizer files")
+    return tokenizer
+
+
+def _byte_tokenizer() -> Any:
+    backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    return PreTrainedTokenizerFast(tokenizer_object=backend)

@@ -1,0 +1,141 @@
+"""Tensors that stay on disk. Cutting, joining and transposing one only rewrites where its elements lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from launcher.checkpoint import dtypes
+from launcher.checkpoint.blobs import Blob, row_major
+from launcher.shards import Box, flat_boxes
+
+
+@dataclass(frozen=True)
+class Part:
+    """A box of a tensor, whose elements start `at` bytes into a blob and lie `strides` bytes apart."""
+
+    box: Box
+    blob: Blob
+    at: int
+    strides: tuple[int, ...]
+    dtypes: tuple[str, ...]
+    """The type on disk, then each type that it is cast to."""
+
+    def cut(self, box: Box) -> Part:
+        """Keep a box that lies inside this one."""
+        skipped = sum(index * stride for index, stride in zip(box.within(self.box).offset, self.strides, strict=True))
+        return Part(box, self.blob, self.at + skipped, self.strides, self.dtypes)
+
+    def read(self, out: np.ndarray) -> None:
+        if len(self.dtypes) == 1:
+            self.blob.read(self.at, self.strides, out)
+            return
+        raw = dtypes.empty(self.box.size, self.dtypes[0])
+        self.blob.read(self.at, self.strides, raw)
+        for source, target in pairwise(self.dtypes):
+            raw = dtypes.convert(raw, source, target)
+        out[...] = raw
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor as the parts that tile it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+    @staticmethod
+    def stored(
+        blob: Blob, dtype: str, shape: Sequence[int], at: int = 0, strides: Sequence[int] | None = None
+    ) -> LazyTensor:
+        """A tensor that lies in one blob, by default in row-major order."""
+        box, itemsize = Box.whole(shape), dtypes.ITEMSIZE[dtype]
+        strides = row_major(shape, itemsize) if strides is None else tuple(strides)
+        if not all(type(number) is int and number >= 0 for number in (at, *shape, *strides)):
+            raise ValueError(f"{list(shape)} is not the shape of a tensor")
+        last = at + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        if box.numel and last + itemsize > blob.nbytes:
+            raise ValueError(f"a tensor of shape {list(shape)} does not fit in its {blob.nbytes} bytes")
+        return LazyTensor(dtype, box.size, (Part(box, blob, at, strides, (dtype,)),) if box.numel else ())
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * dtypes.ITEMSIZE[self.dtype]
+
+    def read(self) -> np.ndarray:
+        """All elements, as raw integers. Checksums are the caller's to verify."""
+        out = dtypes.empty(self.shape, self.dtype)
+        for part in self.parts:
+            part.read(out[(*part.box.slices, ...)])
+        return out
+
+    def window(self, box: Box) -> LazyTensor:
+        """The elements in `box`."""
+        starts, ends = self._bounds
+        touching = np.flatnonzero(((starts < box.end) & (ends > box.offset)).all(axis=1))
+        cuts = (
+            part.cut(common) for part in map(self.parts.__getitem__, touching) if (common := part.box.intersect(box))
+        )
+        return LazyTensor(self.dtype, box.size, tuple(replace(part, box=part.box.within(box)) for part in cuts))
+
+    def narrow(self, dim: int, span: range) -> LazyTensor:
+        return self.window(Box.whole(self.shape).along(dim, span))
+
+    def placed(self, offset: Sequence[int]) -> Iterator[Part]:
+        """The parts, as those of a larger tensor in which this one starts at `offset`."""
+        return (replace(part, box=part.box.moved(offset)) for part in self.parts)
+
+    def rearranged(self, dims: Sequence[int | None]) -> LazyTensor:
+        """The same elements under the old `dims`. None is a new dim of length 1, and such dims may be left out."""
+
+        def pick(values: Sequence[int], new: int) -> tuple[int, ...]:
+            return tuple(new if dim is None else values[dim] for dim in dims)
+
+        parts = (
+            replace(part, box=Box(pick(part.box.offset, 0), pick(part.box.size, 1)), strides=pick(part.strides, 0))
+            for part in self.parts
+        )
+        return LazyTensor(self.dtype, pick(self.shape, 1), tuple(parts))
+
+    def cast(self, dtype: str) -> LazyTensor:
+        if dtype == self.dtype:
+            return self
+        return LazyTensor(dtype, self.shape, tuple(replace(part, dtypes=(*part.dtypes, dtype)) for part in self.parts))
+
+    def unflattened(self, shape: Sequence[int], start: int = 0) -> Iterator[Part]:
+        """The parts of this 1-D tensor, as those of a row-major tensor in which it starts at element `start`."""
+        for part in self.parts:
+            first, (stride,), at = start + part.box.offset[0], part.strides, part.at
+            for box in flat_boxes(shape, first, first + part.box.numel):
+                yield replace(part, box=box, at=at, strides=row_major(shape, stride))
+                at += box.numel * stride
+
+    @cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        grid = (len(self.parts), len(self.shape))
+        starts = np.array([part.box.offset for part in self.parts], np.int64).reshape(grid)
+        return starts, starts + np.array([part.box.size for part in self.parts], np.int64).reshape(grid)
+
+
+def concatenate(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
+    """Raises ValueError unless the tensors have one type, and one shape apart from `dim`."""
+    first = tensors[0]
+    if len({(t.dtype, len(t.shape), t.shape[:dim], t.shape[dim + 1 :]) for t in tensors}) > 1:
+        listed = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
+        raise ValueError(f"{listed} cannot be joined along dim {dim}")
+    parts: list[Part] = []
+    length = 0
+    for tensor in tensors:
+        parts += tensor.placed([length * (d == dim) for d in range(len(first.shape))])
+        length += tensor.shape[dim]
+    return LazyTensor(first.dtype, Box.whole(first.shape).along(dim, range(length)).size, tuple(parts))
