@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+from launcher.cluster.signals import STOP_SIGNALS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 

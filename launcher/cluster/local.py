@@ -1,46 +1,28 @@
 """Run a function on ranks of this machine."""
 
-import os
-import socket
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from launcher.cluster.forkserver import warm_up
+from launcher.cluster.signals import StopRequest
+
+_WEEK = 7 * 24 * 3600.0
 
 
 def run_ranks(
     entry: Callable[..., Any], *args: Any, ranks: int, timeout: float | None = None, log_dir: Path | None = None
 ) -> list[Any]:
-    """Run `entry(placement, *args)` on `ranks` local ranks, and return their results by rank."""
-    import cloudpickle
-    from torch.distributed import TCPStore
+    """Run `entry(placement, *args)` on `ranks` local ranks, and return their results by rank.
 
-    from launcher.cluster.failures import judge
-    from launcher.cluster.processes import Processes
-    from launcher.cluster.rank import Seat
+    Raises the error of the rank at fault as a `RunError`, or as the `RequestError` that it was. After `timeout`
+    seconds it raises with the ranks' stacks. Their output goes to `log_dir/rank_N.log`, or else to ours.
+    """
+    warm_up()
+    # These import torch, so they come after the forkserver has begun to do the same.
+    from launcher.cluster.agent import Task, run_node
+    from launcher.cluster.network import LOOPBACK, serve
+    from launcher.cluster.rendezvous import Quorum, Rendezvous
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    address = listener.getsockname()
-    store = TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    if log_dir:
-        log_dir.mkdir(parents=True, exist_ok=True)
-    shared = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-    seats = [
-        Seat(r, ranks, r, ranks, address, "ranks", timeout or 1e6, {**shared, "RANK": str(r), "LOCAL_RANK": str(r)})
-        for r in range(ranks)
-    ]
-    processes = Processes()
-    try:
-        processes.start(seats, cloudpickle.dumps((entry, args)), log_dir)
-        while processes.running and not processes.failures and not processes.overdue:
-            processes.listen(0.1)
-        settled = time.monotonic() + 2
-        while processes.running and time.monotonic() < settled and not any(f.is_cause for f in processes.failures):
-            processes.listen(0.1)
-        if processes.running or processes.failures:
-            stacks = [] if any(f.is_cause for f in processes.failures) else processes.stacks()
-            raise judge(processes.failures + stacks, "rank {}".format).error
-        return list(processes.results().values())
-    finally:
-        processes.close()
-        del store
+    task = Task(entry, args, ranks, timeout or _WEEK, log_dir)
+    return list(run_node(task, Rendezvous(serve(LOOPBACK), Quorum(), StopRequest())).values())

@@ -22,11 +22,12 @@ import torch
 from torch.distributed import PrefixStore, TCPStore
 
 from launcher.cluster.failures import from_exception
-from launcher.cluster.forkserver import STOP_SIGNALS
+from launcher.cluster.signals import STOP_SIGNALS, heeded_signals
 from launcher.placement import Placement
 
 # Ignored by default, and free: NCCL has caught SIGUSR1, and Slurm sends SIGUSR2.
 STACK_SIGNAL = signal.SIGURG
+LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 _agent: Connection | None = None
 _telling = threading.RLock()
@@ -63,10 +64,9 @@ def listen_for_stop() -> None:
         global _stop_requested
         _stop_requested = True
 
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
-            signal.signal(number, note)
-            signal.siginterrupt(number, False)
+    for number in heeded_signals():
+        signal.signal(number, note)
+        signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
@@ -138,7 +138,7 @@ class _ToAgent(logging.Handler):
 
 
 def _set_up_logging(rank: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
+    logging.basicConfig(format=LOG_FORMAT, force=True)
     logging.getLogger("launcher").setLevel(logging.INFO)
     if rank == 0:
         logging.getLogger().addHandler(_ToAgent(logging.WARNING))

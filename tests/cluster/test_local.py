@@ -118,4 +118,4 @@ def test_output_goes_to_the_logs_and_rank_zero_warnings_to_the_caller(tmp_path, 
     for _ in range(2):
         run_ranks(chatter, ranks=2, timeout=60, log_dir=tmp_path / "logs")
     assert (tmp_path / "logs/rank_1.log").read_text().count("hello from 1") == 2
-    assert caplog.messages == ["careful, 100%"] * 2
+    assert [r.message for r in caplog.records if r.name == "launcher.test"] == ["careful, 100%"] * 2

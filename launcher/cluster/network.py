@@ -1,0 +1,83 @@
+"""Addresses, and the store through which nodes and ranks meet."""
+
+import errno
+import ipaddress
+import socket
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+
+import psutil
+from torch.distributed import TCPStore
+
+from launcher.cluster.signals import Stopped, StopRequest
+from launcher.errors import Problem, RequestError, RunError
+
+Address = tuple[str, int]
+LOOPBACK = "127.0.0.1"
+
+
+def serve(host: str, port: int = 0) -> TCPStore:
+    """A store that listens on `host` alone. Given no socket, torch would listen on every interface."""
+    family, bound = _resolve(host)
+    if is_loopback(bound) and host not in ("localhost", bound):
+        bound = ""  # Debian maps a machine's own name to loopback, where other nodes cannot reach it.
+    listener = socket.create_server((bound, port), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def serve_if_ours(address: Address) -> TCPStore | None:
+    """The store at `address`, if that is on this machine and no other process serves it yet."""
+    try:
+        return serve(*address)
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+            return None
+        cause = f"cannot listen on {address[0]}:{address[1]}: {error.strerror}"
+        raise RequestError(Problem("cluster.rendezvous", cause, "choose a port above 1023")) from None
+
+
+def reach(address: Address, wait: float, timeout: float, stop: StopRequest) -> TCPStore:
+    """A client whose calls may take `timeout` seconds, once the store is up, which may take `wait`."""
+    give_up = time.monotonic() + wait
+    while True:
+        try:
+            # torch retries too, but cannot be interrupted, and prints a C++ stack for each try.
+            socket.create_connection(address, timeout=2).close()
+            return TCPStore(*address, timeout=timedelta(seconds=timeout))
+        except OSError as error:
+            if stop.number:
+                raise Stopped(stop.number, saved=False) from None
+            if time.monotonic() > give_up:
+                where = f"{address[0]}:{address[1]}"
+                raise RunError(f"nothing answered at {where} within cluster.startup_timeout: {error}") from None
+            time.sleep(0.5)
+
+
+def is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
+
+
+def address_towards(hosts: Iterable[str]) -> str:
+    """This machine's address on the way to the first of `hosts` that is not loopback. No packet is sent."""
+    for family, ip in map(_resolve, hosts):
+        if not is_loopback(ip):
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((ip, 9))
+                return str(probe.getsockname()[0])
+    return LOOPBACK
+
+
+def interface_of(ip: str) -> str:
+    return next(name for name, found in psutil.net_if_addrs().items() if any(a.address == ip for a in found))
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        cause = f"cannot find the address of {host!r}: {error}"
+        raise RequestError(Problem("cluster.rendezvous", cause, "give the first node's IP address")) from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, str(address[0])

@@ -1,0 +1,1 @@
+"""Slurm: the batch script, the queue, and the allocation that a process finds itself in."""

@@ -1,0 +1,71 @@
+"""What surrounds every run, however its ranks are started: its folder, its status, its progress and its signals."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from launcher.cluster.signals import StopRequest, catch_stop_signals
+from launcher.config import Config, freeze
+from launcher.errors import Problem
+from launcher.jobs.folder import CONFIG, folder_of, hold, record, update_status
+from launcher.jobs.layout import Layout
+from launcher.jobs.progress import show_progress
+from launcher.topology.nodes import placement_warnings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Request:
+    """A config with `run.dir` set, what is wrong with it so far, and the command line that it came from."""
+
+    config: Config
+    problems: list[Problem] = field(default_factory=list)
+    argv: Sequence[str] = ()
+    folder_key: str = "run.dir"
+    """The key that makes `argv` write to the same place again, and its value if that is not `run.dir`."""
+    folder_value: str | None = None
+
+    def names(self, key: str) -> bool:
+        return any(word.lstrip("+").startswith(f"{key}=") for word in self.argv)
+
+    @property
+    def resume(self) -> str:
+        """The command that continues the run."""
+        dropped = (f"{self.folder_key}=", "checkpoint.resume=null")
+        words = [word for word in self.argv if not word.lstrip("+").startswith(dropped)]
+        if self.config.checkpoint.resume is None:
+            words.append("checkpoint.resume=auto")
+        return shlex.join(["launch", *words, f"{self.folder_key}={self.folder_value or self.config.run.dir}"])
+
+
+def create_run(request: Request) -> None:
+    """Make the folder, with the config frozen in it."""
+    folder = folder_of(request.config)
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    update_status(folder, state="new", error=None, resume=request.resume, slurm_job=None, idle_requeues=0)
+    freeze(request.config, folder / CONFIG)
+
+
+@contextmanager
+def attend(request: Request, layout: Layout) -> Iterator[StopRequest]:
+    """Around a new start of a run."""
+    with catch_stop_signals() as stop, hold(folder_of(layout.config)):
+        create_run(request)
+        with watch(layout):
+            yield stop
+
+
+@contextmanager
+def watch(layout: Layout) -> Iterator[None]:
+    """Around a run whose folder is made and held."""
+    config, folder, topology = layout.config, folder_of(layout.config), layout.topology()
+    ranks = f" on {topology.world} ranks" * (topology.world > 1)
+    nodes = f" over {config.cluster.nodes} nodes" * (config.cluster.nodes > 1)
+    _log.info("training %s as %s%s%s, in %s", config.model.name, topology.degrees, ranks, nodes, folder)
+    for warning in placement_warnings(topology, layout.ranks_per_node):
+        _log.warning("%s", warning)
+    with record(folder), show_progress(folder, config.train.steps):
+        yield

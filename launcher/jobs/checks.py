@@ -1,0 +1,33 @@
+"""Everything that can be known to be wrong before a rank starts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from launcher.config import Config
+from launcher.errors import Problem, collect, refuse
+from launcher.jobs.folder import folder_of, folder_problems
+from launcher.jobs.layout import Layout, layout_problems
+from launcher.topology import Topology, resolve_topology
+
+
+def check(config: Config, problems: list[Problem], find_layout: Callable[[Config], Layout]) -> Layout:
+    """The layout, or a `RequestError` with `problems` and all others that can be found."""
+    problems = [*problems, *folder_problems(folder_of(config))]
+    topology: Topology | None = None
+    with collect(problems):
+        layout = find_layout(config)
+        topology = layout.topology()
+        problems += layout_problems(layout)
+    if topology is None:
+        with collect(problems):
+            topology = resolve_topology(config.parallel)
+    # With a wrong preset we would be checking the default one, and report problems that the user does not have.
+    if topology and not any(problem.key in ("model", "data", "model.path", "data.path") for problem in problems):
+        from launcher.training.preflight import preflight
+
+        if problems:  # Nobody should wait for a download of weights to hear of a misspelt key.
+            config = replace(config, model=replace(config.model, pretrained=False))
+        with collect(problems):
+            preflight(config, topology)
+    refuse(problems)
+    return layout

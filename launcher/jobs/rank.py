@@ -1,0 +1,65 @@
+"""A training rank under supervision: it reports its steps, and agrees with the others on when to stop."""
+
+import time
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from launcher.cluster.rank import stop_requested, tell
+from launcher.config.schema.cluster import ClusterConfig
+from launcher.jobs.layout import Layout
+from launcher.placement import Placement
+from launcher.training.callback import Callback, Metrics
+from launcher.training.loop import train
+from launcher.training.trainer import Trainer
+
+_SLACK_SECONDS = 2.0
+
+
+def train_rank(placement: Placement, layout: Layout) -> bool:
+    """Train on the ranks that came, and return whether they stopped early."""
+    config = layout.config_on(placement.world)
+    supervision = Supervision(config.cluster)
+    config = replace(
+        config,
+        cluster=replace(config.cluster, timeout=supervision.patience),
+        # A used folder was refused before the first start, so a checkpoint there now is this run's own.
+        checkpoint=replace(config.checkpoint, resume=config.checkpoint.resume or "auto"),
+    )
+    train(config, placement, [supervision])
+    return supervision.stopped_early
+
+
+class Supervision(Callback):
+    """The groups begin with the start-up's limit, which also holds for the first step and for the last save.
+
+    A collective's own timeout misses a hang of all ranks alike, so each step also gives the agent a deadline.
+    """
+
+    def __init__(self, cluster: ClusterConfig) -> None:
+        self.patience = max(cluster.startup_timeout, cluster.timeout)
+        self.stopped_early = False
+        self._timeout = cluster.timeout
+        self._groups_timeout = self.patience
+        self._last_step_ended = time.monotonic()
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._last_step_ended = time.monotonic()
+        tell("progress", (trainer.step, self.patience))
+
+    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        stop = torch.tensor([int(stop_requested())], device="cpu")
+        dist.all_reduce(stop, dist.ReduceOp.MAX, trainer.groups.control)
+        last = trainer.step >= trainer.config.train.steps
+        if stop.item() and not last:
+            trainer.stopping = self.stopped_early = True
+            tell("stopping")
+        limit = self.patience if last or trainer.stopping else self._timeout
+        if limit != self._groups_timeout:
+            trainer.groups.set_timeout(timedelta(seconds=limit))
+            self._groups_timeout = limit
+        now = time.monotonic()
+        took, self._last_step_ended = now - self._last_step_ended, now
+        tell("progress", (trainer.step, limit + 2 * took + _SLACK_SECONDS))

@@ -1,0 +1,180 @@
+"""Run the points of a sweep: check them all, skip the impossible, and finish what an earlier call left."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from launcher.config import Config, thaw
+from launcher.config.schema.cluster import ClusterConfig, RunConfig
+from launcher.errors import Problem, RequestError, RunError, refuse
+from launcher.jobs.attend import Request
+from launcher.jobs.folder import CONFIG, folder_of, queued_job, read_status
+from launcher.jobs.hydra_app import Point, config_of, hydra_job
+from launcher.jobs.layout import Layout
+from launcher.jobs.start import is_one_of_many, prepare, submits
+from launcher.jobs.submit import check_submission, submit, wait_for
+from launcher.jobs.summary import Row, save_summary
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Point:
+    composed: DictConfig
+    request: Request
+    row: Row
+    label: str = ""
+    start: Callable[[], None] | None = None
+    to_submit: Layout | None = None
+
+
+class Sweep:
+    """`rows` grows with each batch of points."""
+
+    def __init__(self, folder: Path, argv: Sequence[str], needs_losses: bool) -> None:
+        self.folder = folder
+        self.rows: list[Row] = []
+        self.problems: list[Problem] = []
+        self.dry_run = False
+        self.resume = ""
+        self._argv = argv
+        self._needs_losses = needs_losses
+        self._taken: set[Path] = set()
+
+    def run_points(self, batch: list[Point]) -> list[float]:
+        """Their final losses. One that has none gets infinity, which no sweeper stops at, and none prefers."""
+        points = [self._point(overrides, composed) for overrides, composed in batch]
+        self._place(points)
+        for point in points:
+            shown = [key for key in point.row.overrides if len({p.row.overrides.get(key) for p in points}) > 1]
+            point.label = " ".join(f"{key}={point.row.overrides[key]}" for key in shown or point.row.overrides)
+            self._check(point)
+        self._skip_impossible(points)
+        self.rows += [point.row for point in points]
+        self.save()
+        for point in points:
+            self._run(point)
+        self._queue(points)
+        self.save()
+        return [math.inf if point.row.final_loss is None else point.row.final_loss for point in points]
+
+    def save(self) -> None:
+        if not self.dry_run:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            save_summary(self.folder, self.rows)
+
+    def _point(self, overrides: Sequence[str], composed: DictConfig) -> _Point:
+        problems: list[Problem] = []
+        config = config_of(composed, problems, in_sweep=True)
+        if is_one_of_many(config):
+            cause = "every node or rank that runs this command would run the whole sweep"
+            raise RequestError(
+                Problem("--multirun", cause, "start a sweep once: locally, in an allocation, or with cluster=slurm")
+            )
+        request = Request(config, problems, self._argv, "hydra.sweep.dir", str(self.folder))
+        self.dry_run |= config.cluster.dry_run
+        self.resume = request.resume
+        values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+        return _Point(composed, request, Row({key: value.strip("'") for key, value in values.items()}, None))
+
+    def _place(self, points: list[_Point]) -> None:
+        """Give each point its folder. Numbered folders go by what ran in them, since a changed grid renumbers."""
+        numbered = []
+        for point in points:
+            config = point.request.config
+            folder = folder_of(config)
+            if folder == self.folder / str(point.composed.hydra.job.num):
+                numbered.append(config)
+            elif folder in self._taken:
+                fix = "leave run.dir out and set hydra.sweep.dir, or put the swept values in the folder's name"
+                raise RequestError(Problem("run.dir", f"several points of the sweep would share {folder}", fix))
+            else:
+                self._taken.add(folder)
+                if (earlier := _frozen(folder)) and _identity(earlier) != _identity(config):
+                    cause = f"{folder} holds a run with another config"
+                    point.request.problems.append(Problem("run.dir", cause, "sweep into another folder"))
+        homeless = [config for config in numbered if not self._reuse(config)]
+        for config in homeless:
+            folders = (self.folder / str(number) for number in count(int(folder_of(config).name)))
+            folder = next(path for path in folders if path not in self._taken and not (path / CONFIG).exists())
+            self._taken.add(folder)
+            config.run.dir = str(folder)
+
+    def _reuse(self, config: Config) -> bool:
+        wanted = _identity(config)
+        alike = [folder for folder, found in self._earlier.items() if found == wanted and folder not in self._taken]
+        if alike:
+            config.run.dir = str(folder_of(config) if folder_of(config) in alike else alike[0])
+            self._taken.add(folder_of(config))
+        return bool(alike)
+
+    @cached_property
+    def _earlier(self) -> dict[Path, Config]:
+        frozen = {path.parent: _frozen(path.parent) for path in sorted(self.folder.glob(f"*/{CONFIG}"))}
+        return {folder: _identity(config) for folder, config in frozen.items() if config}
+
+    def _check(self, point: _Point) -> None:
+        request, folder = point.request, folder_of(point.request.config)
+        point.row.run_dir = str(folder)
+        if not request.problems and (read_status(folder).state == "done" or queued_job(folder)):
+            return
+        try:
+            if submits(request.config):
+                point.to_submit = check_submission(request)
+            else:
+                point.start = prepare(request)
+        except RequestError as error:
+            request.problems = list(error.problems)
+            point.row = Row(point.row.overrides, None, "skipped", error=str(error))
+
+    def _skip_impossible(self, points: list[_Point]) -> None:
+        skipped = [point for point in points if point.row.status == "skipped"]
+        self.problems += [problem for point in skipped for problem in point.request.problems]
+        if len(skipped) == len(points) and not self.rows:
+            # A sweeper that chooses by results may do better next time, unless one fault is common to all.
+            common = set.intersection(*(set(point.request.problems) for point in points))
+            if not self._needs_losses or (common and len({point.label for point in points}) > 1):
+                refuse(self.problems)
+        for point in skipped:
+            _log.info("skipping %s\n  %s", point.label, str(point.row.error).replace("\n", "\n  "))
+
+    def _run(self, point: _Point) -> None:
+        if point.start is None:
+            return
+        _log.info(
+            "point %d of %d: %s", [id(row) for row in self.rows].index(id(point.row)) + 1, len(self.rows), point.label
+        )
+        try:
+            with hydra_job(point.composed, point.start):
+                point.start()
+        except (RunError, RequestError) as error:
+            _log.info("error: %s", error)
+        point.row.update()
+
+    def _queue(self, points: list[_Point]) -> None:
+        if runs := [(point.request, point.to_submit) for point in points if point.to_submit]:
+            with hydra_job(points[0].composed, submit):
+                submit(runs, self.folder)
+        if not self.dry_run and (self._needs_losses or points[0].request.config.cluster.wait):
+            folders = [Path(point.row.run_dir) for point in points if point.row.run_dir]
+            wait_for([folder for folder in folders if read_status(folder).state != "done"])
+
+
+def _frozen(folder: Path) -> Config | None:
+    with suppress(RequestError):
+        return thaw(folder / CONFIG)
+    return None
+
+
+def _identity(config: Config) -> Config:
+    """The config without what may change between two starts of the same point."""
+    kept = ClusterConfig(nodes=config.cluster.nodes, ranks_per_node=config.cluster.ranks_per_node)
+    resume = config.checkpoint.resume or "auto"
+    return replace(config, cluster=kept, run=RunConfig(), checkpoint=replace(config.checkpoint, resume=resume))
