@@ -60,7 +60,8 @@ class CustomSource:
 
     def _whole(self, index: int, epoch: int) -> Tokens:
         row = self._row(index, epoch)
-        ((input_ids, labels, _),) = self._encoder.encode([row])
+        pieces = list(self._encoder.encode([row]))
+        input_ids, labels = np.concatenate([piece.input_ids for piece in pieces]), pieces[0].labels
         if not len(input_ids):
             raise row.error("is empty", "leave empty rows out")
         return Tokens(input_ids, input_ids if labels is None else labels)

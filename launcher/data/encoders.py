@@ -8,6 +8,7 @@ import numpy as np
 from launcher.data.arrays import Ints
 from launcher.data.corpus import Piece, Shape
 from launcher.data.dataset import IGNORED
+from launcher.data.readers import stretches
 from launcher.data.rows import MOST_ROW_CHARACTERS, Row, shown, too_long
 from launcher.data.tokenizer import Tokenizer
 
@@ -54,8 +55,7 @@ class TextEncoder:
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[tuple[Row, str, str]]]:
         """Each row with its text, and the end of the stretch before it in the same document."""
         batch, size, context = [], 0, ""
-        for row in rows:
-            text = self._text_of(row)
+        for row, text in self._stretches(rows):
             batch.append((row, context, text if context or not row.ends or text.strip() else ""))
             context = "" if row.ends else (context + text)[-_CONTEXT_CHARACTERS:]
             size += len(text)
@@ -65,9 +65,12 @@ class TextEncoder:
         if batch:
             yield batch
 
-    def _text_of(self, row: Row) -> str:
-        text = row.require(*self.columns)
-        return "" if text is None else checked_text(text, row, f"'{self.columns[0]}'")
+    def _stretches(self, rows: Iterable[Row]) -> Iterator[tuple[Row, str]]:
+        for row in rows:
+            value = row.require(*self.columns)
+            text = "" if value is None else checked_text(value, row, f"'{self.columns[0]}'")
+            for stretch, is_last in stretches(text) if row.ends else [(text, True)]:
+                yield row if is_last else row._replace(ends=False), stretch
 
     def _after(self, context: str, text: str, ids: Ints) -> Ints:
         """Tokenised alone, a stretch could gain the space that some tokenizers put before a text."""

@@ -49,7 +49,7 @@ def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: in
     left, right = values >> half_bits, values & mask
     for round_ in range(_ROUNDS):
         left, right = right, left ^ (_scramble(keys ^ (right * _ROUNDS + round_)) & mask)
-    return (left << np.uint64(half_bits)) | right
+    return ((left << half_bits) | right).astype(np.uint64)
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -47,10 +47,24 @@ def text_rows(stream: IO[str], file: Path) -> Generator[Row, None, None]:
         if len(held) > MOST_ROW_CHARACTERS:
             raise too_long(f"{file}, line {line}")
         if len(held) > _STRETCH and block.strip():
-            cut = next(found.end() for pattern in _BREAKS if (found := pattern.match(held)))
+            cut = _last_break(held)
             yield Row(f"{file}, from line {line}", held[:cut], ends=False)
             line, held, started = line + held.count("\n", 0, cut), held[cut:], True
     yield Row(f"{file}, from line {line}", held.rstrip() + "\n")
+
+
+def stretches(text: str) -> Iterator[tuple[str, bool]]:
+    """`text` in parts, each with whether it is the last. A tokenizer needs some 200 bytes for each character."""
+    start = 0
+    while len(text) - start > _STRETCH:
+        end = start + (_last_break(text[start : start + _STRETCH]) or _STRETCH)
+        yield text[start:end], False
+        start = end
+    yield text[start:], True
+
+
+def _last_break(text: str) -> int:
+    return next((found.end() for pattern in _BREAKS if (found := pattern.match(text))), 0)
 
 
 def json_rows(stream: IO[str], file: Path, by_line: bool) -> Iterator[Row]:

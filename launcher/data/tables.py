@@ -1,5 +1,6 @@
 """Rows through `datasets`: Parquet, Arrow and the hub. It is imported only when there is something to tokenise."""
 
+import glob
 import re
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -23,21 +24,26 @@ def hub_id(typed: str) -> str | None:
 
 
 def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iterator[Row]:
-    import datasets
+    from datasets import IterableDataset
+    from pyarrow.parquet import read_metadata
 
-    # The builders take patterns, in which a file's own name may not stand for itself.
-    pattern = re.sub(r"([*?[])", r"[\1]", str(file.absolute()))
-    reader = {"parquet": datasets.IterableDataset.from_parquet, "arrow": datasets.IterableDataset.from_file}[builder]
+    unread = file.stat().st_size
     try:
-        rows = reader(pattern, batch_size=256) if builder == "parquet" else reader(str(file))
+        if builder == "parquet":
+            row_bytes = unread // max(read_metadata(file).num_rows, 1)
+            rows = IterableDataset.from_parquet(glob.escape(str(file.absolute())), batch_size=256)
+        else:
+            row_bytes, rows = 0, IterableDataset.from_file(str(file))
         for number, columns in enumerate(rows, start=1):
+            on_read(row_bytes)
+            unread -= row_bytes
             yield _row(f"{file}, row {number}", columns)
     except RequestError:
         raise
     except Exception as error:
         cause = f"cannot be read as {builder.title()}: {_first_line(error)}"
         raise RequestError(Problem(str(file), cause, "check that the file is whole")) from error
-    on_read(file.stat().st_size)
+    on_read(unread)
 
 
 def hub_rows(name: str, source: SourceConfig, key: str) -> Generator[Row, None, None]:

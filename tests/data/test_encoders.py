@@ -52,7 +52,7 @@ def test_a_document_gets_the_marks_of_its_tokenizer_once(work, small_tokenizer):
 
 @pytest.mark.parametrize("gaps", [[" ", "\n", "\n\n", "  ", ".\n  "], [" "]])
 @pytest.mark.parametrize("real", [False, True])
-def test_a_file_read_in_stretches_has_the_tokens_of_the_whole(work, small_tokenizer, monkeypatch, gaps, real):
+def test_a_text_read_in_stretches_has_the_tokens_of_the_whole(work, small_tokenizer, monkeypatch, gaps, real):
     monkeypatch.setattr(readers, "_STRETCH", 200)
     draw = random.Random(0)
     words = ["the", "quick", "brown", "fox", "jumps", "(over)", "12345"]
@@ -61,6 +61,7 @@ def test_a_file_read_in_stretches_has_the_tokens_of_the_whole(work, small_tokeni
     tokenizer = AutoTokenizer.from_pretrained(name)
     rows = work.rows(work.write("d.txt", text), tokenizer=name, vocab_size=49152, seq_len=20_000)
     assert rows == [[*tokenizer.encode(text), tokenizer.eos_token_id]]
+    assert rows == work.rows(work.write("d.jsonl", [{"text": text}]), tokenizer=name, vocab_size=49152, seq_len=20_000)
 
 
 def test_the_tokenizer_is_the_models_unless_named(work, small_tokenizer):
