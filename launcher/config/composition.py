@@ -1,7 +1,7 @@
 """Command line -> Hydra -> `Config`."""
 
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -21,53 +21,55 @@ from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
 from launcher.config.unbuilt import unbuilt_problems
 from launcher.config.values import build_config
-from launcher.errors import Problem, RequestError, collect
-
-# Hydra raises a plain ValueError for a malformed defaults list.
-_LOAD_ERRORS = (HydraException, OmegaConfBaseException, ValueError)
-
-
-class ConfigError(RequestError):
-    """Wrong keys or values. `salvaged` is the request with the defaults in their place, for further checks."""
-
-    salvaged: Config
+from launcher.errors import Problem, RequestError, collect, refuse
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
     """The checked config for `overrides`, among which `--config-dir`, `--config-name` and `--config-path` may be."""
-    flags = _parse_flags(overrides)
+    problems: list[Problem] = []
+    loader, flags = prepare(overrides, problems)
     if flags.multirun:
         raise RequestError(Problem("--multirun", "only training can be swept", "run the command once for each value"))
-    problems: list[Problem] = []
-    loader = config_loader(flags.config_path, flags.config_dir)
-    return _compose(loader, flags, _rewrite_all(loader, flags, problems), problems)
+    return _compose(loader, flags, problems)
 
 
-def from_hydra(composed: DictConfig) -> Config:
-    """The checked config for what Hydra composed."""
-    return _build(composed, [])
+def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> Config:
+    """The checked config for what Hydra composed.
+
+    Given `problems`, it adds to them instead of raising, and a wrong key keeps its default for further checks.
+    """
+    found: list[Problem] = []
+    config = build_config(_resolved(composed, found), found)
+    found += [*config_problems(config), *unbuilt_problems(config)]
+    if problems is None:
+        refuse(found)
+    else:
+        problems += found
+    return config
 
 
 def prepare(argv: Sequence[str], problems: list[Problem]) -> tuple[ConfigLoader, Namespace]:
     """A loader, and Hydra's flags with the `overrides` as it needs them. A wrong one adds to `problems` instead."""
     flags = _parse_flags(argv)
     loader = config_loader(flags.config_path, flags.config_dir)
+    if flags.shell_completion:  # Its words are not overrides.
+        return loader, flags
     flags.overrides = _rewrite_all(loader, flags, problems)
+    if flags.config_dir and not flags.config_path:
+        chosen = [f"{group}/{name}" for group, name in _choices(loader, flags, flags.overrides, problems).items()]
+        problems += _hidden_files(Path(flags.config_dir), [flags.config_name or CONFIG_NAME, *chosen])
     return loader, flags
 
 
 def hydra_argv(argv: Sequence[str]) -> list[str]:
     """`argv` as `hydra.main` needs it, with Hydra made ready. A wrong request is refused here, before Hydra writes."""
-    flags = _parse_flags(argv)
-    loader = config_loader(flags.config_path, flags.config_dir)
-    overrides = flags.overrides
-    if not (flags.shell_completion or flags.help or flags.hydra_help):
-        problems: list[Problem] = []
-        overrides = _rewrite_all(loader, flags, problems)
-        _compose(loader, flags, [_first_point(override) for override in overrides], problems)
+    problems: list[Problem] = []
+    loader, flags = prepare(argv, problems)
+    if not flags.shell_completion:
+        _compose(loader, flags, problems)
     defaults = vars(flag_parser().parse_args([])) | {"overrides": flags.overrides}
     given = {f"--{name.replace('_', '-')}": value for name, value in vars(flags).items() if value != defaults[name]}
-    return [*(flag if value is True else f"{flag}={value}" for flag, value in given.items()), *overrides]
+    return [*(flag if value is True else f"{flag}={value}" for flag, value in given.items()), *flags.overrides]
 
 
 @contextmanager
@@ -113,13 +115,7 @@ def _parse_flags(argv: Sequence[str]) -> Namespace:
 def _rewrite_all(loader: ConfigLoader, flags: Namespace, problems: list[Problem]) -> list[str]:
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
     bare = bool(flags.config_name or flags.config_path)
-    chosen: Collection[str] = GROUPS
-    if bare:
-        try:
-            defaults = loader.compute_defaults_list(flags.config_name or CONFIG_NAME, [], RunMode.RUN)
-        except _LOAD_ERRORS as error:
-            raise RequestError(*_explain(error)) from None
-        chosen = defaults.overrides.known_choices
+    chosen = _choices(loader, flags, [], problems) if bare else GROUPS
     rewritten = []
     for override in flags.overrides:
         with collect(problems):
@@ -134,22 +130,30 @@ def _first_point(override: str) -> str:
     return f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
 
 
-def _compose(loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem]) -> Config:
-    return _build(load(loader, flags, overrides, problems), problems)
-
-
-def load(
-    loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem], mode: RunMode = RunMode.RUN
-) -> DictConfig:
-    """What Hydra composes, with its `hydra` section and still unchecked. If it cannot, `problems` are raised too."""
+@contextmanager
+def _loading(problems: list[Problem]) -> Iterator[None]:
+    """Files that cannot be loaded end the checks, so raise what has been found so far along with that."""
     try:
-        composed = loader.load_configuration(flags.config_name or CONFIG_NAME, overrides, mode)
-    except (RequestError, *_LOAD_ERRORS) as error:
+        yield
+    except (RequestError, HydraException, OmegaConfBaseException, ValueError) as error:  # The last: a bad `defaults`.
         raise RequestError(*problems, *_explain(error)) from None
-    if flags.config_dir and not flags.config_path:
-        chosen = [f"{group}/{name}" for group, name in composed.hydra.runtime.choices.items()]
-        problems += _hidden_files(Path(flags.config_dir), [flags.config_name or CONFIG_NAME, *chosen])
-    return composed
+
+
+def _choices(loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem]) -> dict[str, Any]:
+    """The preset of each group in the defaults list."""
+    with _loading(problems):
+        points = [_first_point(override) for override in overrides]
+        defaults = loader.compute_defaults_list(flags.config_name or CONFIG_NAME, points, RunMode.MULTIRUN)
+    return defaults.overrides.known_choices
+
+
+def _compose(loader: ConfigLoader, flags: Namespace, problems: list[Problem]) -> Config:
+    with _loading(problems):
+        points = [_first_point(override) for override in flags.overrides]
+        composed = loader.load_configuration(flags.config_name or CONFIG_NAME, points, RunMode.MULTIRUN)
+    config = from_hydra(composed, problems)
+    refuse(problems)
+    return config
 
 
 def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
@@ -161,27 +165,21 @@ def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
             yield Problem(str(theirs), f"would be ignored, because {name} is also built in", fix)
 
 
-def _build(composed: DictConfig, problems: list[Problem]) -> Config:
-    config = build_config(_resolved(composed, problems), problems)
-    if found := dict.fromkeys([*problems, *config_problems(config), *unbuilt_problems(config)]):
-        error = ConfigError(*found)
-        error.salvaged = config
-        raise error
-    return config
-
-
 def _resolved(node: DictConfig, problems: list[Problem], prefix: str = "") -> dict[Any, Any]:
     """Plain values, resolved key by key so that one broken interpolation does not hide another."""
     tree = {}
-    for key in (key for key in node if f"{prefix}{key}" != "hydra"):
+    for key in node:
+        name = prefix + str(key)
+        if name == "hydra":
+            continue
         try:
             value = node[key]
             if isinstance(value, DictConfig):
-                value = _resolved(value, problems, f"{prefix}{key}.")
+                value = _resolved(value, problems, f"{name}.")
             elif OmegaConf.is_list(value):
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             if value == UNSET:
-                problems.append(Problem(f"{prefix}{key}", "is ??? in a preset", f"add {prefix}{key}=VALUE"))
+                problems.append(Problem(name, "is ??? in a preset", f"add {name}=VALUE"))
             else:
                 tree[key] = value
         except OmegaConfBaseException as error:

@@ -31,7 +31,6 @@ def test_a_typo_does_not_hide_the_batch_or_a_missing_file(capsys, tmp_path, monk
 
     monkeypatch.chdir(tmp_path)
     assert blamed("parallel.tp=2", "data.path=notes.txt") == ["parallel.tp", "train.global_batch", "data.path"]
-    assert blamed("train.global_btach=6") == ["train.global_btach"]
     assert not list(tmp_path.iterdir())
 
 

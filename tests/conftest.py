@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_this_machine(tmp_path_factory):
+    """Tests leave the user's token cache alone, and do not join the Slurm or torchrun job they were started in."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LAUNCHER_DATA_CACHE", str(tmp_path_factory.mktemp("token_cache")))
+        for name in list(os.environ):
+            if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+                patch.delenv(name)
+        yield
