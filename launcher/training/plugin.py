@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from launcher.config import Config
-from launcher.errors import Problem
+from launcher.errors import Problem, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.topology import Degrees
 from launcher.training.job import Job
@@ -16,6 +16,8 @@ class Plugin:
 
     order: int = 0
     """Lower runs first. The built-in ones: context 10, tensor 20, expert 30, pipeline 40, sharding 50, deepspeed 60."""
+    serves: tuple[str, ...] = ()
+    """The axes and engines that it answers for, by applying them or by refusing them."""
 
     def __init__(self, config: Config, degrees: Degrees) -> None:
         self.config, self.degrees = config, degrees
@@ -38,8 +40,16 @@ class Plugin:
 
 
 def plugins_for(config: Config, degrees: Degrees) -> list[Plugin]:
-    plugins = (plugin_class(config, degrees) for plugin_class in installed_plugins())
-    return [plugin for plugin in plugins if plugin.wanted()]
+    """The plugins that the request uses. An axis that none of them serves is refused: it would train wrongly."""
+    plugins = [plugin for kind in installed_plugins() if (plugin := kind(config, degrees)).wanted()]
+    served = {"dp", "torch"}.union(*(plugin.serves for plugin in plugins))
+    asked = {f"parallel.{axis}": axis for axis, degree in vars(degrees).items() if degree > 1}
+    refuse(
+        Problem(key, f"no installed plugin serves {name}", "install parallel-launcher again, to register its plugins")
+        for key, name in (asked | {"engine": config.engine.name}).items()
+        if name not in served
+    )
+    return plugins
 
 
 @cache

@@ -21,6 +21,7 @@ from .ulysses import ulysses_attention, with_whole_mask
 
 class ContextPlugin(Plugin):
     order = 10
+    serves = ("sep", "cp")
 
     def wanted(self) -> bool:
         return self.degrees.sep * self.degrees.cp > 1

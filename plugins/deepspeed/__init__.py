@@ -13,6 +13,7 @@ from .settings import override_problems, zero_axis
 
 class DeepSpeedPlugin(Plugin):
     order = 60
+    serves = ("deepspeed", "sharding", "pp", "ep")
 
     def wanted(self) -> bool:
         return self.config.engine.name == "deepspeed"

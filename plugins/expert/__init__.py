@@ -18,6 +18,7 @@ from .dispatch import dispatch, once_among
 
 class ExpertPlugin(Plugin):
     order = 30
+    serves = ("ep",)
 
     def wanted(self) -> bool:
         return self.degrees.ep > 1 and self.config.engine.name == "torch"

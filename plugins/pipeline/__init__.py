@@ -16,6 +16,7 @@ from .stages import cut_into_stages
 
 class PipelinePlugin(Plugin):
     order = 40
+    serves = ("pp",)
 
     def wanted(self) -> bool:
         return self.degrees.pp > 1 and self.config.engine.name == "torch"

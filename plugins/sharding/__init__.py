@@ -9,6 +9,7 @@ from .sync import ShardedSync
 
 class ShardingPlugin(Plugin):
     order = 50
+    serves = ("sharding",)
 
     def wanted(self) -> bool:
         experts_sharded = self.degrees.ep > 1 and self.degrees.moe_sharding > 1

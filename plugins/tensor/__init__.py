@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 class TensorPlugin(Plugin):
     order = 20
+    serves = ("mp",)
 
     def wanted(self) -> bool:
         return self.degrees.mp > 1
