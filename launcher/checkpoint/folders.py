@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
@@ -91,8 +91,8 @@ def clear_unfinished(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def publish(unfinished: Path, step: int, keep: int | None, damaged: Collection[Path]) -> None:
-    """Make a finished save visible, and only then prune. A `damaged` checkpoint is set aside, never deleted."""
+def publish(unfinished: Path, step: int, keep: int | None, damaged: set[Path]) -> None:
+    """Make a finished save visible, and only then prune. Those in `damaged` are set aside as the run passes them."""
     folder = unfinished.parent
     sync(unfinished / MANIFEST)
     sync(unfinished)
@@ -100,6 +100,7 @@ def publish(unfinished: Path, step: int, keep: int | None, damaged: Collection[P
         if step_of(path) == step or (path in damaged and step_of(path) < step):
             names = (path.with_name(f"{path.name}.damaged{index or ''}") for index in count())
             path.rename(next(name for name in names if not name.exists()))
+            damaged.discard(path)
     unfinished.rename(folder / f"step_{step}")
     sync(folder)
     sync(folder.parent)

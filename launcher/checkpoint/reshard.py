@@ -20,7 +20,7 @@ def reshard(source: Checkpoint, destination: Destination, parallel: ParallelConf
     """Each rank of the layout gets one file, with the elements that it owns."""
     topology = resolve_topology(parallel)
     if source.about.cuts:
-        refuse(_layout_problems(cast(Cuts, source.about.cuts), parallel))
+        refuse(_layout_problems(source, parallel))
     keys: dict[str, list[Key]] = defaultdict(list)
     for key in source.tensors:
         keys[key.name].append(key)
@@ -57,14 +57,16 @@ def _even_share(whole: Shard, world: int, rank: int) -> Shard:
     return whole.select(0, [even_ranges(whole.shape[0], world)[rank]])
 
 
-def _layout_problems(cuts: Cuts, parallel: ParallelConfig) -> Iterator[Problem]:
+def _layout_problems(source: Checkpoint, parallel: ParallelConfig) -> Iterator[Problem]:
+    cuts, weights = cast(Cuts, source.about.cuts), source.weights
     layers, stages, given = len(cuts["layer_costs"]), len(stage_ranks(parallel)), parallel.stage_layers
     if stages > 1 and given and (len(given) != stages or sum(given) != layers):
         yield Problem("parallel.stage_layers", f"{given} is not {layers} layers in {stages} stages", "leave it out")
     elif stages > max(1, layers):
         yield Problem("parallel.pp", f"the model has {layers} layers, too few for {stages} stages", "lower it")
-    if parallel.ep > 1 and not any(cut.get("expert") for cut in cuts["tensors"].values()):
-        yield Problem("parallel.ep", "the model has no experts", "leave it out")
+    experts = max((weights[name].shape[0] for name in weights if cuts["tensors"][name].get("expert")), default=0)
+    if parallel.ep > max(1, experts):
+        yield Problem("parallel.ep", f"the model has {experts} experts, too few for {parallel.ep} ranks", "lower it")
     sections = [section for cut in cuts["tensors"].values() for section in cut.get("sections", ())]
     heads = min((section["queries"] for section in sections if "queries" in section), default=parallel.mp)
     if parallel.mp > heads:

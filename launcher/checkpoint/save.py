@@ -35,7 +35,7 @@ class Saver:
         damaged: Collection[Path] = (),
     ) -> None:
         """`group` is a gloo group that nothing else uses, since a background thread talks over it."""
-        self._folder, self._group, self._keep, self._damaged = folder, group, keep, damaged
+        self._folder, self._group, self._keep, self._damaged = folder, group, keep, set(damaged)
         self._shapes: dict[Key, tuple[str, tuple[int, ...]]] = {}
         self._files: list[ShardFile] = []
         self._file = self._plan(state)
