@@ -13,6 +13,7 @@ from launcher.errors import Problem, RequestError, RunError
 # Each is launcher/cli/NAME.py with `run(argv) -> int`, imported only when it is asked for.
 COMMANDS = {
     "topology": "Show the rank grid and its groups; starts no ranks",
+    "verify": "Check this layout against one process, parameter by parameter",
     "inspect": "Show, verify or compare checkpoints",
     "reshard": "Rewrite a checkpoint for another layout",
     "export": "Write a checkpoint as a Hugging Face or DCP folder",

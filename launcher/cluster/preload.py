@@ -15,6 +15,7 @@ _MODULES = (
     "transformers.models.llama.modeling_llama",
     "launcher.cluster.rank",
     "launcher.jobs.rank",
+    "launcher.training.warm",
 )
 
 for _module in _MODULES:

@@ -51,6 +51,8 @@ class Trace:
 
     calls: dict[str, list[Call]] = field(default_factory=dict)
     attention: dict[str, AttentionCall] = field(default_factory=dict)
+    returned: list[str] = field(default_factory=list)
+    """The modules in the order in which they returned."""
     logits: Any = None
     _leaves: dict[int, str] = field(default_factory=dict)
 
@@ -85,6 +87,7 @@ def trace_model(model: Any) -> Trace:
 
     def leave(module: nn.Module, args: Any, result: Any) -> None:
         trace.calls[names[module]][-1].result = result
+        trace.returned.append(names[module])
 
     def make_mask(**arguments: Any) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)

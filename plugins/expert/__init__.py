@@ -13,7 +13,7 @@ from launcher.shards import even_ranges
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin
 
-from .dispatch import dispatch, once_among
+from .exchange import dispatch, once_among
 
 
 class ExpertPlugin(Plugin):

@@ -13,6 +13,7 @@ import torch
 from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
 from launcher.config import compose
+from launcher.errors import RequestError
 from launcher.topology import resolve_degrees, resolve_topology
 from launcher.training.preflight import preflight
 from launcher.training.trainer import Trainer, group_kinds
@@ -151,6 +152,14 @@ def assert_parity(model, layout, batch=4, steps=STEPS, tolerance=TOLERANCE, prep
     ranks = on_ranks(parity_config(path, layout, batch, steps, **options), record_steps, prepare)
     assert_same_steps(ranks, reference(path, batch, steps, **options), tolerance)
     return ranks
+
+
+def refusal(model, layout, **options):
+    """The message with which a launch is refused."""
+    config = parity_config(model_folder(model), layout, **options)
+    with pytest.raises(RequestError) as error:
+        preflight(config, resolve_topology(config.parallel))
+    return str(error.value)
 
 
 def slow(*values):

@@ -1,0 +1,99 @@
+"""`launch verify`: this layout against one process, parameter by parameter."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import sys
+from argparse import ArgumentParser
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from launcher.cluster import warm_up
+from launcher.config import compose
+from launcher.errors import Problem, refuse
+
+if TYPE_CHECKING:
+    from launcher.verification import Verdict
+
+_SHOWN = 5
+
+
+def run(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        "launch verify",
+        usage="%(prog)s [--json] [--steps N] [--max-ranks N] [OVERRIDES]",
+        description="Run a few steps of this layout and of one process, and compare them. Exits 1 if they differ.",
+        epilog="example: launch verify +model=llama3_70b parallel.mp=8 parallel.pp=4 parallel.sharding=16",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="steps to compare (default: 3)")
+    parser.add_argument("--max-ranks", type=int, default=16, metavar="N", help="scale down past N ranks (default: 16)")
+    flags, overrides = parser.parse_known_args(argv)
+    counts = {"--steps": flags.steps, "--max-ranks": flags.max_ranks}
+    refuse(Problem(flag, f"cannot be {value}", "use 1 or more") for flag, value in counts.items() if value < 1)
+    config = compose(overrides)
+
+    warm_up()
+    from launcher.verification import verify
+
+    logging.basicConfig(stream=sys.stderr, format="warning: %(message)s")
+    summary = _summary(verify(config, flags.steps, flags.max_ranks))
+    print(json.dumps(summary) if flags.json else _text(summary))
+    return 0 if summary["ok"] else 1
+
+
+def _summary(verdict: Verdict) -> dict[str, Any]:
+    from launcher.verification import TOLERANCE
+
+    trial, worst = verdict.trial, verdict.worst_parameters()
+    errors: dict[str, float] = {}
+    for finding in verdict.findings:
+        what = finding.name if finding.kind == "metric" else finding.kind
+        errors[what] = max(errors.get(what, 0.0), _finite(finding.error))
+    module, how = verdict.departure or (None, None)
+    return {
+        "ok": verdict.ok,
+        "tolerance": TOLERANCE,
+        "worst_parameter": worst[0].name,
+        "worst_error": _finite(worst[0].error),
+        "worst_parameters": [asdict(finding) | {"error": _finite(finding.error)} for finding in worst[:_SHOWN]],
+        "errors": errors,
+        "first_module": module,
+        "departure": how,
+        "checked": {
+            "model": trial.config.model.name,
+            "parameters": sum(map(math.prod, trial.blueprint.shapes.values())),
+            "layout": str(trial.topology.degrees),
+            "degrees": asdict(trial.topology.degrees),
+            "world": trial.topology.world,
+            "device": trial.config.cluster.device,
+            "engine": trial.config.engine.name,
+            "steps": max(finding.step for finding in verdict.findings),
+            "global_batch": trial.config.train.global_batch,
+            "micro_batch": trial.config.train.micro_batch,
+            "seq_len": trial.config.data.seq_len,
+        },
+        "notes": trial.notes,
+    }
+
+
+def _finite(error: float) -> float:
+    return min(error, sys.float_info.max)  # JSON has no infinity.
+
+
+def _text(summary: dict[str, Any]) -> str:
+    heading = (
+        "{model} ({parameters:,} parameters), {layout} on {world} {device} ranks with the {engine} engine:\n"
+        "{steps} steps of {global_batch} x {seq_len} tokens, in microbatches of {micro_batch}"
+    )
+    lines = [heading.format(**summary["checked"]), *(f"  - {note}" for note in summary["notes"])]
+    lines += ["", "largest relative error"]
+    lines += [f"  {error:8.1e}  {what}" for what, error in summary["errors"].items()]
+    lines += ["", "worst parameters"]
+    lines += ["  {error:8.1e}  {name} ({kind}, step {step})".format(**row) for row in summary["worst_parameters"]]
+    if summary["ok"]:
+        return "\n".join([*lines, "", f"OK: the layout matches one process to {summary['tolerance']:.0e}"])
+    return "\n".join([*lines, "", f"FAILED: {summary['departure']}"])

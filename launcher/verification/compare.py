@@ -1,0 +1,137 @@
+"""Hold what the ranks recorded against the one process."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from launcher.cluster import run_ranks
+from launcher.config import Config
+from launcher.training.callback import Metrics
+from launcher.training.preflight import preflight
+from launcher.verification.culprit import first_departure
+from launcher.verification.recording import Tamper, read_pieces, record
+from launcher.verification.reference import Reference
+from launcher.verification.trial import Trial, plan_trial
+
+TOLERANCE = 1e-4
+# A gradient that is zero in exact arithmetic, such as a key bias's, is rounding noise on both sides.
+_SMALLEST_SHARE = 1e-3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The relative error of one `kind` of value: of a parameter, or of a metric."""
+
+    step: int
+    kind: str
+    name: str
+    error: float
+
+
+@dataclass
+class Verdict:
+    trial: Trial
+    findings: list[Finding] = field(default_factory=list)
+    departure: tuple[str, str] | None = None
+    """On failure: the module in which the layout first goes wrong, and how."""
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.error > TOLERANCE]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def worst_parameters(self) -> list[Finding]:
+        """Each parameter's largest error, worst first."""
+        ranked = sorted((f for f in self.findings if f.kind != "metric"), key=lambda finding: finding.error)
+        return sorted({finding.name: finding for finding in ranked}.values(), key=lambda finding: -finding.error)
+
+
+def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper | None = None) -> Verdict:
+    """Run the layout and one process side by side. `tamper` changes each rank's trainer first, to plant a fault."""
+    with tempfile.TemporaryDirectory(prefix="launch-verify-") as scratch:
+        folder = Path(scratch)
+        trial = plan_trial(config, steps, most_ranks, folder)
+        preflight(trial.config, trial.topology)
+        arguments = (trial.config, folder, tamper)
+        ranks = run_ranks(record, *arguments, None, ranks=trial.topology.world, log_dir=folder)
+        verdict, reference = Verdict(trial), Reference(trial)
+        start, verdict.findings = _assemble(trial, folder, "weight", 0)
+        verdict.findings += _errors(0, "initial value", start, reference.parameters)
+        for step in range(1, steps + 1):
+            if verdict.ok:
+                metrics = [steps_seen[step - 1] for steps_seen, _ in ranks]
+                verdict.findings += _check_step(trial, folder, reference, step, metrics)
+        if not verdict.ok:
+            step, seen, expected = verdict.failures[0].step, [], {}
+            if step:
+                ranks = run_ranks(record, *arguments, step, ranks=trial.topology.world, log_dir=folder)
+                reference.adopt(_assemble(trial, folder, "weight", step - 1)[0])
+                seen, expected = [activations for _, activations in ranks], reference.activations(step)
+            failed = [(finding.kind, finding.name) for finding in verdict.failures]
+            verdict.departure = first_departure(trial.blueprint, seen, expected, failed, TOLERANCE)
+        return verdict
+
+
+def _check_step(trial: Trial, folder: Path, reference: Reference, step: int, seen: list[Metrics]) -> list[Finding]:
+    grads, findings = _assemble(trial, folder, "grad", step)
+    metrics, expected = reference.gradients(step)
+    errors = list(_errors(step, "gradient", grads, expected))
+    for name, value in metrics.items():
+        error = max(_ratio(abs(rank[name] - value), abs(value)) for rank in seen)
+        errors.append(Finding(step, "metric", name, error))
+    if reference.router_is_tied and step > 1 and any(finding.error > TOLERANCE for finding in errors):
+        trial.notes.append(f"step {step}'s gradients are not compared: a token lies on the border of two experts")
+    else:
+        findings += errors
+
+    # Adam turns the rounding of a tiny gradient into a whole step, so both sides update from the layout's gradients.
+    before = {name: parameter.detach().clone() for name, parameter in reference.parameters.items()}
+    reference.update(step, grads)
+    weights, weight_findings = _assemble(trial, folder, "weight", step)
+    for name, parameter in reference.parameters.items():
+        rounding = 2 * torch.finfo(torch.float32).eps * parameter.detach().abs()
+        excess = ((weights[name] - parameter.detach()).abs() - rounding).clamp(min=0)
+        findings.append(Finding(step, "update", name, _ratio(_norm(excess), _norm(parameter - before[name]))))
+    reference.adopt(weights)
+    return findings + weight_findings
+
+
+def _assemble(trial: Trial, folder: Path, slot: str, step: int) -> tuple[dict[str, Tensor], list[Finding]]:
+    """Whole tensors from their owners, and how far the other copies are from those."""
+    shapes = {name: shape for name, shape in trial.blueprint.shapes.items() if name not in trial.blueprint.buffers}
+    tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
+    owners = {name: torch.zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
+    for name, box, owned, values in read_pieces(folder, slot, step):
+        if owned:
+            tensors[name][box.slices] = values
+            owners[name][box.slices] += 1
+    findings = [Finding(step, "ownership", name, math.inf) for name, count in owners.items() if (count != 1).any()]
+    for name, box, owned, values in read_pieces(folder, slot, step):
+        if not owned:
+            original = tensors[name][box.slices]
+            findings.append(Finding(step, f"replica's {slot}", name, _ratio(_norm(values - original), _norm(original))))
+    return tensors, findings
+
+
+def _errors(step: int, kind: str, actual: dict[str, Tensor], expected: dict[str, Tensor]) -> Iterator[Finding]:
+    norms = {name: _norm(tensor) for name, tensor in expected.items()}
+    floor = _SMALLEST_SHARE * max(norms.values())
+    for name, tensor in expected.items():
+        yield Finding(step, kind, name, _ratio(_norm(actual[name] - tensor), max(norms[name], floor)))
+
+
+def _norm(tensor: Tensor) -> float:
+    return tensor.detach().double().norm().item()
+
+
+def _ratio(difference: float, size: float) -> float:
+    ratio = difference / size if size else math.inf if difference else 0.0
+    return math.inf if math.isnan(ratio) else ratio

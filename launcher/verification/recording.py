@@ -1,0 +1,125 @@
+"""On the ranks: run the layout, and write down what it computed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from launcher.comm.groups import connect
+from launcher.config import Config
+from launcher.models.blueprint import Blueprint
+from launcher.models.parts import is_inside
+from launcher.placement import Placement
+from launcher.shards import Box, Held
+from launcher.topology import resolve_degrees
+from launcher.training.callback import Metrics
+from launcher.training.trainer import Trainer, group_kinds
+
+Tamper = Callable[[Trainer], None]
+Activations = dict[tuple[str, str], list[tuple[int, np.ndarray, np.ndarray]]]
+"""(module, "output" or "gradient") -> (row of the global batch, token indices, values) for each row seen."""
+
+
+def record(
+    placement: Placement, config: Config, folder: Path, tamper: Tamper | None, watch_step: int | None
+) -> tuple[list[Metrics], Activations]:
+    """Write each step's gradients and weights to `folder`; or, with `watch_step`, keep that step's activations."""
+    with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
+        trainer = Trainer(config, groups)
+        trainer.fill_weights()
+        if tamper:
+            tamper(trainer)
+        seen: Activations = defaultdict(list)
+        if watch_step:
+            for step in range(1, watch_step + 1):
+                if step == watch_step:
+                    _watch(trainer, seen)
+                trainer.train_step()
+            return [], seen
+
+        def write(slot: str, step: int, held: list[Held]) -> None:
+            pieces = {
+                f"{shard.name}|{','.join(map(str, piece.box.offset))}|{piece.owned:d}": view.cpu().clone().contiguous()
+                for kind, shard, tensor in held
+                if kind == slot
+                for piece, view in shard.views(tensor)
+            }
+            save_file(pieces, folder / f"{slot}_{step}_rank_{groups.rank}.safetensors")
+
+        metrics = []
+        write("weight", 0, trainer.state())
+        for step in range(1, config.train.steps + 1):
+            metrics.append(trainer.train_step(partial(write, "grad", step)))
+            write("weight", step, trainer.state())
+        return metrics, seen
+
+
+def read_pieces(folder: Path, slot: str, step: int) -> Iterator[tuple[str, Box, bool, Tensor]]:
+    """The name, box, ownership and values of every rank's pieces."""
+    for path in sorted(folder.glob(f"{slot}_{step}_rank_*.safetensors")):
+        for key, values in load_file(path).items():
+            name, offset, owned = key.split("|")
+            yield name, Box(tuple(int(at) for at in offset.split(",") if at), tuple(values.shape)), owned == "1", values
+
+
+def comparable_modules(blueprint: Blueprint) -> list[str]:
+    """Modules whose output is a hidden state on every layout, in the order in which they return."""
+    calls, parts = blueprint.trace.calls, blueprint.parts
+    whole = [block.name for block in blueprint.splits.blocks] + list(blueprint.trace.attention)
+    width = calls[parts.layers[0]][0].output.shape if parts.layers else None
+    return [
+        name
+        for name in blueprint.trace.returned
+        if len(calls[name]) == 1
+        and getattr(calls[name][0].output, "shape", None) == width
+        and name != parts.head
+        and (name == parts.embedding or name not in parts.before)
+        and not any(name != block and is_inside(name, block) for block in whole)
+    ]
+
+
+def watch_modules(modules: dict[str, nn.Module], keep: Callable[[str], Callable[[str, Tensor], None] | None]) -> None:
+    """Call `keep(name)` as each module returns; its result is shown the output, and later the output's gradient."""
+
+    def hook(name: str, module: nn.Module, args: Any, result: Any) -> None:
+        output = result if isinstance(result, Tensor) else result[0]
+        if show := keep(name):
+            show("output", output.detach())
+            if output.requires_grad:
+                output.register_hook(partial(show, "gradient"))
+
+    for name, module in modules.items():
+        module.register_forward_hook(torch.compiler.disable(partial(hook, name)))
+
+
+def _watch(trainer: Trainer, seen: Activations) -> None:
+    job, groups, train = trainer.job, trainer.groups, trainer.config.train
+    padded = job.tokens.padded(trainer.config.data.seq_len)
+    mine = job.tokens.select(padded) if job.tokens.select else np.arange(padded)
+    first_row = groups.topology.reader(groups.rank) * (train.global_batch // groups.degrees.readers)
+    batches: list[Any] = []
+    done: set[tuple[str, int]] = set()
+
+    def keep(name: str) -> Callable[[str, Tensor], None] | None:
+        if not any(job.task.batch is batch for batch in batches):
+            batches.append(job.task.batch)
+        index = next(index for index, batch in enumerate(batches) if batch is job.task.batch)
+        if (name, index) in done:
+            return None
+        done.add((name, index))
+
+        def show(kind: str, values: Tensor) -> None:
+            tokens = mine if values.shape[1] == len(mine) else np.split(mine, groups.degrees.mp)[groups.at["mp"]]
+            for row, row_values in enumerate(values.cpu().numpy().copy(), first_row + index * train.micro_batch):
+                seen[name, kind].append((row, tokens, row_values))
+
+        return show
+
+    present = dict(job.model.named_modules())
+    watch_modules({name: present[name] for name in comparable_modules(trainer.blueprint) if name in present}, keep)

@@ -1,0 +1,170 @@
+"""From a training request to a run that this machine can check, and a note on each thing that was changed."""
+
+import copy
+import json
+import random
+from dataclasses import dataclass, field, replace
+from math import prod
+from pathlib import Path
+
+import psutil
+import torch
+
+from launcher.comm.device import device_type
+from launcher.config import Config
+from launcher.config.checks import batch_problems
+from launcher.config.schema.data import DataConfig
+from launcher.config.schema.model import ModelConfig
+from launcher.data import IGNORED
+from launcher.errors import Problem, RequestError, refuse
+from launcher.models.blueprint import Blueprint
+from launcher.models.layout import stage_ranks
+from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
+from launcher.training.preflight import model_problems
+from launcher.verification.shrink import like, smaller_architecture, smaller_degrees
+
+_MOST_PARAMETERS = 200_000_000
+_MOST_TOKENS = 256
+# The one process holds this many fp32 copies of the model, and each replica five more.
+_REFERENCE_COPIES = 12
+
+
+@dataclass
+class Trial:
+    config: Config
+    topology: Topology
+    blueprint: Blueprint
+    notes: list[str] = field(default_factory=list)
+
+
+def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Trial:
+    """Raises what training would refuse, except for the batch: verification chooses its own."""
+    topology = resolve_topology(request.parallel, requested_ranks(request))
+    asked, blueprint = topology.degrees, Blueprint(request.model)
+    problems = [*model_problems(request, asked, blueprint), *batch_problems(request, asked.readers)]
+    if blueprint.randomness:
+        # Dropout is about to be switched off, but training would still refuse it where it does now.
+        request = replace(request, model=_with_values(request.model, dict.fromkeys(blueprint.randomness, 0.0)))
+    refuse(problem for problem in problems if problem.key != "train.global_batch")
+
+    trial = Trial(copy.deepcopy(request), topology, blueprint)
+    trial.notes += [f"training would refuse this batch: {problem.cause}" for problem in problems]
+    trial.notes += [f"dropout is off: {', '.join(blueprint.randomness)}"] * bool(blueprint.randomness)
+    if asked.world > most_ranks:
+        _shrink_layout(trial, most_ranks)
+    _pin_degrees(trial)
+    if _too_large(trial):
+        _shrink_model(trial, asked, stages=len(stage_ranks(request.parallel)))
+    _shorten(trial, asked)
+    trial.blueprint = Blueprint(trial.config.model, request.train.seed)
+    trial.config.train.steps = steps
+    _choose_batch(trial)
+    _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
+    _choose_devices(trial)
+    return trial
+
+
+def _with_values(model: ModelConfig, values: dict[str, object]) -> ModelConfig:
+    return replace(model, config=model.config | values)
+
+
+def _shrink_layout(trial: Trial, most_ranks: int) -> None:
+    asked, parallel = trial.topology.degrees, trial.config.parallel
+    degrees = smaller_degrees(asked, trial.blueprint, most_ranks)
+    if degrees.ep > 1 and degrees.sharding % degrees.moe_sharding:
+        parallel.order = [axis for axis in parallel.order if axis != "moe_sharding"]
+    if degrees.pp != asked.pp:
+        parallel.stage_layers = None
+    trial.topology = Topology(degrees, parallel.order)
+    trial.notes.append(f"{asked} on {asked.world} ranks is scaled down to {degrees} on {degrees.world}")
+
+
+def _pin_degrees(trial: Trial) -> None:
+    trial.config.parallel = replace(trial.config.parallel, **vars(trial.topology.degrees))
+
+
+def _too_large(trial: Trial) -> bool:
+    parameters, degrees = sum(map(prod, trial.blueprint.shapes.values())), trial.topology.degrees
+    copies = _REFERENCE_COPIES + 5 * degrees.dp * degrees.sharding * degrees.sep
+    return parameters > _MOST_PARAMETERS or 4 * parameters * copies > 0.6 * psutil.virtual_memory().total
+
+
+def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
+    blueprint, config = trial.blueprint, trial.config
+    changes = smaller_architecture(
+        blueprint, asked, trial.topology.degrees, (stages, len(stage_ranks(config.parallel)))
+    )
+    before = blueprint.hf_config.to_dict()
+    config.model = replace(_with_values(config.model, changes), pretrained=False)
+    config.parallel.stage_layers = None
+    try:
+        trial.blueprint = Blueprint(config.model)
+    except RequestError as error:
+        raise RequestError(_cannot_shrink(error.problems[0].cause)) from error
+    if _too_large(trial):
+        raise RequestError(_cannot_shrink("it is still too large"))
+    shown = [key for key, value in changes.items() if isinstance(value, int) and not key.endswith("_token_id")]
+    trial.notes.append(
+        "the model is scaled down, with random weights: "
+        + ", ".join(f"{key} {before.get(key)} -> {changes[key]}" for key in shown)
+    )
+
+
+def _cannot_shrink(why: str) -> Problem:
+    cause = f"the model is too large for this machine, and scaling it down failed: {why}"
+    return Problem("model.config", cause, "give smaller sizes under model.config, with model.pretrained=false")
+
+
+def _shorten(trial: Trial, asked: Degrees) -> None:
+    config, degrees, length = trial.config, trial.topology.degrees, trial.config.data.seq_len
+    if length <= _MOST_TOKENS:
+        return
+    config.data.seq_len = like(length, *(2 * d.cp * d.sep * d.mp for d in (asked, degrees)), least=_MOST_TOKENS // 2)
+    trial.notes.append(f"data.seq_len {length} -> {config.data.seq_len}")
+    if (window := getattr(trial.blueprint.hf_config, "sliding_window", None)) and window < length:
+        shorter = max(2, window * config.data.seq_len // length)
+        config.model = _with_values(config.model, {"sliding_window": shorter})
+        trial.notes.append(f"sliding_window {window} -> {shorter}")
+
+
+def _choose_batch(trial: Trial) -> None:
+    """The fewest microbatches that the layout takes, but at least two, so that gradients accumulate."""
+    train, degrees = trial.config.train, trial.topology.degrees
+    train.micro_batch = min(train.micro_batch, 2)
+    for microbatches in range(max(2, -(-4 // degrees.readers // train.micro_batch)), 4 * degrees.pp + 5):
+        train.global_batch = microbatches * train.micro_batch * degrees.readers
+        if not (problems := list(model_problems(trial.config, degrees, trial.blueprint))):
+            return
+    refuse(problems)
+
+
+def _choose_data(trial: Trial, folder: Path, resized: bool) -> None:
+    config, data = trial.config, trial.config.data
+    if (data.path or data.mixture or data._target_) and not resized:
+        data.validation_path = None
+        return
+    chance, vocab, path = random.Random(config.train.seed), trial.blueprint.vocab_size, folder / "rows.jsonl"
+    with path.open("w") as file:
+        for row in range(2 * config.train.global_batch * config.train.steps):
+            ids = [chance.randrange(vocab) for _ in range(chance.randint(2, data.seq_len) if row % 2 else data.seq_len)]
+            ids[-1] = vocab - 1
+            labelled = (len(ids), 1, chance.randint(1, len(ids)))[row % 3]
+            file.write(json.dumps({"input_ids": ids, "labels": [IGNORED] * (len(ids) - labelled) + ids[-labelled:]}))
+            file.write("\n")
+    config.data = DataConfig("tokens", str(path), seq_len=data.seq_len, shuffle=False, pack=data.pack)
+    config.data.cache_dir = str(folder / "cache")
+    trial.notes.append("the samples are random tokens with very unequal label counts")
+
+
+def _choose_devices(trial: Trial) -> None:
+    config, world = trial.config, trial.topology.world
+    cluster = config.cluster
+    enough = torch.cuda.device_count() >= (1 if cluster.backend == "gloo" else world)
+    if cluster.device != "cpu" and not enough:
+        trial.notes += ["the ranks run on CPUs with gloo, for lack of GPUs"] * (cluster.device == "cuda")
+        cluster.device, cluster.backend = "cpu", "gloo"
+    cluster.name, cluster.nodes, cluster.ranks_per_node, cluster.device = "local", 1, world, device_type(cluster)
+    if config.train.precision in ("bf16", "fp16") or (config.train.precision == "auto" and cluster.device == "cuda"):
+        trial.notes.append("it computes in fp32: rounding to 16 bits would hide a fault of a few percent")
+    config.train.precision = "fp32"
+    config.run.dir = None

@@ -1,0 +1,61 @@
+import gc
+
+import pytest
+import torch
+
+from launcher.config import compose
+from launcher.errors import RequestError
+from tests.parity.harness import assert_parity, expand, on_ranks, slow
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "batch"),
+    [
+        ("llama", "sharding=3 sharding_stage=1", 6),
+        ("gpt2", "sharding=2 sharding_stage=2 dp=2", 8),
+        ("qwen3", "sharding=2 sharding_stage=3 mp=3 sequence_parallel=true", 4),
+        ("gemma2", "sharding=2 sharding_stage=3 train.recompute=true offload=true", 4),
+        slow("llama", "sharding=2 sharding_stage=3 mp=4", 4),
+        slow("granite", "dp=2 sharding=2 sharding_stage=1 order=[sharding,mp,dp]", 8),
+    ],
+)
+def test_matches_one_process(model, layout, batch):
+    assert_parity(model, layout, batch)
+
+
+def test_a_stage_outside_1_to_3_is_refused():
+    with pytest.raises(RequestError, match=r"parallel\.sharding_stage"):
+        compose(["parallel.sharding_stage=4"])
+
+
+def _live_bytes():
+    storages = {}
+    for tensor in gc.get_objects():
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            # A gradient has no Python object until it is asked for.
+            for part in (tensor, tensor.grad if tensor.is_leaf else None):
+                if part is not None:
+                    storages[part.untyped_storage().data_ptr()] = part.untyped_storage().nbytes()
+    return sum(storages.values())
+
+
+def _copies_held_between_microbatches(trainer):
+    """All tensors that the rank holds as a later microbatch starts, in units of its stage's weights."""
+    trainer.train_step()
+    seen = []
+    trainer.job.task.register_forward_pre_hook(lambda *_: seen.append(_live_bytes()))
+    trainer.train_step()
+    weights = sum(4 * torch.Size(shard.local_shape).numel() for shard in trainer.job.shards.values())
+    return max(seen) / weights
+
+
+@pytest.mark.parametrize("pipeline", ["", "pp=2", slow("pp=2 schedule=zero_bubble"), slow("pp=2 schedule=interleaved")])
+@pytest.mark.parametrize(("stage", "whole", "halved"), [(1, 2, 3), (2, 1, 4), (3, 0, 4)])
+def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
+    """Of weights, gradients, master weights and two moments: how many are held whole, and how many halved."""
+    sizes = "model.config.hidden_size=128 model.config.intermediate_size=1024 model.config.num_hidden_layers=4"
+    run = f"data.seq_len=2 train.global_batch=12 sharding=2 sharding_stage={stage} cluster.device=cpu"
+    ranks = on_ranks(compose(expand(f"{sizes} {run} {pipeline}")), _copies_held_between_microbatches)
+    promised = whole + halved / 2
+    # FSDP keeps the buffer of its last reduction, which is one layer: up to half of a rank's weights here.
+    assert all(promised - 0.1 < copies < promised + 0.15 for copies in ranks), ranks
