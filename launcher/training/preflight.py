@@ -24,7 +24,10 @@ def preflight(config: Config, topology: Topology) -> None:
         problems += model_problems(config, topology.degrees, blueprint)
     if blueprint:
         with collect(problems):
-            resumes = check_resume(config, blueprint, open_dataset(config, blueprint.vocab_size).fingerprint)
+            dataset = open_dataset(config, blueprint.vocab_size)
+            for note in dataset.notes:
+                log.info("%s", note)
+            resumes = check_resume(config, blueprint, dataset.fingerprint)
         # A download can take hours, so it waits until all else is right.
         if not problems and not resumes and config.model.path and config.model.pretrained:
             PretrainedWeights(config.model.path, blueprint)
