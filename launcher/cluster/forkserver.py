@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import forkserver, resource_tracker
@@ -15,6 +16,7 @@ from typing import Any
 from launcher.cluster.signals import STOP_SIGNALS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
+_hiding_main = threading.Lock()
 
 
 def warm_up() -> None:
@@ -34,11 +36,12 @@ def fork(target: Callable[..., None], *args: Any) -> BaseProcess:
     warm_up()
     process = _CONTEXT.Process(target=target, args=args)
     # multiprocessing would run the user's script again in each child.
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        process.start()
-    finally:
-        sys.modules["__main__"] = main
+    with _hiding_main:
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            process.start()
+        finally:
+            sys.modules["__main__"] = main
     return process
 
 

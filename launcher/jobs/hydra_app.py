@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.config_loader import ConfigLoader
@@ -29,8 +30,6 @@ Point = tuple[Sequence[str], DictConfig]
 class SweepLauncher(Launcher):
     """Composes each batch of points that the sweeper asks for, and hands it to the task function whole."""
 
-    __module__ = "hydra_plugins.parallel_launcher"  # Hydra runs only plugins of that package.
-
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         self._loader, self._run_points, self._config = hydra_context.config_loader, task_function, config
 
@@ -49,7 +48,6 @@ class App:
     """One command line, composed."""
 
     def __init__(self, loader: ConfigLoader, flags: Namespace, problems: list[Problem]) -> None:
-        Plugins.instance().register(SweepLauncher)
         submitit_habits.register()
         self._loader = loader
         self._name = flags.config_name or CONFIG_NAME
@@ -70,18 +68,16 @@ class App:
 
     def sweep(self, run_points: Callable[[list[Point]], list[float]]) -> None:
         """Let Hydra's sweeper choose the points. `run_points` takes a batch of them and returns their losses."""
-        master = self.composed.copy()
-        with open_dict(master):
-            master.hydra.launcher = {"_target_": f"{SweepLauncher.__module__}.{SweepLauncher.__name__}"}
-        OmegaConf.copy_cache(self.composed, master)  # The time in the folder's name.
+        master, plugins, launcher = self.composed, Plugins.instance(), SweepLauncher()
         callbacks = Callbacks(master)
+        context = HydraContext(self._loader, callbacks)
+        launcher.setup(hydra_context=context, task_function=run_points, config=master)
         callbacks.on_multirun_start(config=master, config_name=self._name)
         with hydra_errors():
-            context = HydraContext(self._loader, callbacks)
-            sweeper = Plugins.instance().instantiate_sweeper(
-                config=master, hydra_context=context, task_function=run_points
-            )
-            sweeper.sweep(arguments=list(OmegaConf.to_container(master.hydra.overrides.task)))  # type: ignore[arg-type]
+            # Hydra loads launchers only from `hydra_plugins`, where every other Hydra program would import ours too.
+            with patch.object(plugins, "instantiate_launcher", return_value=launcher):
+                sweeper = plugins.instantiate_sweeper(config=master, hydra_context=context, task_function=run_points)
+            sweeper.sweep(arguments=_overrides(master))
         callbacks.on_multirun_end(config=master, config_name=self._name)
 
 
@@ -118,5 +114,8 @@ def hydra_job(composed: DictConfig, task: Callable[..., Any]) -> Iterator[None]:
 
 
 def _returned(composed: DictConfig, loss: float | None) -> JobReturn:
-    overrides = [str(word) for word in OmegaConf.to_container(composed.hydra.overrides.task) or ()]
-    return JobReturn(overrides, composed, composed, str(Path.cwd()), "launch", JobStatus.COMPLETED, loss)
+    return JobReturn(_overrides(composed), composed, composed, str(Path.cwd()), "launch", JobStatus.COMPLETED, loss)
+
+
+def _overrides(composed: DictConfig) -> list[str]:
+    return [str(word) for word in OmegaConf.to_container(composed.hydra.overrides.task) or ()]

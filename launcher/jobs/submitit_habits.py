@@ -9,6 +9,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.config.schema.cluster import ClusterConfig
@@ -33,6 +34,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def register() -> None:
+    Plugins.instance()  # Finds Hydra's own plugin, which stores the same name.
     store = ConfigStore.instance()
     if store.get_type("hydra/launcher/submitit_slurm.yaml") == ObjectType.NOT_FOUND:
         store.store("submitit_slurm", _DEFAULTS, group="hydra/launcher")

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.config.schema.fields import number, one_of
 
@@ -49,7 +50,7 @@ class ClusterConfig:
     """Host memory to ask Slurm for on each node, such as `480G`."""
     setup: list[str] = field(default_factory=list)
     """Shell lines that the batch script runs first, such as `module load cuda`."""
-    sbatch: dict[str, str] = field(default_factory=dict)
+    sbatch: dict[str, Any] = field(default_factory=dict)
     """Any other sbatch option, such as `cluster.sbatch.mail-type=END`. `true` is a bare flag."""
     array_parallelism: int | None = number(None, least=1)
     """How many points of a sweep Slurm may run at once. Default: all."""
