@@ -61,9 +61,9 @@ def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only
     stream.expect(sum(tensor.nbytes for tensor in by_key.values()))
     planner, writer = _Planner(resolve), FileSystemWriter(folder, sync_files=False)
     plans, metadata = planner.create_global_plan(list(_batches(items, limit)))
-    for key in by_key.keys() - metadata.state_dict_metadata.keys():
-        properties = TensorProperties(getattr(torch, TORCH_NAME[by_key[key].dtype]))
-        metadata.state_dict_metadata[key] = TensorStorageMetadata(properties, torch.Size(by_key[key].shape), [])
+    for empty in by_key.keys() - metadata.state_dict_metadata.keys():
+        properties = TensorProperties(getattr(torch, TORCH_NAME[by_key[empty].dtype]))
+        metadata.state_dict_metadata[empty] = TensorStorageMetadata(properties, torch.Size(by_key[empty].shape), [])
     writer.set_up_storage_writer(is_coordinator=True)
     results = [writer.write_data(plan, planner).wait() for plan in writer.prepare_global_plan(plans)]
     writer.finish(replace(metadata, planner_data={".".join(path): path for path in (*tensors, *steps)}), results)

@@ -1,13 +1,15 @@
 """A run's checkpoints folder. A checkpoint is written under a hidden name, and renamed once it is whole and synced."""
 
+import fcntl
+import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
+from typing import IO
 
 from launcher.checkpoint.blobs import DamageError
 from launcher.checkpoint.manifest import MANIFEST, Checkpoint, read_manifest
@@ -16,6 +18,8 @@ from launcher.errors import Problem, RequestError
 CHECKPOINTS = "checkpoints"
 UNFINISHED = ".unfinished-"
 Warn = Callable[[str], None]
+
+_log = logging.getLogger(__name__)
 
 
 def published(folder: Path) -> list[Path]:
@@ -74,15 +78,22 @@ def open_whole(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def lock(run_dir: Path, patience: float = 0) -> BaseFileLock:
-    """Become the only writer of a run folder. The system frees the lock when its process dies."""
-    held = FileLock(run_dir / ".writer.lock", thread_local=False)
-    try:
-        held.acquire(timeout=patience)
-    except Timeout:
-        fix = "stop that run, or set another run.dir"
-        raise RequestError(Problem("run.dir", f"another run is writing to {run_dir}", fix)) from None
-    return held
+def lock(run_dir: Path, patience: float = 0) -> IO[str]:
+    """Be the only writer of a run's checkpoints, until the returned file is closed or this process dies."""
+    file, deadline = (run_dir / ".writer.lock").open("a"), time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() < deadline:
+                time.sleep(0.1)
+                continue
+            file.close()
+            fix = "stop that run, or set another run.dir"
+            raise RequestError(Problem("run.dir", f"another run is writing to {run_dir}", fix)) from None
+        except OSError as error:
+            _log.warning("%s has no file locks (%s), so nothing keeps a second run out", run_dir, error.strerror)
+        return file
 
 
 def clear_unfinished(folder: Path) -> None:

@@ -76,7 +76,7 @@ class LazyTensor:
         """All elements, as raw integers. Checksums are the caller's to verify."""
         out = dtypes.empty(self.shape, self.dtype)
         for part in self.parts:
-            part.read(out[(*part.box.slices, ...)])
+            part.read(out[part.box.slices] if self.shape else out)
         return out
 
     def window(self, box: Box) -> LazyTensor:

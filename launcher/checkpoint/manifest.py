@@ -158,7 +158,7 @@ def read_manifest(folder: Path) -> Checkpoint:
         if document.pop("xxh3") != _seal(document):
             raise damaged(path, "it does not match its own checksum")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         raise damaged(path, f"it is not a valid manifest: {cause}") from None
     return checkpoint
 

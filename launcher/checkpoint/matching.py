@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from launcher.checkpoint.compare import largest_difference
-from launcher.checkpoint.lazy import LazyTensor
+from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT
 from launcher.checkpoint.mapping import Slots, each_slot
 from launcher.checkpoint.stream import Stream
@@ -61,7 +61,7 @@ def match_model(blueprint: Blueprint, tensors: dict[str, Slots], fresh: Collecti
 
 
 def _join(shape: tuple[int, ...], parts: Sequence[SavedPart], tensors: Sequence[LazyTensor]) -> LazyTensor:
-    placed = []
+    placed: list[Part] = []
     for part, tensor in zip(parts, tensors, strict=True):
         if tensor.shape != part.shape:
             raise ValueError(f"{part.name} has the shape {list(tensor.shape)}, and the model needs {list(part.shape)}")

@@ -106,7 +106,8 @@ class Saver:
 
     def _write_snapshot(self, about: About, pending: Future[None]) -> None:
         try:
-            pending.set_result(self._write(self._snapshot, about))
+            self._write(self._snapshot, about)
+            pending.set_result(None)
         except BaseException as error:
             pending.set_exception(error)
 

@@ -2,13 +2,12 @@
 
 import logging
 import time
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
 
 import torch
 import torch.distributed as dist
-from filelock import BaseFileLock
 
 from launcher.checkpoint import About, Checkpoint, folders
 from launcher.checkpoint.compatible import counters_for, resume_problems
@@ -33,13 +32,17 @@ _LINGER_SECONDS = 20
 
 def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool:
     """Refuse before launch what the ranks would refuse. Returns whether a checkpoint will fill all weights."""
-    if config.run.dir and Path(config.run.dir).is_dir():
-        folders.lock(Path(config.run.dir)).release()
     start = find_start(config)
     if not start.paths:
         return False
     checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
     refuse(resume_problems(checkpoint, config, blueprint, fingerprint, start.weights_only))
+    if start.weights_only:
+        log.info("starting from the weights of %s", checkpoint.path)
+    elif checkpoint.step == config.train.steps:
+        log.info("%s has done all %d steps; raise train.steps to go on", checkpoint.path, checkpoint.step)
+    else:
+        log.info("resuming after step %d from %s", checkpoint.step, checkpoint.path)
     return not checkpoint.about.fresh
 
 
@@ -48,7 +51,7 @@ class Checkpointing(Callback):
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
-        self._lock: BaseFileLock | None = None
+        self._lock: IO[str] | None = None
         self._saver: Saver | None = None
         self._damaged: list[Path] = []
         self._saved_step = 0
@@ -104,8 +107,7 @@ class Checkpointing(Callback):
         if saver:
             saver.linger(_LINGER_SECONDS)
         if self._lock:
-            with suppress(OSError):
-                self._lock.release()
+            self._lock.close()
 
     def _claim_folder(self) -> None:
         self._lock = folders.lock(self._run_dir, _LOCK_PATIENCE_SECONDS)

@@ -74,5 +74,5 @@ def test_a_folder_has_one_writer(tmp_path):
     held = folders.lock(tmp_path)
     with pytest.raises(RequestError, match="another run is writing"):
         folders.lock(tmp_path)
-    held.release()
-    folders.lock(tmp_path).release()
+    held.close()
+    folders.lock(tmp_path).close()

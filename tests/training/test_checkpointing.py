@@ -191,12 +191,18 @@ def test_other_refusals(used, tmp_path):
         check(
             small(tmp_path, f"checkpoint.resume={used} checkpoint.weights_only=true model.config.num_hidden_layers=3")
         )
-    with folders.lock(used), pytest.raises(RequestError, match="another run is writing"):
-        check(small(used))
     for path in folders.published(used / "checkpoints"):
         (path / "rank_1.safetensors").unlink()
     with pytest.raises(RequestError, match=r"step_2/rank_1\.safetensors: the file is missing"):
         check(small(used))
+
+
+@pytest.mark.slow
+def test_ranks_refuse_a_folder_that_another_run_writes(used):
+    before = contents(used)
+    with folders.lock(used), pytest.raises(RequestError, match="another run is writing"):
+        run(small(used))
+    assert contents(used) == before
 
 
 def test_new_data_starts_from_its_first_sample_once(used):

@@ -54,7 +54,7 @@ def read(index: Path, weights_only: bool) -> Source:
         if slot != "step" and isinstance(value, LazyTensor):
             slots[slot] = [[state[slot] for state in rank] for rank in states]
 
-    tensors = {}
+    tensors: dict[Key, LazyTensor] = {}
     for slot, partitions in slots.items():
         if stage_3:
             found = _dealt_by_parameter(partitions, model["param_shapes"])

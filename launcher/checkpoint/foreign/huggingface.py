@@ -40,7 +40,7 @@ def _read_file(path: Path) -> dict[str, LazyTensor]:
 
 
 def _flattened(tree: dict[object, object], prefix: str = "") -> dict[str, LazyTensor]:
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for name, value in tree.items():
         if isinstance(value, dict):
             tensors |= _flattened(value, f"{prefix}{name}.")
