@@ -88,6 +88,9 @@ def trace_model(model: Any) -> Trace:
     def leave(module: nn.Module, args: Any, result: Any) -> None:
         trace.calls[names[module]][-1].result = result
         trace.returned.append(names[module])
+        for child in module.children():
+            for call in trace.calls.get(names[child], ()):
+                _drop_values((call.input, call.output), keep=(trace.calls[names[module]][-1].input, result))
 
     def make_mask(**arguments: Any) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)
@@ -107,6 +110,7 @@ def trace_model(model: Any) -> Trace:
     trace._leaves = {id(number): name for name, number in numbers.items()}
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0)))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)
         model.config._attn_implementation = _IMPLEMENTATION
@@ -121,6 +125,14 @@ def trace_model(model: Any) -> Trace:
         with _SkipMatmuls():
             trace.logits = torch.func.functional_call(model, weights | buffers, (), inputs).logits
     return trace
+
+
+def _drop_values(tensors: tuple[Any, ...], keep: tuple[Any, ...]) -> None:
+    """Shapes and the graph are all that is read later. The values would take a gigabyte on the largest models."""
+    kept = [part for one in keep for part in (one if isinstance(one, tuple) else (one,))]
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and tensor.grad_fn and not any(tensor is one for one in kept):
+            tensor.data = tensor.new_full((), 1e-3).expand(tensor.shape)
 
 
 def _depending_on(shape: tuple[int, ...], *tensors: Tensor | None) -> Tensor:

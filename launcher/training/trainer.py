@@ -48,11 +48,14 @@ class Trainer:
         self.config, self.groups = config, groups
         self.blueprint = Blueprint(config.model, config.train.seed)
         self.dataset = open_dataset(config, self.blueprint.vocab_size)
+        _check_same_data(self.dataset.fingerprint, groups)
         self.step = 0
         """Steps done."""
         self.samples = 0
         """Samples consumed: the place in the data."""
         self.stopping = False
+        self.data_seconds = 0.0
+        """How long the last step took to get its batch."""
 
         self.job = job = Job(config, groups, self.blueprint)
         prepare_layers(job)
@@ -112,6 +115,7 @@ class Trainer:
         # mp ranks share a seed, since their dropout must agree on what they all compute.
         torch.manual_seed(derive_seed(train.seed, self.step, at["dp"], at["sharding"], at["sep"], at["pp"]))
         batch = self._next_batch()
+        self.data_seconds = time.perf_counter() - started
         counts = torch.stack([(batch.targets != IGNORED).sum(), batch.real.sum()]) * (at["mp"] == at["pp"] == 0)
         dist.all_reduce(counts, group=self.groups.world)
         task.loss_scale = self._loss_scale.value if self._loss_scale else 1.0
@@ -185,3 +189,11 @@ class Trainer:
         largest = torch.tensor(peak, device=device)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.groups.world)
         return int(largest)
+
+
+def _check_same_data(fingerprint: str, groups: Groups) -> None:
+    key = derive_seed(fingerprint)
+    extremes = torch.tensor([key, -key])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=groups.control)
+    if extremes.sum() != 0:
+        raise RunError("the ranks see different data: data.path or data._target_ must give the same rows on every node")

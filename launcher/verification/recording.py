@@ -122,4 +122,8 @@ def _watch(trainer: Trainer, seen: Activations) -> None:
         return show
 
     present = dict(job.model.named_modules())
+    parts = trainer.blueprint.parts
+    for name in (*parts.before, *parts.layers, *parts.after):
+        if not job.parameter_names([present[name]]):  # It stands in for a module of another stage.
+            del present[name]
     watch_modules({name: present[name] for name in comparable_modules(trainer.blueprint) if name in present}, keep)
