@@ -6,6 +6,7 @@ defaults:
   - lr_schedule: constant
   - engine: torch
   - cluster: local
+  - hardware: auto
   - model: tiny  # After the others, so that a preset can set their keys.
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from launcher.config.keys import choose_from
 from launcher.config.nccl import nccl_problems
 from launcher.config.schema import Config
+from launcher.config.schema.nccl import NCCL_GROUPS
 from launcher.errors import Problem
 
 
@@ -13,6 +15,13 @@ def config_problems(config: Config) -> Iterator[Problem]:
     betas = config.optim.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         yield Problem("optim.betas", f"cannot be {betas}", "use two numbers from 0 up to 1, such as [0.9,0.95]")
+    if min(config.profile.steps, default=1) < 1:
+        yield Problem("profile.steps", f"cannot be {config.profile.steps}", "count steps from 1, as in [5,6]")
+    for limits in ("min_gbps", "max_microseconds"):
+        for kind in sorted(getattr(config.bench, limits).keys() - set(NCCL_GROUPS)):
+            yield Problem(f"bench.{limits}.{kind}", "names no group", choose_from(kind, NCCL_GROUPS))
+    if (config.bench.max_bytes or config.bench.min_bytes) < config.bench.min_bytes:
+        yield Problem("bench.max_bytes", f"is below bench.min_bytes, {config.bench.min_bytes}", "raise it")
     if config.cluster.device == "cpu" and config.cluster.backend == "nccl":
         yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,10 @@ class Callback:
 
     def on_start(self, trainer: Trainer) -> None:
         """Before the first step."""
+
+    def around_step(self, trainer: Trainer) -> AbstractContextManager[None]:
+        """What step `trainer.step + 1` runs inside."""
+        return nullcontext()
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         """After step `trainer.step`. Setting `trainer.stopping`, on all ranks alike, makes it the last."""

@@ -8,9 +8,12 @@ from launcher.comm.groups import connect
 from launcher.config import Config
 from launcher.placement import Placement
 from launcher.topology import resolve_degrees
+from launcher.training.breakdown import Breakdown
 from launcher.training.callback import Callback, Metrics
 from launcher.training.checkpointing import Checkpointing
 from launcher.training.metrics import MetricsFile
+from launcher.training.mfu import Mfu
+from launcher.training.profiling import Profiling
 from launcher.training.trainer import Trainer, group_kinds
 
 
@@ -24,13 +27,17 @@ def train(config: Config, placement: Placement, callbacks: Sequence[Callback] = 
         cleanup.callback(checkpointing.close)
         checkpointing.resume(trainer)
         metrics_file = MetricsFile(run_dir)
-        callbacks = [metrics_file, checkpointing, *callbacks]
+        measures = [Mfu(placement.local_world), Breakdown(run_dir, placement.local_world), Profiling(run_dir)]
+        callbacks = [*measures, metrics_file, checkpointing, *callbacks]
         for callback in callbacks:
             cleanup.callback(callback.close)
             callback.on_start(trainer)
         metrics: Metrics = {}
         while trainer.step < config.train.steps and not trainer.stopping:
-            metrics = trainer.train_step()
+            with ExitStack() as step:
+                for callback in callbacks:
+                    step.enter_context(callback.around_step(trainer))
+                metrics = trainer.train_step()
             for callback in callbacks:
                 callback.on_step(trainer, metrics)
         for callback in callbacks:

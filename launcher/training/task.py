@@ -11,7 +11,7 @@ from launcher.data import IGNORED
 from launcher.training.batch import Batch
 
 # Logits that exist at once. A GPU needs larger matmuls to be busy.
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 
 class Reached(Exception):
@@ -45,14 +45,14 @@ class Task(nn.Module):
         self.reports_loss = True
         """False where another rank computes the same loss."""
         self.totals = {"loss": torch.zeros((), dtype=torch.float64, device=device)}
-        self._chunk_logits = _CHUNK_LOGITS[device.type]
+        self.chunk_logits = CHUNK_LOGITS[device.type]
 
     def forward(self, *activations: Tensor) -> Tensor:
         return self.compute(*activations)
 
     def loss(self) -> Tensor:
         inputs, targets = self.batch.model_inputs(), self.batch.targets.flatten()
-        chunks = -(-len(targets) * self.local_vocab // self._chunk_logits)
+        chunks = -(-len(targets) * self.local_vocab // self.chunk_logits)
         if chunks == 1 or self.body is None:
             return self._weighted(self.model(**inputs).logits, targets)
         return self._loss_in_chunks(self.model.get_submodule(self.body), inputs, targets, chunks)

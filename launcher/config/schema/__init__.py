@@ -8,6 +8,7 @@ from launcher.config.schema.data import DataConfig
 from launcher.config.schema.model import ModelConfig
 from launcher.config.schema.nccl import NCCL_GROUPS, NcclSettings
 from launcher.config.schema.parallel import EngineConfig, ParallelConfig
+from launcher.config.schema.planning import BenchConfig, HardwareConfig, ProfileConfig, TuneConfig
 from launcher.config.schema.train import LrScheduleConfig, OptimConfig, TrainConfig
 
 
@@ -37,3 +38,11 @@ class Config:
     """Where the ranks run."""
     run: RunConfig = field(default_factory=RunConfig)
     """Where the output goes."""
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    """What plans assume of the nodes, and the peak that MFU is a share of."""
+    tune: TuneConfig = field(default_factory=TuneConfig)
+    """The search for a layout."""
+    bench: BenchConfig = field(default_factory=BenchConfig)
+    """What `launch bench` times."""
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
+    """Where a step's time goes."""

@@ -36,6 +36,8 @@ class ParallelConfig:
     """Pipeline stages on each rank under the `interleaved` schedule."""
     stage_layers: list[int] | None = None
     """Layers in each pipeline stage, such as `[3,4,1]`. Default: balanced by cost, the head included."""
+    auto: bool = False
+    """Set by `parallel=auto`: train with the layout that `launch tune` ranks first. Keys that you set stay."""
 
 
 @dataclass

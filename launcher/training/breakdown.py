@@ -1,0 +1,72 @@
+"""Where a step's time goes on each rank, and what each sends: measured now and then, into `ranks.jsonl`."""
+
+import json
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch.distributed as dist
+
+from launcher.comm.meter import Meter
+from launcher.topology import GROUP_KINDS
+from launcher.training.callback import Callback, Metrics
+from launcher.training.trainer import Trainer
+
+RANKS_FILE, STARTS_FILE = "ranks.jsonl", "starts.jsonl"
+PARTS = ("data_seconds", "compute_seconds", "communication_seconds", "bubble_seconds")
+_WARM_UP_STEPS = 2
+
+
+class Breakdown(Callback):
+    """A measured step's metrics get the mean of each part over the ranks. Each start is noted in `starts.jsonl`."""
+
+    def __init__(self, run_dir: Path, ranks_per_node: int) -> None:
+        self._run_dir, self._ranks_per_node = run_dir, ranks_per_node
+        self._first_step = 0
+        self._meter: Meter | None = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        groups, steps = trainer.groups, trainer.config.train.steps
+        self._first_step = min(trainer.step + _WARM_UP_STEPS + 1, steps)
+        if groups.rank == 0 and trainer.step < steps:
+            where = {"ranks_per_node": self._ranks_per_node, "device": groups.device.type}
+            start = {"time": time.time(), "step": trainer.step, "degrees": asdict(groups.degrees), **where}
+            self._append(STARTS_FILE, start)
+
+    @contextmanager
+    def around_step(self, trainer: Trainer) -> Iterator[None]:
+        groups, every, step = trainer.groups, trainer.config.profile.every, trainer.step + 1
+        if not every or (step % every and step != self._first_step):
+            yield
+            return
+        kinds: dict[Any, str | None] = {groups.saving: None, groups.control: None, groups.world: "world"}
+        kinds |= {groups[kind]: kind for kind in GROUP_KINDS if kind in groups}
+        self._meter = Meter(kinds, groups.device)
+        with self._meter.measuring():
+            yield
+
+    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        meter, self._meter = self._meter, None
+        if meter is None:
+            return
+        groups, waited = trainer.groups, meter.waited()
+        # A stage idles while it waits for its neighbours, and at the step's end, where all ranks meet.
+        bubble = waited.get("pp", 0.0) + (waited.get("world", 0.0) if groups.degrees.pp > 1 else 0.0)
+        busy = max(0.0, metrics["step_seconds"] - trainer.data_seconds - sum(waited.values()))
+        seconds = (trainer.data_seconds, busy, max(0.0, sum(waited.values()) - bubble), bubble)
+        mine = {"host": socket.gethostname(), **dict(zip(PARTS, seconds, strict=True)), "waited_seconds": waited}
+        mine["sent_bytes"] = {kind: round(count) for kind, count in meter.sent.items() if count}
+        ranks: Any = [None] * groups.topology.world if groups.rank == 0 else None
+        dist.gather_object(mine, ranks, group=groups.control, group_dst=0)
+        if ranks:
+            metrics |= {part: fmean(rank[part] for rank in ranks) for part in PARTS}
+            self._append(RANKS_FILE, {"step": trainer.step, "ranks": ranks})
+
+    def _append(self, name: str, line: dict[str, Any]) -> None:
+        with (self._run_dir / name).open("a") as file:
+            file.write(json.dumps(line) + "\n")
