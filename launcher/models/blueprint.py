@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -12,13 +13,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from launcher.config.schema.model import ModelConfig
-from launcher.errors import Problem, RequestError
+from launcher.errors import Problem, RequestError, refuse
 from launcher.models.architecture import load_architecture
 from launcher.models.blocks import EXPERT_ALIGNMENT, find_splits
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
 from launcher.models.parts import find_parts, is_inside
 from launcher.models.recipes import Recorder
-from launcher.models.trace import is_experts, trace_model
+from launcher.models.trace import Trace, is_experts, trace_model
 
 _RANDOM_KEY = re.compile(r"^(?!summary_|classifier_).*(dropout|pdrop|layerdrop|drop_path|jitter)")
 # A cost is the multiplications that a token takes. An embedding has none, but a dense gradient and an update.
@@ -37,6 +38,7 @@ class Blueprint:
         except Exception as error:
             cause = f"this {self.hf_config.model_type} model does not run: {type(error).__name__}: {error}"
             raise RequestError(Problem("model.config", cause, "check that its sizes fit each other")) from error
+        refuse(_head_problems(self.trace))
         self.parts = find_parts(self.model, self.trace)
         self.splits = find_splits(self.model, self.parts, self.trace)
 
@@ -100,6 +102,13 @@ class Blueprint:
                 costs[place] += cost
         layer_costs = [costs[index] for index in range(len(parts.layers))]
         return Cuts(tensors=tensors, layer_costs=layer_costs, first_cost=costs[FIRST], last_cost=costs[LAST])
+
+
+def _head_problems(trace: Trace) -> Iterator[Problem]:
+    for call in trace.attention.values():
+        if (queries := call.query.shape[1]) % (keys := call.key.shape[1]):
+            cause = f"{queries} query heads cannot share {keys} key/value heads equally"
+            yield Problem("model.config", cause, "use a number of key/value heads that divides the query heads")
 
 
 def _build(hf_config: Any, recorder: Recorder) -> Any:

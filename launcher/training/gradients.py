@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from math import prod
 from typing import Any
 
 import torch
@@ -14,8 +13,6 @@ from launcher.comm.groups import Groups
 from launcher.shards import Box, Shard
 
 _MODEL_AXES = ("mp", "pp")
-# The CPU kernel adds squares up in fp32, one after the other, and is 1e-3 off on a whole embedding.
-_CPU_NORM_ELEMENTS = 2**17
 
 
 class SharedSums:
@@ -77,13 +74,6 @@ def owned_square_sum(shards: list[Shard], grads: list[Tensor]) -> Tensor:
     for shard, grad in zip(shards, grads, strict=True):
         for piece, view in shard.views(grad):
             if piece.owned:
-                parts += _small_parts(view) if view.is_cpu else [view]
+                # The CPU kernel adds squares up in fp32, one after the other, and is 1e-3 off on a whole embedding.
+                parts.append(torch.linalg.vector_norm(view, dim=-1).double() if view.is_cpu else view)
     return torch.stack(torch._foreach_norm(parts)).double().square().sum() if parts else torch.zeros(())
-
-
-def _small_parts(view: Tensor) -> list[Tensor]:
-    if view.numel() <= _CPU_NORM_ELEMENTS:
-        return [view]
-    if (row := prod(view.shape[1:])) <= _CPU_NORM_ELEMENTS:
-        return list(view.split(_CPU_NORM_ELEMENTS // row))
-    return [part for inner in view for part in _small_parts(inner)]

@@ -49,7 +49,9 @@ def _copies_held_between_microbatches(trainer):
     return max(seen) / weights
 
 
-@pytest.mark.parametrize("pipeline", [slow(""), "pp=2", slow("pp=2 schedule=interleaved")])
+@pytest.mark.parametrize(
+    "pipeline", [slow(""), "pp=2", slow("pp=2 schedule=interleaved"), slow("pp=2 schedule=zero_bubble")]
+)
 @pytest.mark.parametrize(("stage", "whole", "halved"), [(1, 2, 3), (2, 1, 4), (3, 0, 4)])
 def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
     """Of weights, gradients, master weights and two moments: how many are held whole, and how many halved."""

@@ -1,0 +1,178 @@
+import json
+import math
+
+import pytest
+import torch
+
+from launcher.cluster import run_ranks
+from launcher.config import compose
+from launcher.errors import RequestError, RunError
+from launcher.shards import Shard
+from launcher.topology import resolve_degrees
+from launcher.training import plugin
+from launcher.training.gradients import owned_square_sum
+from launcher.training.loop import train
+from launcher.training.optimizer import LossScale, learning_rate
+from tests.parity.harness import (
+    assemble,
+    assert_parity,
+    expand,
+    model_folder,
+    on_ranks,
+    parity_config,
+    record_steps,
+    slow,
+)
+
+# bf16 keeps 8 bits and fp16 keeps 11. These are a few roundings' worth, against the fp32 loop.
+HALF_TOLERANCE = {"bf16": 16 * 2**-8, "fp16": 16 * 2**-11}
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "batch"),
+    [
+        ("llama", "dp=3", 6),
+        ("gpt2", "dp=1 train.micro_batch=2 train.recompute=true offload=true", 4),
+        *(slow(model, "dp=3", 6) for model in ("qwen2", "qwen3", "gpt2")),
+    ],
+)
+def test_replicas_match_one_process(model, layout, batch):
+    """Ranks and microbatches get one label, none, or all: a mean of means would be far off."""
+    assert_parity(model, layout, batch)
+
+
+def _in_small_chunks(trainer):
+    trainer.job.task.chunk_logits = 500
+    head = trainer.job.model.lm_head
+    head.register_forward_hook(
+        lambda module, args, logits: None if logits.numel() <= 600 else pytest.fail("whole logits")
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("gemma2", "mp=2 sharding=2 sharding_stage=3"),
+        ("granite", "pp=2 dp=2"),
+        slow("llama", "pp=2 schedule=dualpipe sharding=2 sharding_stage=2"),
+        slow("gpt2", "mp=2 sequence_parallel=true cp=2"),
+    ],
+)
+def test_the_loss_in_chunks_keeps_the_models_softcap_and_scaling(model, layout):
+    assert_parity(model, layout, batch=8, prepare=_in_small_chunks)
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout"),
+    [
+        ("bf16", "mp=2 dp=2 train.recompute=true"),
+        ("bf16", "pp=2 schedule=zero_bubble sharding=2"),
+        ("fp16", "cp=2 sharding_stage=3"),
+        slow("bf16", "pp=2 sharding=2 sharding_stage=3 mp=2 sequence_parallel=true"),
+        slow("bf16", "sep=2 sharding=2 sharding_stage=2"),
+        slow("fp16", "mp=2 pp=2"),
+        *(slow("bf16", f"engine=deepspeed sharding=2 sharding_stage={stage} mp=2") for stage in (1, 2, 3)),
+        slow("fp16", "engine=deepspeed sharding=2 sharding_stage=2"),
+    ],
+)
+def test_half_precision_follows_the_fp32_loop(precision, layout):
+    tolerance = HALF_TOLERANCE[precision]
+    assert_parity("llama", f"{layout} train.precision={precision}", steps=1, tolerance=tolerance, prepare=_scale_by_256)
+
+
+def _scale_by_256(trainer):
+    trainer.restore({"loss_scale": 256.0})
+
+
+def _overflow_on_the_last_rank_once(trainer):
+    _scale_by_256(trainer)
+    if trainer.groups.rank == trainer.groups.topology.world - 1:
+        norm = trainer.job.model.model.layers[-1].input_layernorm
+        norm.register_forward_hook(lambda module, args, output: output * (math.inf if trainer.step == 1 else 1))
+
+
+@pytest.mark.parametrize("layout", ["pp=2", slow("engine=deepspeed sep=2 sharding=2")])
+def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(layout):
+    config = parity_config(model_folder("qwen2"), f"{layout} train.precision=fp16", steps=3)
+    ranks = on_ranks(config, record_steps, _overflow_on_the_last_rank_once)
+    assert {tuple(metrics["loss_scale"] for metrics, _, _ in steps) for steps in ranks} == {(256, 256, 128)}
+    first, second, third = (assemble([steps[index][2] for steps in ranks]) for index in range(3))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    assert not any(torch.equal(second[name], third[name]) for name in first if "k_proj.bias" not in name)
+
+
+def test_the_loss_scale_grows_back():
+    scale = LossScale(8.0)
+    for overflowed in [True] + [False] * LossScale.PATIENCE:
+        assert scale.value == (8 if overflowed else 4)
+        scale.update(overflowed)
+    assert scale.value == 8
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("qwen3", "train.compile_backend=aot_eager mp=2 train.recompute=true"),
+        slow("llama", "train.compile_backend=aot_eager pp=2 schedule=dualpipe sharding=2 sharding_stage=3"),
+        slow("gpt2", "train.compile_backend=aot_eager pp=2 mp=2 sequence_parallel=true"),
+        slow("qwen3_moe", "train.compile_backend=aot_eager ep=2 cp=2 sep=2"),
+        slow("llama", "train.compile_backend=aot_eager engine=deepspeed sharding=2 sharding_stage=3"),
+        slow("llama", "train.compile_backend=inductor sharding=2 sharding_stage=3"),
+    ],
+)
+def test_compiled_layers_match_one_process(model, layout):
+    assert_parity(model, f"train.compile=true {layout}", batch=8)
+
+
+def _run(tmp_path, overrides, ranks=1):
+    config = compose(expand(f"run.dir={tmp_path} cluster.device=cpu checkpoint.enabled=false {overrides}"))
+    run_ranks(_train, config, ranks=ranks, timeout=120)
+    return [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+
+
+def _train(placement, config):
+    return train(config, placement)
+
+
+def test_a_non_finite_loss_stops_the_run_with_its_step(tmp_path):
+    with pytest.raises(RunError, match=r"step 2: the loss is (nan|inf)"):
+        _run(tmp_path, "optim=sgd optim.lr=1e38 train.clip_norm=null dp=2 train.global_batch=2", ranks=2)
+
+
+def test_fewer_samples_than_a_batch_and_a_step_with_no_labels(tmp_path):
+    rows = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}] * 4 + [{"input_ids": [1, 2, 3]}] * 3
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = f"data=tokens data.path={tmp_path}/rows.jsonl data.shuffle=false data.seq_len=4"
+    lines = _run(tmp_path, f"{data} dp=2 train.global_batch=4 train.steps=4", ranks=2)
+    assert [(line["step"], line["tokens"]) for line in lines] == [(1, 0), (2, 6), (3, 2), (4, 4)]
+    assert (lines[0]["loss"], lines[0]["grad_norm"]) == (0, 0)
+    assert lines[-1].keys() >= {"loss", "grad_norm", "lr", "step_seconds", "peak_memory_bytes"}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("lr_schedule=constant", [1, 1, 1, 1, 1, 1]),
+        ("lr_schedule=constant lr_schedule.warmup_steps=4", [0.25, 0.5, 0.75, 1, 1, 1]),
+        ("lr_schedule=cosine lr_schedule.warmup_steps=2", [0.5, 1, 1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]),
+        (
+            "lr_schedule=wsd lr_schedule.warmup_steps=0 lr_schedule.decay_fraction=0.5 lr_schedule.final_ratio=0.1",
+            [1, 1, 1, 1, 0.7, 0.4],
+        ),
+    ],
+)
+def test_learning_rates(schedule, rates):
+    config = compose(f"{schedule} optim.lr=1 train.steps=6".split())
+    assert [learning_rate(config, step) for step in range(1, 7)] == pytest.approx(rates)
+
+
+def test_the_norm_of_a_large_gradient_is_exact():
+    grad = torch.full((20_000, 600), 1e-3)
+    assert owned_square_sum([Shard.whole("big", grad.shape)], [grad]).sqrt() == pytest.approx(12**0.5, rel=1e-5)
+
+
+def test_an_axis_without_its_plugin_is_refused(monkeypatch):
+    monkeypatch.setattr(plugin, "installed_plugins", list)
+    config = compose(["parallel.sharding=2"])
+    with pytest.raises(RequestError, match="no installed plugin serves sharding"):
+        plugin.plugins_for(config, resolve_degrees(config.parallel))
