@@ -1,1 +1,43 @@
-"""Train an unmodified PyTorch model on any parallel layout, to the same weights as one process."""
+"""Train an unmodified PyTorch model on any parallel layout, to the same weights as one process.
+
+These names, and `launcher.testing`, are the public API. Each is imported on first use, since torch takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.config import Config as Config
+    from launcher.errors import Problem as Problem
+    from launcher.models.blueprint import Blueprint as Blueprint
+    from launcher.shards import Shard as Shard
+    from launcher.training.callback import Callback as Callback
+    from launcher.training.callback import Metrics as Metrics
+    from launcher.training.job import Job as Job
+    from launcher.training.plugin import Plugin as Plugin
+    from launcher.training.trainer import Trainer as Trainer
+
+_HOMES = {
+    "Config": "config",
+    # Your own callback.
+    "Callback": "training.callback",
+    "Metrics": "training.callback",
+    "Trainer": "training.trainer",
+    # Your own plugin.
+    "Plugin": "training.plugin",
+    "Blueprint": "models.blueprint",
+    "Job": "training.job",
+    "Problem": "errors",
+    "Shard": "shards",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+        return getattr(import_module(f"launcher.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.checkpoint.describe import architecture_of, listed
+from launcher.checkpoint.folders import CHECKPOINTS
 from launcher.checkpoint.manifest import Checkpoint
 from launcher.config.schema import Config
 from launcher.errors import Problem
@@ -20,15 +22,19 @@ _WEIGHTS_ONLY = "or start a new run.dir from its weights with checkpoint.resume=
 
 
 def resume_problems(
-    checkpoint: Checkpoint, config: Config, blueprint: Blueprint, fingerprint: str, weights_only: bool
+    checkpoint: Checkpoint, config: Config, blueprint: Blueprint, fingerprint: str, slots: set[str], weights_only: bool
 ) -> Iterator[Problem]:
-    """Why the run cannot continue from the checkpoint. `fingerprint` is that of the run's data."""
+    """Why the run cannot continue from the checkpoint. `fingerprint` is its data's, and `slots` its optimizer's."""
     changed = [] if weights_only else list(_architecture_problems(checkpoint, blueprint))
     yield from changed or _tensor_problems(checkpoint, blueprint)
     if weights_only:
         return
-    yield from _optimizer_problems(checkpoint, config)
+    yield from _optimizer_problems(checkpoint, config, slots)
     yield from _data_problems(checkpoint, config, fingerprint)
+    name = f"step_{checkpoint.step}"
+    if config.run.dir and checkpoint.path.parent == Path(config.run.dir, CHECKPOINTS) and checkpoint.path.name != name:
+        # Under a higher number it would win over every checkpoint that the run goes on to save.
+        yield Problem(str(checkpoint.path), f"it holds step {checkpoint.step}", f"rename it to {name}")
     if checkpoint.step > config.train.steps:
         cause = f"{config.train.steps} is less than the {checkpoint.step} steps that {checkpoint.path} has done"
         yield Problem("train.steps", cause, f"raise it, {_WEIGHTS_ONLY}")
@@ -41,6 +47,8 @@ def counters_for(checkpoint: Checkpoint, config: Config, fingerprint: str) -> di
         counters["samples"] = 0
     if checkpoint.about.imported_from and not checkpoint.optimizer_slots:
         counters["optimizer_step"] = 0
+    if config.optim._target_ != checkpoint.about.config.get("optim", {}).get("_target_"):
+        counters.pop("optimizer_scalars", None)
     return counters
 
 
@@ -70,13 +78,16 @@ def _architecture_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iter
         yield Problem("model", f"it has changed since {checkpoint.path} was saved: {listed(changes)}", fix)
 
 
-def _optimizer_problems(checkpoint: Checkpoint, config: Config) -> Iterator[Problem]:
+def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]) -> Iterator[Problem]:
     slots, saved = checkpoint.optimizer_slots, checkpoint.about.config.get("optim")
-    needed = {"exp_avg", "exp_avg_sq"} if config.optim.name == "adamw" else set()
-    needed |= {"momentum_buffer"} if config.optim.name == "sgd" and config.optim.momentum else set()
-    if slots != needed and (saved or slots):
+    target, saved_target = config.optim._target_, (saved or {}).get("_target_")
+    if target != saved_target and slots:  # Two optimizers may mean different things by one name.
+        was = saved_target or (saved or {}).get("name", "an imported optimizer")
+        cause = f"{checkpoint.path} holds the state of {was}, not of {target or config.optim.name}"
+        yield Problem("optim._target_", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
+    elif slots != needed and (saved or slots):
         has, needs = (", ".join(sorted(names)) or "no state" for names in (slots, needed))
-        cause = f"{checkpoint.path} holds {has}, and this {config.optim.name} keeps {needs}"
+        cause = f"{checkpoint.path} holds {has}, and this {target or config.optim.name} keeps {needs}"
         yield Problem("optim", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
 
 

@@ -19,7 +19,6 @@ from launcher.config.hydra_setup import CONFIG_NAME, UNSET, config_loader, flag_
 from launcher.config.keys import choose_from
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
-from launcher.config.unbuilt import unbuilt_problems
 from launcher.config.values import build_config
 from launcher.errors import Problem, RequestError, collect, refuse
 
@@ -40,7 +39,7 @@ def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> C
     """
     found: list[Problem] = []
     config = build_config(_resolved(composed, found), found)
-    found += [*config_problems(config), *unbuilt_problems(config)]
+    found += config_problems(config)
     if problems is None:
         refuse(found)
     else:

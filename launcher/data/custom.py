@@ -1,16 +1,14 @@
 """Rows from the user's own code, named by `data._target_`. They are never cached, since code can change unseen."""
 
-import pkgutil
 import random
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from launcher.config.schema import Config
+from launcher.config.targets import blaming, find_target
 from launcher.data.cache import digest
 from launcher.data.corpus import first_target
 from launcher.data.dataset import Tokens
@@ -68,20 +66,16 @@ class CustomSource:
 
     def _row(self, index: int, epoch: int) -> Row:
         where = f"{self._name}[{index}]"
-        with _seeded(self._seed, epoch, index), _blaming(where, "correct the dataset's __getitem__"):
+        with _seeded(self._seed, epoch, index), blaming(where, "correct the dataset's __getitem__"):
             return Row(where, self._rows[index])
 
 
 def _instantiate(name: str, args: dict[str, Any]) -> Any:
-    # Unlike `python script.py`, an installed command does not look for modules in the current folder.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    with _blaming("data._target_", "write module.Name, with the module in the current folder or on PYTHONPATH"):
-        target = pkgutil.resolve_name(name)
-    with _blaming("data._target_", f"check {name}, and the arguments for it in data.args"):
+    target = find_target("data._target_", name)
+    with blaming("data._target_", f"check {name}, and the arguments for it in data.args"):
         rows = target(**args)
     fix = "give it __len__ and __getitem__, as a list has; a stream cannot be read by several ranks, or resumed"
-    with _blaming("data._target_", fix):
+    with blaming("data._target_", fix):
         if not len(rows):
             raise RequestError(Problem("data._target_", f"{name} has no rows", "check data.args"))
     return rows
@@ -89,16 +83,6 @@ def _instantiate(name: str, args: dict[str, Any]) -> Any:
 
 def _holds_token_ids(row: Row) -> bool:
     return row.find("input_ids") is not None if isinstance(row.value, Mapping) else not isinstance(row.value, str)
-
-
-@contextmanager
-def _blaming(key: str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except RequestError:
-        raise
-    except Exception as error:
-        raise RequestError(Problem(key, f"{type(error).__name__}: {error}", fix)) from error
 
 
 @contextmanager

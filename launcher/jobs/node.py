@@ -135,7 +135,10 @@ def _settings(layout: Layout) -> dict[str, str]:
     """What all nodes must agree on. The folder is the first node's, and each may know it by another address."""
     cluster = replace(layout.config.cluster, rendezvous=None, ranks_per_node=layout.ranks_per_node)
     tree = asdict(replace(layout.config, cluster=cluster))
-    return {f"{name}.{key}": repr(value) for name in tree if name != "run" for key, value in tree[name].items()}
+    script = {"script": repr(tree.pop("script"))}
+    return script | {
+        f"{name}.{key}": repr(value) for name in tree if name != "run" for key, value in tree[name].items()
+    }
 
 
 def _disagreements(layout: Layout, terms: dict[str, Any]) -> Iterator[Problem]:

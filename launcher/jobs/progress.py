@@ -83,6 +83,7 @@ class _Pace:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._count = 0
+        self._validation = ""
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
 
     def describe(self, metrics: dict[str, Any]) -> str:
@@ -94,7 +95,10 @@ class _Pace:
         speed = sum(step["tokens"] for step in self._recent) / seconds
         left = timedelta(seconds=round((self._steps - metrics["step"]) * seconds / len(self._recent)))
         loss = float("nan") if metrics["loss"] is None else metrics["loss"]
-        return f"loss {loss:.4f}  {speed:,.0f} tokens/s  {format_bytes(metrics['peak_memory_bytes'])}  {left} left"
+        if metrics.get("val_loss") is not None:
+            self._validation = f"val {metrics['val_loss']:.4f} (step {metrics['step']})  "
+        memory = format_bytes(metrics["peak_memory_bytes"])
+        return f"loss {loss:.4f}  {self._validation}{speed:,.0f} tokens/s  {memory}  {left} left"
 
 
 class _Lines:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -47,13 +48,16 @@ class Supervision(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._last_step_ended = time.monotonic()
+        trainer.interrupted = partial(self._interrupted, trainer)
         tell("progress", (trainer.step, self.patience))
 
+    def _interrupted(self, trainer: Trainer) -> bool:
+        tell("progress", (trainer.step, self.patience))
+        return _stop_agreed(trainer)
+
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        stop = torch.tensor([int(stop_requested())], device="cpu")
-        dist.all_reduce(stop, dist.ReduceOp.MAX, trainer.groups.control)
         last = trainer.step >= trainer.config.train.steps
-        if stop.item() and not last:
+        if _stop_agreed(trainer) and not last:
             trainer.stopping = self.stopped_early = True
             tell("stopping")
         limit = self.patience if last or trainer.stopping else self._timeout
@@ -63,3 +67,9 @@ class Supervision(Callback):
         now = time.monotonic()
         took, self._last_step_ended = now - self._last_step_ended, now
         tell("progress", (trainer.step, limit + 2 * took + _SLACK_SECONDS))
+
+
+def _stop_agreed(trainer: Trainer) -> bool:
+    stop = torch.tensor([int(stop_requested())], device="cpu")
+    dist.all_reduce(stop, dist.ReduceOp.MAX, trainer.groups.control)
+    return bool(stop)

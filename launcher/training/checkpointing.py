@@ -21,6 +21,7 @@ from launcher.config import Config
 from launcher.errors import refuse
 from launcher.models.blueprint import Blueprint
 from launcher.training.callback import Callback, Metrics
+from launcher.training.custom_optimizer import optimizer_slots
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool
     if not start.paths:
         return False
     checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
-    refuse(resume_problems(checkpoint, config, blueprint, fingerprint, start.weights_only))
+    slots = optimizer_slots(config.optim)
+    refuse(resume_problems(checkpoint, config, blueprint, fingerprint, slots, start.weights_only))
     if start.weights_only:
         log.info("starting from the weights of %s", checkpoint.path)
     elif checkpoint.step == config.train.steps:
@@ -67,7 +69,7 @@ class Checkpointing(Callback):
 
         def attempt(path: Path) -> Checkpoint:
             checkpoint = open_together(path, control)
-            refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, start.weights_only))
+            refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, slots, start.weights_only))
             if checkpoint.about.fresh:
                 trainer.fill_weights()
             # What an import has no optimizer state for starts from zero.
@@ -75,7 +77,7 @@ class Checkpointing(Callback):
             load(checkpoint, [held for held in trainer.state() if key_of(held) in wanted], control)
             return checkpoint
 
-        fingerprint = trainer.dataset.fingerprint
+        fingerprint, slots = trainer.dataset.fingerprint, optimizer_slots(config.optim)
         checkpoint = folders.first_whole(start.paths, attempt, log.warning)
         trainer.restore({} if start.weights_only else counters_for(checkpoint, config, fingerprint))
         log.info("Resumed at step %d from %s", trainer.step, checkpoint.path)

@@ -32,6 +32,10 @@ class Engine(ABC):
         """
 
     @abstractmethod
+    def forward(self, batches: list[Batch]) -> None:
+        """Run only the forward passes of the microbatches."""
+
+    @abstractmethod
     def state(self) -> list[Held]:
         """Live views of the fp32 master weights and the optimizer's state."""
 
@@ -62,6 +66,9 @@ class GradientSync(ABC):
     def clear(self) -> None:
         """Forget the gradients."""
 
+    def release(self) -> None:  # noqa: B027
+        """Free what forward passes have gathered, when no backward pass follows."""
+
 
 class TorchEngine(Engine):
     def __init__(self, job: Job) -> None:
@@ -84,6 +91,10 @@ class TorchEngine(Engine):
             self.optimizer.zero_grad()
             self.publish()
         self._sync.clear()
+
+    def forward(self, batches: list[Batch]) -> None:
+        self._job.run_forward(batches)
+        self._sync.release()
 
     def state(self) -> list[Held]:
         return [

@@ -39,6 +39,7 @@ class Job:
         self.tokens = TokenShare()
 
         self.run_microbatches: Callable[[list[Batch], GradientSync], None] = self._one_by_one
+        self.run_forward: Callable[[list[Batch]], None] = self._forward_one_by_one
         self.make_sync: Callable[[Job], GradientSync] = Replicas
         self.make_engine: Callable[[Job], Engine] = TorchEngine
 
@@ -95,3 +96,8 @@ class Job:
             loss = self.task()
             sync.before_backward(0, last=batch is batches[-1])
             loss.backward()
+
+    def _forward_one_by_one(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            self.task.batch = batch
+            self.task()

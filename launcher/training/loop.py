@@ -1,6 +1,6 @@
 """A rank's whole life."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,35 +11,62 @@ from launcher.topology import resolve_degrees
 from launcher.training.breakdown import Breakdown
 from launcher.training.callback import Callback, Metrics
 from launcher.training.checkpointing import Checkpointing
+from launcher.training.custom_callbacks import custom_callbacks
+from launcher.training.evaluation import Evaluation
 from launcher.training.metrics import MetricsFile
 from launcher.training.mfu import Mfu
 from launcher.training.profiling import Profiling
+from launcher.training.tracking import trackers
 from launcher.training.trainer import Trainer, group_kinds
 
 
 def train(config: Config, placement: Placement, callbacks: Sequence[Callback] = ()) -> Metrics:
     """Train to `train.steps`, or until a callback stops the run. Returns the last step's metrics."""
-    run_dir = Path(config.run.dir or ".")
     kinds = group_kinds(config, resolve_degrees(config.parallel, placement.world))
     with connect(config, placement, kinds) as groups, ExitStack() as cleanup:
         trainer = Trainer(config, groups)
-        checkpointing = Checkpointing(run_dir)
-        cleanup.callback(checkpointing.close)
-        checkpointing.resume(trainer)
-        metrics_file = MetricsFile(run_dir)
-        measures = [Mfu(placement.local_world), Breakdown(run_dir, placement.local_world), Profiling(run_dir)]
-        callbacks = [*measures, metrics_file, checkpointing, *callbacks]
-        for callback in callbacks:
-            cleanup.callback(callback.close)
-            callback.on_start(trainer)
+        loop = Loop(trainer, placement, cleanup, callbacks)
         metrics: Metrics = {}
         while trainer.step < config.train.steps and not trainer.stopping:
-            with ExitStack() as step:
-                for callback in callbacks:
-                    step.enter_context(callback.around_step(trainer))
-                metrics = trainer.train_step()
-            for callback in callbacks:
-                callback.on_step(trainer, metrics)
-        for callback in callbacks:
-            callback.on_end(trainer)
-        return metrics or (metrics_file.last() if groups.rank == 0 else {})
+            metrics = loop.step(trainer.train_step)
+            loop.record(metrics)
+        loop.end()
+        return metrics or (loop.metrics_file.last() if groups.rank == 0 else {})
+
+
+class Loop:
+    """Resumes a trainer, and runs the callbacks around its steps. `cleanup` closes them."""
+
+    def __init__(self, trainer: Trainer, placement: Placement, cleanup: ExitStack, last: Sequence[Callback]) -> None:
+        self._trainer = trainer
+        config, run_dir = trainer.config, Path(trainer.config.run.dir or ".")
+        self.checkpointing, self.metrics_file = Checkpointing(run_dir), MetricsFile(run_dir)
+        cleanup.callback(self.checkpointing.close)
+        self.checkpointing.resume(trainer)
+        measures = [Mfu(placement.local_world), Breakdown(run_dir, placement.local_world), Profiling(run_dir)]
+        self._measuring = [*measures, Evaluation(), *custom_callbacks(config)]
+        self._recording = [self.metrics_file, *trackers(config, run_dir), self.checkpointing, *last]
+        self._callbacks = self._measuring + self._recording
+        for callback in self._callbacks:
+            cleanup.callback(callback.close)
+            callback.on_start(trainer)
+
+    def step(self, train_step: Callable[[], Metrics]) -> Metrics:
+        """Take a step, and let the callbacks add to its metrics."""
+        with ExitStack() as step:
+            for callback in self._callbacks:
+                step.enter_context(callback.around_step(self._trainer))
+            metrics = train_step()
+        for callback in self._measuring:
+            callback.on_step(self._trainer, metrics)
+        return metrics
+
+    def record(self, metrics: Metrics) -> None:
+        """Write the last step's metrics, and its checkpoint if one is due."""
+        for callback in self._recording:
+            callback.on_step(self._trainer, metrics)
+
+    def end(self) -> None:
+        # A callback that fails or dawdles at the end must not cost the last checkpoint.
+        for callback in (*self._recording, *self._measuring):
+            callback.on_end(self._trainer)

@@ -10,9 +10,12 @@ from torch.optim import Optimizer
 
 from launcher.config import Config
 from launcher.config.schema.train import OptimConfig
+from launcher.training.custom_optimizer import CustomOptimizer
 
 
 def make_optimizer(optim: OptimConfig, weights: list[Tensor]) -> Optimizer:
+    if optim._target_:
+        return CustomOptimizer(optim, weights)
     options: dict[str, Any] = {"lr": optim.lr, "fused": True}
     if optim.weight_decay is not None:
         options["weight_decay"] = optim.weight_decay
@@ -24,6 +27,9 @@ def make_optimizer(optim: OptimConfig, weights: list[Tensor]) -> Optimizer:
 
 def create_state(optimizer: Optimizer, weights: list[Tensor]) -> None:
     """Allocate the state that a first step would, so that a checkpoint can be loaded into it."""
+    if isinstance(optimizer, CustomOptimizer):
+        optimizer.create_state(weights)
+        return
     for weight in weights:
         if isinstance(optimizer, torch.optim.AdamW):
             moments = {slot: torch.zeros_like(weight) for slot in ("exp_avg", "exp_avg_sq")}
@@ -38,7 +44,15 @@ def state_slots(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     return {"weight": weight.detach()} | {slot: tensor for slot, tensor in state.items() if slot != "step"}
 
 
-def set_step_count(optimizer: Optimizer, steps: int) -> None:
+def optimizer_counters(optimizer: Optimizer) -> dict[str, Any]:
+    """The optimizer's state beside its slots and its count of steps, as JSON."""
+    return {"optimizer_scalars": optimizer.scalars()} if isinstance(optimizer, CustomOptimizer) else {}
+
+
+def restore_optimizer(optimizer: Optimizer, steps: int, counters: dict[str, Any]) -> None:
+    if isinstance(optimizer, CustomOptimizer):
+        optimizer.restore(counters.get("optimizer_scalars"))
+        return
     for state in optimizer.state.values():
         if "step" in state:
             state["step"].fill_(steps)

@@ -10,14 +10,18 @@ from launcher.models.blueprint import Blueprint
 from launcher.models.pretrained import PretrainedWeights
 from launcher.topology import Degrees, Topology
 from launcher.training.checkpointing import check_resume
+from launcher.training.custom_callbacks import callback_problems
+from launcher.training.custom_optimizer import optimizer_problems
+from launcher.training.evaluation import check_validation
 from launcher.training.plugin import plugins_for
+from launcher.training.tracking import tracking_problems
 
 log = logging.getLogger(__name__)
 
 
 def preflight(config: Config, topology: Topology) -> None:
     """Raise every problem together. On the way, the data is tokenised and the weights are downloaded."""
-    problems: list[Problem] = []
+    problems = [*optimizer_problems(config.optim), *callback_problems(config), *tracking_problems(config)]
     blueprint = None
     with collect(problems):
         blueprint = Blueprint(config.model, config.train.seed)
@@ -28,6 +32,8 @@ def preflight(config: Config, topology: Topology) -> None:
             for note in dataset.notes:
                 log.info("%s", note)
             resumes = check_resume(config, blueprint, dataset.fingerprint)
+        with collect(problems):
+            check_validation(config, blueprint.vocab_size)
         # A download can take hours, so it waits until all else is right.
         if not problems and not resumes and config.model.path and config.model.pretrained:
             PretrainedWeights(config.model.path, blueprint)

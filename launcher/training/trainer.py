@@ -14,7 +14,7 @@ from torch import Tensor
 
 from launcher.comm.groups import Groups
 from launcher.config import Config
-from launcher.data import IGNORED, open_dataset
+from launcher.data import IGNORED, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_data
@@ -27,7 +27,7 @@ from launcher.training.callback import Metrics
 from launcher.training.gradients import SharedSums, owned_square_sum
 from launcher.training.job import Job
 from launcher.training.layers import prepare_layers
-from launcher.training.optimizer import LossScale, learning_rate, set_step_count
+from launcher.training.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
 from launcher.training.plugin import Plugin, plugins_for
 from launcher.training.replicas import replica_kind
 from launcher.training.router import RouterLoss, load_metrics
@@ -54,6 +54,12 @@ class Trainer:
         self.samples = 0
         """Samples consumed: the place in the data."""
         self.stopping = False
+        self.interrupted: Callable[[], bool] = lambda: False
+        """All ranks call this during long work between steps. It shows that they live, and says whether to give up."""
+        rows = config.train.global_batch // groups.degrees.readers
+        first = rows * groups.topology.reader(groups.rank)
+        self.my_rows = range(first, first + rows)
+        """The samples of each global batch that this rank reads."""
         self.data_seconds = 0.0
         """How long the last step took to get its batch."""
 
@@ -97,7 +103,7 @@ class Trainer:
         counters: dict[str, Any] = {"step": self.step, "samples": self.samples, "optimizer_step": self._optimizer_steps}
         if self._loss_scale:
             counters |= {"loss_scale": self._loss_scale.value, "clean_steps": self._loss_scale.clean_steps}
-        return counters
+        return counters | optimizer_counters(self.engine.optimizer)
 
     def restore(self, counters: dict[str, Any]) -> None:
         """Continue from `counters`, and from the values that the tensors of `state` now have."""
@@ -105,7 +111,7 @@ class Trainer:
         self._optimizer_steps = counters.get("optimizer_step", 0)
         if self._loss_scale and counters.get("loss_scale"):
             self._loss_scale = LossScale(counters["loss_scale"], counters.get("clean_steps", 0))
-        set_step_count(self.engine.optimizer, self._optimizer_steps)
+        restore_optimizer(self.engine.optimizer, self._optimizer_steps, counters)
         self.engine.publish()
 
     def train_step(self, observe: Observer | None = None) -> Metrics:
@@ -137,10 +143,27 @@ class Trainer:
         speed = {"step_seconds": seconds, "tokens_per_second": read / seconds, "peak_memory_bytes": peak_memory}
         return metrics | {"lr": rate, "tokens": predicted} | speed
 
+    @torch.no_grad()
+    def summed_loss(self, samples: Samples) -> tuple[float, int]:
+        """A global batch's summed loss and predicted tokens, from this rank's rows. Training is not affected."""
+        task, at = self.job.task, self.groups.at
+        batch = make_batch(samples, self.job.tokens, self.groups.device)
+        task.loss_scale, task.token_weight = 1.0, torch.ones((), device=self.groups.device)
+        task.totals["loss"].zero_()
+        modes = {module: module.training for module in task.modules()}
+        task.eval()
+        try:
+            self.engine.forward(batch.split(self.config.train.micro_batch))
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        tokens = (batch.targets != IGNORED).sum() * (at["mp"] == at["pp"] == 0)
+        totals = self._summed({"loss": task.totals["loss"], "tokens": tokens})
+        return totals["loss"].item(), int(totals["tokens"])
+
     def _next_batch(self) -> Batch:
-        rows = self.config.train.global_batch // self.groups.degrees.readers
-        start = self.samples + rows * self.groups.topology.reader(self.groups.rank)
-        return make_batch(self.dataset.take(start, rows), self.job.tokens, self.groups.device)
+        samples = self.dataset.take(self.samples + self.my_rows.start, len(self.my_rows))
+        return make_batch(samples, self.job.tokens, self.groups.device)
 
     def _prepare_update(self, tokens: Tensor, metrics: Metrics, observe: Observer | None, grads: list[Tensor]) -> bool:
         """Finish, measure and clip the gradients, and say whether to apply them."""

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models.pretrained import PretrainedWeights
 from launcher.shards import Box
+from launcher.training.custom_optimizer import build_target
 from launcher.training.optimizer import learning_rate
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial
@@ -32,7 +33,9 @@ class Reference:
         optim, weights = config.optim, self.parameters.values()
         options: dict[str, Any] = {} if optim.weight_decay is None else {"weight_decay": optim.weight_decay}
         self._optimizer = (
-            torch.optim.SGD(weights, momentum=optim.momentum, **options)
+            build_target(optim, weights)
+            if optim._target_
+            else torch.optim.SGD(weights, momentum=optim.momentum, **options)
             if optim.name == "sgd"
             else torch.optim.AdamW(weights, betas=(optim.betas[0], optim.betas[1]), eps=optim.eps, **options)
         )
@@ -71,7 +74,8 @@ class Reference:
         factor = min(1.0, clip / (norm_of(grads) + 1e-6)) if clip else 1.0
         for name, grad in grads.items():
             self.parameters[name].grad = grad * factor
-        self._optimizer.param_groups[0]["lr"] = learning_rate(self._config, step)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(self._config, step)
         self._optimizer.step()
 
     @torch.no_grad()

@@ -103,6 +103,11 @@ class DeepSpeedEngine(Engine):
             # DeepSpeed saw an overflow and skipped the update. The other ranks must learn of it too.
             finish_and_update(torch.full_like(self._master, torch.inf))
 
+    def forward(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            self._job.task.batch = batch
+            self._engine()
+
     def state(self) -> list[Held]:
         return [
             Held(slot, shard, tensor[place])

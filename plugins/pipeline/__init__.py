@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 from launcher.errors import Problem
@@ -10,6 +11,7 @@ from launcher.models.layout import cut_by_pp, stage_layers, stage_ranks
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin
 
+from .forward import run_forward
 from .schedule import Pipeline, fits
 from .stages import cut_into_stages
 
@@ -66,4 +68,6 @@ class PipelinePlugin(Plugin):
         stages = cut_into_stages(job, layers, [stage for stage, rank in enumerate(ranks) if rank == index])
         for name, shard in list(job.shards.items()):
             job.keep(name, cut_by_pp(shard, cuts["tensors"][name], layers, ranks, index))
-        job.run_microbatches = Pipeline(job, stages, len(ranks)).run
+        pipeline = Pipeline(job, stages, len(ranks))
+        job.run_microbatches = pipeline.run
+        job.run_forward = partial(run_forward, job, stages, ranks, pipeline.activation())

@@ -53,13 +53,16 @@ class ShardedSync(GradientSync):
         self._root.set_is_last_backward(True)
         self._flush()
         self._root.set_is_last_backward(False)
-        for unit in self._units:
-            unit.reshard()
+        self.release()
         return {
             name: torch.zeros_like(local) if parameter.grad is None else parameter.grad.to_local()
             for (name, parameter), (_, local) in zip(self._sharded.items(), self.held, strict=True)
             if parameter.requires_grad
         }
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
 
     def clear(self) -> None:
         for parameter in self._sharded.values():

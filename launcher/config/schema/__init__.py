@@ -1,6 +1,7 @@
 """Every config key. The string under a field is its documentation."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.config.schema.checkpoint import CheckpointConfig
 from launcher.config.schema.cluster import ClusterConfig, RunConfig
@@ -9,7 +10,7 @@ from launcher.config.schema.model import ModelConfig
 from launcher.config.schema.nccl import NCCL_GROUPS, NcclSettings
 from launcher.config.schema.parallel import EngineConfig, ParallelConfig
 from launcher.config.schema.planning import BenchConfig, HardwareConfig, ProfileConfig, TuneConfig
-from launcher.config.schema.train import LrScheduleConfig, OptimConfig, TrainConfig
+from launcher.config.schema.train import EvalConfig, LrScheduleConfig, OptimConfig, TrackConfig, TrainConfig
 
 
 @dataclass
@@ -32,6 +33,18 @@ class Config:
     """The optimizer."""
     lr_schedule: LrScheduleConfig = field(default_factory=LrScheduleConfig)
     """How the learning rate moves."""
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    """The loss on the validation set."""
+    track: TrackConfig = field(default_factory=TrackConfig)
+    """TensorBoard, and Weights & Biases."""
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    """Your own callbacks, run in this order: `callbacks.NAME._target_=module.Class`, with its arguments beside it."""
+    plugins: dict[str, Any] = field(default_factory=dict)
+    """Settings of installed plugins, each under the name of its entry point."""
+    script: str | None = None
+    """A Python file that every rank runs in place of the built-in loop."""
+    script_args: dict[str, Any] = field(default_factory=dict)
+    """Settings of your own, which the script finds in its config."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     """Saving and resuming."""
     cluster: ClusterConfig = field(default_factory=ClusterConfig)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.config.schema.fields import number, one_of
 
@@ -45,6 +46,10 @@ class OptimConfig:
     """AdamW's epsilon."""
     momentum: float = number(0.0, least=0)
     """SGD's momentum."""
+    _target_: str | None = None
+    """In place of `name`: the dotted name of an optimizer class, which must update each element on its own."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `_target_`, beside `lr`."""
 
 
 @dataclass
@@ -59,3 +64,29 @@ class LrScheduleConfig:
     """What `cosine` and `wsd` decay towards, as a share of `optim.lr`."""
     decay_fraction: float = number(0.2, above=0, most=1)
     """The share of `train.steps`, at the end, over which `wsd` decays linearly."""
+
+
+@dataclass
+class EvalConfig:
+    """The loss on `data.validation_path`."""
+
+    every: int = number(100, least=1)
+    """Steps between evaluations. The last step always has one."""
+    samples: int | None = number(None, least=1)
+    """Evaluate only this many samples, from the start of the set. Default: all."""
+
+
+@dataclass
+class TrackConfig:
+    """Where the metrics go, beside metrics.jsonl."""
+
+    tensorboard: bool = False
+    """Write TensorBoard's events to `tensorboard/` in the run folder."""
+    wandb: bool = False
+    """Log to Weights & Biases, whose own `WANDB_*` variables apply. It needs the `wandb` extra."""
+    project: str | None = None
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team or user."""
+    name: str | None = None
+    """The run's name in W&B. Default: the last two parts of `run.dir`."""
