@@ -1,0 +1,142 @@
+"""`launch bench`: time the collectives of each group. Its ranks start, and are swept, as a training run's are."""
+
+import json
+import logging
+import os
+import shlex
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from launcher.cluster.signals import Stopped
+from launcher.config import hydra_errors
+from launcher.config.composition import prepare
+from launcher.errors import Problem, RunError, refuse
+from launcher.jobs.attend import Request
+from launcher.jobs.console import log_to_console
+from launcher.jobs.folder import folder_of, read_status
+from launcher.jobs.hydra_app import App, config_of, hydra_job
+from launcher.jobs.start import is_one_of_many, start
+from launcher.jobs.summary import Row
+from launcher.jobs.sweep import Sweep
+from launcher.tables import format_size, table
+
+_log = logging.getLogger(__name__)
+_LINKS = {"intra_node": "inside a node", "inter_node": "between nodes"}
+Json = dict[str, Any]
+
+
+def run(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        "launch bench",
+        usage="%(prog)s [--json] [--sizes] [-m] [OVERRIDES]",
+        description="Time the collectives on each group of the layout, and write a hardware profile. "
+        "Exits 1 if a threshold is missed.",
+        epilog="example: launch bench -m parallel.mp=8 nccl.mp.nchannels=2,4,8 bench.min_gbps.mp=200",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--sizes", action="store_true", help="print every size, not only the smallest and the largest")
+    flags, overrides = parser.parse_known_args(argv)
+    problems: list[Problem] = []
+    app = App(
+        *prepare(["cluster.wait=true", "cluster.max_restarts=0", *overrides, "bench.enabled=true"], problems), problems
+    )
+    try:
+        with log_to_console(), redirect_stdout(sys.stderr if flags.json else sys.stdout):
+            results = _sweep(app, problems, overrides) if app.sweeps else _one(app, problems, overrides)
+    except Stopped as stopped:
+        return 128 + stopped.number
+    if results is None:
+        return 0
+    print(json.dumps(results) if flags.json else _sweep_text(results) if app.sweeps else _text(results, flags.sizes))
+    return 0 if results["ok"] else 1
+
+
+def _one(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | None:
+    config = config_of(app.composed, problems, in_sweep=False)
+    with app.running(), hydra_job(app.composed, start):
+        start(Request(config, problems, ["bench", *overrides]))
+    if config.cluster.dry_run or (is_one_of_many(config) and not _is_first_copy()):
+        return None
+    if read_status(folder_of(config)).state == "queued":
+        _log.info("the results will be in %s", folder_of(config) / "bench.json")
+        return None
+    return _read(folder_of(config))
+
+
+def _is_first_copy() -> bool:
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
+def _sweep(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | None:
+    refuse(problems)
+    with hydra_errors():
+        folder = Path(str(app.composed.hydra.sweep.dir)).resolve()
+    sweep = Sweep(folder, ["bench", *overrides], needs_losses=False)
+    app.sweep(sweep.run_points)
+    if sweep.dry_run:
+        return None
+    varying = [key for key in sweep.rows[0].overrides if len({row.overrides.get(key) for row in sweep.rows}) > 1]
+    points = [{"overrides": [f"{key}={row.overrides[key]}" for key in varying]} | _point(row) for row in sweep.rows]
+    return {"ok": all(point["ok"] for point in points), "points": points}
+
+
+def _point(row: Row) -> Json:
+    if row.status == "done" and row.run_dir:
+        return _read(Path(row.run_dir))
+    return {"ok": row.status in ("skipped", "queued"), "error": (row.error or row.status).partition("\n")[0]}
+
+
+def _read(folder: Path) -> Json:
+    try:
+        return json.loads((folder / "bench.json").read_text())
+    except FileNotFoundError:
+        raise RunError(f"the results are in the first node's {folder}, which this node does not see") from None
+
+
+def _text(results: Json, every_size: bool) -> str:
+    lines = []
+    for kind, group in results["groups"].items():
+        rows = [
+            [operation, format_size(row["bytes"]), f"{row['microseconds']:,.1f}"]
+            + [f"{row[name]:.3f}" for name in ("algorithm_gbps", "bus_gbps")]
+            for operation, sizes in group["operations"].items()
+            for row in (sizes if every_size or len(sizes) == 1 else (sizes[0], sizes[-1]))
+        ]
+        lines.append(f"{kind}: {group['ranks']} ranks {_LINKS[group['link']]}, on {results['backend']}")
+        lines += [table(["operation", "size", "time (us)", "algbw (GB/s)", "busbw (GB/s)"], rows), ""]
+    if not lines:
+        lines = ["one rank has no collectives to time: give degrees, such as parallel.dp=2", ""]
+    rates, presets = results["rates"], str(Path(results["profile"]).parents[1])
+    lines.append(
+        f"a rank: matmul {rates['matmul_tflops']:.3g} TFLOP/s, attention {rates['attention_tflops']:.3g} TFLOP/s, "
+        f"memory {rates['memory_gbps']:,.1f} GB/s"
+    )
+    use = shlex.join(["launch", "plan", "--config-dir", presets, "hardware=measured"])
+    return "\n".join([*lines, *_findings(results), f"plan with these figures: {use}"])
+
+
+def _sweep_text(results: Json) -> str:
+    rows, lines, operations = [], [], []
+    for point in results["points"]:
+        label = " ".join(point["overrides"])
+        lines += [f"{label}: {line}" for line in ([point["error"]] if "error" in point else _findings(point))]
+        for kind, group in point.get("groups", {}).items():
+            operations = list(group["operations"])
+            cells = [
+                f"{sizes[-1]['bus_gbps']:.3f} ({sizes[0]['microseconds']:,.0f})"
+                for sizes in group["operations"].values()
+            ]
+            rows.append([kind, label, *cells])
+    legend = "bus GB/s at the largest size (and microseconds at the smallest)"
+    return "\n".join(
+        [legend, table(["group", "point", *operations], sorted(rows, key=lambda row: row[0]), left=2), *lines]
+    )
+
+
+def _findings(results: Json) -> list[str]:
+    return [f"{name}: {line}" for name in ("slow", "missed") for line in results[name]]

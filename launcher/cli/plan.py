@@ -1,0 +1,40 @@
+"""`launch plan`: memory, traffic and speed of a layout, with no ranks and no weights."""
+
+import json
+from argparse import ArgumentParser
+
+from launcher.config import compose
+from launcher.jobs.console import log_to_console
+
+
+def run(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        "launch plan",
+        usage="%(prog)s [--json] [OVERRIDES]",
+        description="Estimate each rank's memory and traffic, and the step time. Exits 0 also if the run does not fit.",
+        epilog="example: launch plan model=llama3_70b hardware=h100 cluster.nodes=64 parallel.mp=8 parallel.sharding=64 "
+        "data.seq_len=8192 train.global_batch=512",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    flags, overrides = parser.parse_known_args(argv)
+    config = compose(overrides)
+
+    from launcher.comm.hardware import find_hardware
+    from launcher.jobs.auto import choose_layout
+    from launcher.planning.advice import remedies
+    from launcher.planning.model import Model
+    from launcher.planning.plan import find_nodes, make_plan
+    from launcher.planning.text import describe_plan, notes
+
+    with log_to_console():
+        if config.parallel.auto:
+            choose_layout(config, overrides)
+        plan = make_plan(config, find_nodes(config, find_hardware(config)), Model(config))
+    advice = [] if plan.fits else remedies(plan)
+    if flags.json:
+        fixes = [{"overrides": fix.overrides, "peak_memory_bytes": fix.plan.peak_bytes} for fix in advice]
+        print(json.dumps(plan.document() | {"remedies": fixes, "notes": notes(plan)}))
+    else:
+        print(describe_plan(plan, advice))
+    return 0

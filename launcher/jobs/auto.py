@@ -1,0 +1,120 @@
+"""The planner's part in a launch: `parallel=auto`, and the warning that a run will not fit."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import lcm, prod
+from typing import TYPE_CHECKING
+
+from launcher.cluster.slurm.allocation import current_allocation, current_step
+from launcher.config import Config
+from launcher.errors import Problem, RequestError, collect
+
+if TYPE_CHECKING:
+    from launcher.jobs.attend import Request
+    from launcher.jobs.layout import Layout
+    from launcher.models.blueprint import Blueprint
+    from launcher.planning.search import Search
+
+_log = logging.getLogger(__name__)
+# The search finds layouts only nearly in order, so a few are traced before the first is taken.
+_COMPARED = 5
+
+
+def search_layouts(config: Config, argv: Sequence[str]) -> Search:
+    """On `cluster.nodes` nodes. Each has a rank a GPU, or a rank a core, unless the config says how many."""
+    from launcher.comm.hardware import find_hardware
+    from launcher.planning.model import Model
+    from launcher.planning.plan import Nodes
+    from launcher.planning.search import Search
+    from launcher.planning.space import fixed_keys
+    from launcher.topology import requested_ranks, resolve_degrees
+
+    cluster, hardware = config.cluster, find_hardware(config)
+    needed = resolve_degrees(config.parallel).world
+    if cluster.gpus_per_node or cluster.ranks_per_node != "auto":
+        world = requested_ranks(config) or needed
+    elif hardware.device == "cuda":
+        world = cluster.nodes * hardware.devices_per_node
+    else:
+        unit = lcm(needed, cluster.nodes)
+        world = max(1, cluster.nodes * hardware.devices_per_node // unit) * unit
+    nodes = Nodes(hardware, world, world // cluster.nodes)
+    return Search(config, nodes, Model(config), fixed_keys(config, argv)).run()
+
+
+def choose_layout(config: Config, argv: Sequence[str]) -> None:
+    """Carry out `parallel=auto` on `config`, which is then frozen as the layout that was chosen."""
+    from launcher.planning.plan import as_overrides, changed
+    from launcher.planning.text import nothing_fits
+
+    search = search_layouts(replace(config, tune=replace(config.tune, top=_COMPARED)), argv)
+    if not search.candidates:
+        cause, *fixes = nothing_fits(search)
+        raise RequestError(Problem("parallel=auto", cause, "; ".join(fixes)))
+    best = search.candidates[0].values
+    chosen = changed(config, best | {"parallel.auto": False})
+    config.parallel, config.train = chosen.parallel, chosen.train
+    _log.info("parallel=auto chose %s", " ".join(as_overrides(best)))
+
+
+def choose_for_launch(request: Request) -> None:
+    """`choose_layout`, for the ranks that torchrun, srun or an allocation has settled already."""
+    config = request.config
+    if not config.parallel.auto or request.problems:
+        return
+    cluster, allocation, step = config.cluster, current_allocation(), current_step()
+    if "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cluster = replace(cluster, nodes=int(os.environ["WORLD_SIZE"]) // per_node, ranks_per_node=per_node)
+    elif step:
+        per_node = step.tasks // step.nodes
+        cluster = replace(
+            cluster, nodes=step.nodes, ranks_per_node=per_node if per_node > 1 else cluster.ranks_per_node
+        )
+    elif allocation and not request.names("cluster.nodes"):
+        cluster = replace(cluster, nodes=allocation.nodes)
+    placed = replace(config, cluster=cluster)
+    with collect(request.problems):
+        choose_layout(placed, request.argv)
+    config.parallel, config.train = placed.parallel, placed.train
+
+
+def warn_if_too_large(layout: Layout, blueprint: Blueprint) -> None:
+    """A run that is far from the limit is not planned at all, so that small ones start no later."""
+    import torch
+
+    from launcher.comm.device import device_type
+    from launcher.comm.hardware import find_hardware
+
+    config = layout.config
+    on_cpus_here = config.cluster.name == "local" and device_type(config.cluster) == "cpu"
+    hardware = find_hardware(config, torch.device("cpu") if on_cpus_here else None)
+    if _generous_bytes(config, blueprint) + hardware.runtime_mib * 2**20 < hardware.capacity(layout.ranks_per_node):
+        return
+    from launcher.planning.advice import quietly, remedies
+    from launcher.planning.model import Model
+    from launcher.planning.plan import Nodes, make_plan
+    from launcher.planning.text import remedy_lines, verdict
+
+    with suppress(RequestError):  # A model that cannot be planned can still be trained.
+        with quietly():
+            nodes = Nodes(hardware, layout.topology().world, layout.ranks_per_node)
+            plan = make_plan(config, nodes, Model(config, blueprint))
+        if not plan.fits:
+            advice = "\n  ".join(remedy_lines(plan, remedies(plan)))
+            _log.warning("by `launch plan`, on %s this run %s\n  %s", hardware.name, verdict(plan), advice)
+
+
+def _generous_bytes(config: Config, blueprint: Blueprint) -> int:
+    """More than any layout needs: the whole model and the whole batch on one rank, with unfused attention."""
+    trace, length = blueprint.trace, config.data.seq_len
+    outputs = (call.output for calls in trace.calls.values() for call in calls)
+    widths = sum(output.shape[-1] for output in outputs if getattr(output, "ndim", 0))
+    scores = sum(call.query.shape[1] for call in trace.attention.values()) * length
+    rows = config.train.global_batch if config.parallel.pp > 1 else config.train.micro_batch
+    return 40 * sum(map(prod, blueprint.shapes.values())) + 16 * rows * length * (widths + scores)

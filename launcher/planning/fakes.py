@@ -1,0 +1,212 @@
+"""Running the real training code with no memory and no ranks, and writing down what it would have cost.
+
+Whatever depends on a weight is a fake tensor. Token ids, positions and routing stay real, so code that reads them
+on the host still runs. Private torch names, tried on 2.13: `_subclasses`, `_python_dispatch`, `_pytree`, `_world`.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _world
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from launcher.comm.meter import METHODS, sent_bytes
+from launcher.topology import Topology
+
+aten = torch.ops.aten
+Place = int | str
+# Above these, a result of real tensors is fake too, as the mask of a long sequence must be.
+_REAL_FLOATS, _REAL_INTEGERS = 2**20, 2**24
+_MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten._grouped_mm: 0}
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+# They touch only as much as they return, or nothing.
+_GATHERS = {aten.embedding, aten.index, aten.index_select, aten.gather, aten.new_zeros, aten.nll_loss_forward}
+_FREE = {aten._unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
+
+
+@dataclass
+class Cost:
+    """What one microbatch costs a rank in one part of the model, forward and backward."""
+
+    matmul_flops: float = 0
+    attention_flops: float = 0
+    moved_bytes: float = 0
+    """Read and written by the other operators."""
+    operators: float = 0
+    calls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    sent_bytes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    kept_bytes: float = 0
+    """Held from the forward pass until the backward pass."""
+    peak_bytes: float = 0
+    """The most that is held while the part runs, on top of what earlier parts keep."""
+    linear_bytes: float = 0
+    """What its linear layers need for their weight gradients, which some schedules put off."""
+
+
+class Ledger(TorchDispatchMode):
+    """Books each operator, and each tensor's memory, to `place`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.costs: dict[Place, Cost] = defaultdict(Cost)
+        self.place: Place = "setup"
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._live: dict[int, tuple[Place, int]] = {}
+        self._total = 0
+
+    def weight(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        with self._fakes:
+            weight = torch.empty(shape, dtype=dtype)
+        self._live[_storage(weight)] = ("weights", 0)
+        return weight
+
+    def hand_over(self, tensor: Tensor, place: Place) -> None:
+        if (key := _storage(tensor)) in self._live:
+            self._live[key] = (place, self._live[key][1])
+
+    def note_kept(self) -> None:
+        for place, size in self._live.values():
+            self.costs[place].kept_bytes += size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or func.namespace != "aten":
+            return func(*args, **kwargs)
+        inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        result = self._run(func, inputs, args, kwargs)
+        outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        self._count(func, args, kwargs, inputs, outputs)
+        shared = {_storage(tensor) for tensor in inputs}
+        for tensor in outputs:
+            if (key := _storage(tensor)) not in self._live and key not in shared:
+                self._live[key] = (self.place, size := tensor.untyped_storage().nbytes())
+                self._total += size
+                weakref.finalize(tensor.untyped_storage(), self._free, key)
+        cost = self.costs[self.place]
+        cost.peak_bytes = max(cost.peak_bytes, self._total)
+        return result
+
+    def _free(self, key: int) -> None:
+        self._total -= self._live.pop(key)[1]
+
+    def _run(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        all_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
+        if func._schema.is_mutable and not isinstance(args[0], FakeTensor | list):
+            return func(*args, **kwargs) if all_real else args[0]
+        if func.overloadpacket is aten._grouped_mm:
+            return _grouped_product(*args[:2], kwargs.get("offs", args[2] if len(args) > 2 else None))
+        try:
+            with self._fakes:
+                result = func(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException, RuntimeError):
+            if not all_real:
+                raise
+            return func(*args, **kwargs)
+        if func is aten.topk.default:  # A router that loads its experts evenly.
+            values, indices = result
+            return values, torch.arange(indices.numel()).view(indices.shape) % args[0].shape[-1]
+        small = all(
+            tensor.numel() <= (_REAL_FLOATS if tensor.is_floating_point() else _REAL_INTEGERS)
+            for tensor in tree_leaves(result)
+            if isinstance(tensor, Tensor)
+        )
+        return func(*args, **kwargs) if all_real and small else result
+
+    def _count(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        cost, kind = self.costs[self.place], func.overloadpacket
+        cost.operators += 1
+        if kind in _MATMULS:
+            left, right = args[_MATMULS[kind] :][:2]
+            cost.matmul_flops += 2 * left.numel() * right.shape[-1]
+        elif kind in (_ATTENTION, _ATTENTION_BACKWARD):
+            named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+            pairs = prod(named["query"].shape[:3]) * named["key"].shape[2] / (2 if named.get("is_causal") else 1)
+            cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is _ATTENTION else 10)
+        elif kind not in _FREE:
+            touched = outputs * 2 if kind in _GATHERS else inputs + outputs
+            cost.moved_bytes += sum(min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """torch's own rule for the shape refuses fp32, which the CPU kernel takes."""
+    groups = (len(offsets),) if left.ndim == right.ndim else ()
+    fake = left if isinstance(left, FakeTensor) else right
+    return fake.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+class _Done:
+    def wait(self) -> None:
+        pass
+
+
+class _SilentGroup(ProcessGroup):
+    """The first rank of a group whose peers all send what it sends."""
+
+    ledger: Ledger
+    kind: str
+
+
+def _silent(method: str) -> Callable[..., _Done]:
+    def call(group: _SilentGroup, *args: Any, **kwargs: Any) -> _Done:
+        cost = group.ledger.costs[group.ledger.place]
+        cost.calls[group.kind] += method != "recv"
+        cost.sent_bytes[group.kind] += sent_bytes(method, group, args)
+        if method.endswith("_single") and not any(isinstance(tensor, FakeTensor) for tensor in args[:2]):
+            received, sent = args[0].view(-1), args[1].flatten()
+            received.copy_(sent[torch.arange(len(received)) % len(sent)])
+        return _Done()
+
+    return call
+
+
+for _method in METHODS:
+    setattr(_SilentGroup, _method, _silent(_method))
+
+
+class SilentGroups:
+    """Stands in for the `Groups` of rank 0."""
+
+    def __init__(self, topology: Topology, backend: str, ledger: Ledger) -> None:
+        self.topology, self.degrees, self.backend = topology, topology.degrees, backend
+        self.rank, self.at, self.device = 0, topology.coordinates(0), torch.device("cpu")
+        self.made: dict[str, _SilentGroup] = {}
+        self._ledger = ledger
+
+    def __getitem__(self, kind: str) -> ProcessGroup:
+        if kind not in self.made:
+            size = self.topology.size(kind)
+            group = self.made[kind] = _SilentGroup(0, size)  # type: ignore[call-overload]
+            group.ledger, group.kind = self._ledger, kind
+            _world.pg_map[group] = (self.backend, None)  # type: ignore[assignment]
+            _world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+        return self.made[kind]
+
+
+@contextmanager
+def silent_groups(topology: Topology, backend: str, ledger: Ledger) -> Iterator[Any]:
+    groups = SilentGroups(topology, backend, ledger)
+    try:
+        yield groups
+    finally:
+        for group in groups.made.values():
+            del _world.pg_map[group], _world.pg_group_ranks[group]

@@ -1,0 +1,174 @@
+"""A model as a plan sees it: kinds of layer, and what a rank holds of each, from the real shard records."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from launcher.config import Config
+from launcher.config.schema.parallel import ParallelConfig
+from launcher.errors import Problem, RequestError
+from launcher.models.blueprint import Blueprint
+from launcher.models.flops import flops_per_token
+from launcher.models.layout import (
+    FIRST,
+    LAST,
+    Cut,
+    cut_by_data,
+    cut_by_ep,
+    cut_by_mp,
+    data_axes,
+    deal_heads,
+    stage_layers,
+    stage_ranks,
+)
+from launcher.planning.fakes import Place
+from launcher.planning.microbatch import Microbatch, trace_microbatch
+from launcher.shards import Shard
+from launcher.topology import GROUP_KINDS, Degrees
+from launcher.training.replicas import replica_kind
+
+
+@dataclass
+class Unit:
+    """Parameters that are gathered and reduced together. Sizes count elements."""
+
+    places: tuple[Place, ...]
+    is_root: bool
+    """Gathered and reduced once a step, whatever the sharding stage."""
+    axis: str
+    replicas: str
+    """The kind of group whose ranks hold the same shard."""
+    whole: int = 0
+    """What the rank computes with."""
+    shard: int = 0
+    """Its share of that along `axis`."""
+    largest: int = 0
+    traded: float = 0
+    """Gradient terms that it sends to other mp ranks, which hold the same elements."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """All that one pp rank runs."""
+
+    index: int
+    layers: tuple[range, ...]
+    places: tuple[tuple[Place, int], ...]
+    """Each part of the model that it runs, and how many of it."""
+    sends: int
+    """Tensors that it sends for a microbatch: activations on, and gradients back."""
+
+
+class Model:
+    """It remembers what it has worked out, since a search asks for the same pieces again and again."""
+
+    def __init__(self, config: Config, blueprint: Blueprint | None = None) -> None:
+        self.blueprint = blueprint = blueprint or Blueprint(config.model, config.train.seed)
+        self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
+        self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
+        if not blueprint.parts.layers:
+            raise RequestError(Problem("model", "it has no list of layers, which a plan is made from", "train it"))
+        self.width: int = blueprint.trace.calls[blueprint.parts.layers[0]][0].output.shape[-1]
+        signatures = [self._signature(name) for name in blueprint.parts.layers]
+        self.kinds = [signatures.index(signature) for signature in signatures]
+        """For each layer, the first one that is like it."""
+        self.widths = {kind: self._widths(blueprint.parts.layers[kind]) for kind in set(self.kinds)}
+        self._cuts = {
+            name: cut
+            for name, cut in blueprint.cuts()["tensors"].items()
+            if not cut.get("buffer") and all(place in (FIRST, LAST, *self.kinds) for place in cut.get("place", ()))
+        }
+        self._known: dict[Any, Any] = {}
+
+    def microbatch(self, config: Config, degrees: Degrees, device: str) -> Microbatch:
+        train = config.train
+        splits = (degrees.mp, degrees.sep, degrees.cp, degrees.ep, degrees.mp > 1 and config.parallel.sequence_parallel)
+        key = ("microbatch", *splits, train.micro_batch, train.recompute, device)
+        if key not in self._known:
+            try:
+                self._known[key] = trace_microbatch(self.blueprint, set(self.kinds), config, degrees, device)
+            except RequestError:
+                raise
+            except Exception as error:
+                cause = f"its layers do not run without weights ({type(error).__name__}: {str(error)[:200]})"
+                fix = "it can still be trained; a run of a few steps shows its memory and speed"
+                raise RequestError(Problem("model", f"cannot be planned: {cause}", fix)) from error
+        return self._known[key]
+
+    def stages(self, parallel: ParallelConfig) -> list[Stage]:
+        ranks = stage_ranks(parallel)
+        key = ("stages", tuple(ranks), tuple(parallel.stage_layers or ()))
+        if key not in self._known:
+            spans = stage_layers(self.blueprint.cuts(), parallel)
+            self._known[key] = [self._stage(index, spans, ranks) for index in range(parallel.pp)]
+        return self._known[key]
+
+    def units(self, stage: Stage, degrees: Degrees, sequence_parallel: bool) -> list[tuple[Unit, int]]:
+        """What the stage's first rank holds, which no other rank exceeds, and how many of each."""
+        key = ("units", replace(degrees, pp=1, cp=1, dp=min(degrees.dp, 2)), sequence_parallel)
+        if key not in self._known:
+            self._known[key] = self._units(degrees, sequence_parallel)
+        counts = dict(stage.places)
+        held = ((unit, max((counts.get(place, 0) for place in unit.places), default=1)) for unit in self._known[key])
+        return [(unit, count) for unit, count in held if count]
+
+    def _signature(self, layer: str) -> Any:
+        prefix, blueprint = f"{layer}.", self.blueprint
+        shapes = [(name, weight.shape) for name, weight in blueprint.model.get_submodule(layer).named_parameters()]
+        calls = (call for name, call in blueprint.trace.attention.items() if name.startswith(prefix))
+        return shapes, [(call.mask or {}).get("local_size") for call in calls]
+
+    def _widths(self, layer: str) -> tuple[int, int, int]:
+        """A token's elements in the layer's queries, in its keys, and on their way to its experts."""
+        trace, prefix = self.blueprint.trace, f"{layer}."
+        calls = [call for name, call in trace.attention.items() if name.startswith(prefix)]
+        choices = [trace.calls[name][0].args[1] for name in self.blueprint.parts.experts if name.startswith(prefix)]
+        return (
+            sum(call.query[0, :, 0].numel() for call in calls),
+            sum(call.key[0, :, 0].numel() for call in calls),
+            sum(chosen.shape[-1] for chosen in choices) * self.width,
+        )
+
+    def _stage(self, index: int, spans: list[range], ranks: list[int]) -> Stage:
+        mine = [number for number, rank in enumerate(ranks) if rank == index]
+        layers = Counter(self.kinds[layer] for number in mine for layer in spans[number])
+        first, last = ([(end, 1)] * (ranks[at] == index) for end, at in ((FIRST, 0), (LAST, -1)))
+        sends = sum(0 <= n < len(ranks) and ranks[n] != index for number in mine for n in (number - 1, number + 1))
+        return Stage(index, tuple(spans[number] for number in mine), (*first, *layers.items(), *last), sends)
+
+    def _units(self, degrees: Degrees, sequence_parallel: bool) -> list[Unit]:
+        units: dict[Any, Unit] = {}
+        at = dict.fromkeys(GROUP_KINDS, 0)
+        for name, cut in self._cuts.items():
+            shard = cut_by_mp(Shard.whole(name, self.blueprint.shapes[name]), cut, degrees, 0, sequence_parallel)
+            assert shard is not None
+            if cut.get("expert") and degrees.ep > 1:
+                shard = cut_by_ep(shard, degrees.ep, 0)
+            places, (axis, replicas) = tuple(cut.get("place", ())), data_axes(cut, degrees)
+            is_embedding = places == (FIRST,) and name == f"{self.blueprint.parts.embedding}.weight"
+            is_root = not is_embedding and not any(isinstance(place, int) for place in places)
+            unit = units.setdefault(
+                (places, is_root, axis), Unit(places, is_root, axis, replica_kind(degrees, replicas))
+            )
+            whole = prod(shard.local_shape)
+            unit.whole += whole
+            unit.shard += prod(cut_by_data(shard, cut, degrees, at).local_shape)
+            unit.largest = max(unit.largest, whole)
+            if "mp" in shard.summed_over:
+                unit.traded += _traded(shard, cut, degrees.mp) / degrees.sharding
+        return list(units.values())
+
+
+def _traded(shard: Shard, cut: Cut, mp: int) -> float:
+    """The mean over the mp ranks. Each holder of an element sends its term to every other."""
+    if "sections" not in cut:
+        return prod(shard.shape) * (mp - 1)
+    slices = 0
+    for section in cut["sections"]:
+        if "queries" in section:
+            holders = Counter(
+                key for share in deal_heads(section["queries"], section["units"], mp) for key in share.keys
+            )
+            slices += section["width"] * sum(count * (count - 1) for count in holders.values())
+    return slices * prod(shard.shape) / shard.shape[cut["dim"]] / mp

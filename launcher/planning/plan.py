@@ -1,0 +1,155 @@
+"""A layout's memory, traffic and speed, with no ranks and no weights."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from launcher.comm.hardware import Hardware
+from launcher.config import Config
+from launcher.config.checks import batch_problems
+from launcher.errors import Problem, RequestError, refuse
+from launcher.planning.case import Case
+from launcher.planning.memory import Memory, stage_memory
+from launcher.planning.model import Model
+from launcher.planning.speed import Seconds, link_of, step_seconds
+from launcher.planning.traffic import stage_transfers
+from launcher.topology import Degrees, requested_ranks, resolve_degrees, resolve_topology
+from launcher.training.preflight import model_problems
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The machines of a run."""
+
+    hardware: Hardware
+    world: int
+    ranks_per_node: int
+
+
+def find_nodes(config: Config, hardware: Hardware) -> Nodes:
+    """As a launch would find them, but on as many GPU nodes as the degrees need if `cluster.nodes` is left at 1."""
+    cluster, needed = config.cluster, resolve_degrees(config.parallel).world
+    if hardware.device == "cpu" or cluster.gpus_per_node or cluster.ranks_per_node != "auto":
+        world = requested_ranks(config) or needed
+        return Nodes(hardware, world, world // cluster.nodes)
+    per_node = hardware.devices_per_node
+    if cluster.nodes == 1 and needed > per_node:
+        return Nodes(hardware, needed, per_node)
+    world = cluster.nodes * per_node if config.parallel.dp == "auto" else requested_ranks(config) or needed
+    if world > cluster.nodes * per_node:
+        cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes of {hardware.name} have {cluster.nodes * per_node}"
+        raise RequestError(Problem("cluster.nodes", cause, f"use cluster.nodes={-(-world // per_node)}"))
+    return Nodes(hardware, world, world // cluster.nodes)
+
+
+def layout_problems(config: Config, degrees: Degrees, model: Model) -> list[Problem]:
+    """Why a launch would refuse this layout."""
+    return [*batch_problems(config, degrees.readers), *model_problems(config, degrees, model.blueprint)]
+
+
+def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
+    degrees = resolve_topology(config.parallel, nodes.world).degrees
+    refuse(layout_problems(config, degrees, model))
+    costs = model.microbatch(config, degrees, nodes.hardware.device)
+    return Plan(Case(model, nodes.hardware, config, degrees, nodes.ranks_per_node, costs))
+
+
+@dataclass
+class Plan:
+    case: Case
+
+    @cached_property
+    def memory(self) -> list[Memory]:
+        """Of each pp rank."""
+        return [stage_memory(self.case, stage) for stage in self.case.stages]
+
+    @property
+    def fullest(self) -> Memory:
+        return max(self.memory, key=sum)
+
+    @property
+    def peak_bytes(self) -> int:
+        return round(sum(self.fullest))
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self.case.hardware.capacity(self.case.ranks_per_node)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.capacity_bytes
+
+    @cached_property
+    def seconds(self) -> Seconds:
+        return step_seconds(self.case)
+
+    @cached_property
+    def sent_bytes(self) -> dict[str, int]:
+        """What the mean rank sends in a step, by group."""
+        case, sent = self.case, defaultdict[str, float](float)
+        for stage in case.stages:
+            for transfer in stage_transfers(case, stage):
+                sent[transfer.kind] += transfer.sent_bytes * (case.microbatches if transfer.each_microbatch else 1)
+        return {kind: round(total / len(case.stages)) for kind, total in sent.items()}
+
+    @property
+    def tokens_per_second(self) -> float:
+        config = self.case.config
+        return config.train.global_batch * config.data.seq_len / self.seconds.total
+
+    @property
+    def mfu(self) -> float | None:
+        case = self.case
+        peak = case.hardware.peak_flops(case.dtype, case.ranks_per_node)
+        return peak and self.tokens_per_second * case.model.flops_per_token / (peak * case.degrees.world)
+
+    def document(self) -> dict[str, Any]:
+        """Everything, as plain JSON."""
+        case, seconds = self.case, self.seconds
+        stages = [
+            {"layers": [[span.start, span.stop] for span in stage.layers], "peak_memory_bytes": round(sum(memory))}
+            | {"memory_bytes": _rounded(memory)}
+            for stage, memory in zip(case.stages, self.memory, strict=True)
+        ]
+        groups = {
+            kind: {"ranks": link_of(case, kind).ranks, "link": link_of(case, kind).name, "bytes_per_step": sent}
+            | {"exposed_seconds": seconds.communication.get(kind, 0.0)}
+            for kind, sent in self.sent_bytes.items()
+        }
+        return {
+            "world": case.degrees.world,
+            "degrees": asdict(case.degrees),
+            "ranks_per_node": case.ranks_per_node,
+            "hardware": asdict(case.hardware),
+            "parameters": case.model.parameters,
+            "microbatches": case.microbatches,
+            "fits": self.fits,
+            "peak_memory_bytes": self.peak_bytes,
+            "capacity_bytes": self.capacity_bytes,
+            "memory_bytes": _rounded(self.fullest),
+            "stages": stages,
+            "groups": groups,
+            "bubble": seconds.bubble / seconds.total,
+            "step_seconds": seconds.total,
+            "seconds": seconds._asdict() | {"communication": sum(seconds.communication.values())},
+            "tokens_per_second": self.tokens_per_second,
+            "mfu": self.mfu,
+        }
+
+
+def changed(config: Config, values: dict[str, Any]) -> Config:
+    """The config with keys such as `parallel.mp` set."""
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        sections[section][name] = value
+    return replace(config, **{name: replace(getattr(config, name), **keys) for name, keys in sections.items()})
+
+
+def as_overrides(values: dict[str, Any]) -> list[str]:
+    return [f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items()]
+
+
+def _rounded(memory: Memory) -> dict[str, int]:
+    return {part: round(size) for part, size in memory._asdict().items()}

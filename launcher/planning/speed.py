@@ -1,0 +1,107 @@
+"""How long a step takes: operators at the hardware's rates, and what of the traffic they do not hide."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+
+from launcher.planning.case import FP32, Case
+from launcher.planning.links import Link, find_link
+from launcher.planning.model import Stage
+from launcher.planning.pipeline import pipeline_seconds
+from launcher.planning.traffic import Transfer, stage_transfers
+
+# An assumption: the share of elementwise traffic and of launches that is left when torch.compile has fused a layer.
+_COMPILED = 1 / 3
+
+
+class Seconds(NamedTuple):
+    """The mean rank's step."""
+
+    compute: float
+    communication: dict[str, float]
+    """By group: the part that computing does not hide."""
+    bubble: float
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + sum(self.communication.values()) + self.bubble + self.optimizer
+
+
+class _StageTime(NamedTuple):
+    compute: float
+    each_microbatch: dict[str, float]
+    once: dict[str, float]
+    optimizer: float
+
+
+def link_of(case: Case, kind: str) -> Link:
+    return find_link(case.hardware, case.degrees, tuple(case.config.parallel.order), case.ranks_per_node, kind)
+
+
+def step_seconds(case: Case) -> Seconds:
+    alike = {(stage.places, stage.sends): stage for stage in case.stages}
+    known = {key: _stage_time(case, stage) for key, stage in alike.items()}
+    times = [known[stage.places, stage.sends] for stage in case.stages]
+    count, ranks = case.microbatches, len(times)
+    paces = [time.compute + sum(time.each_microbatch.values()) for time in times]
+    bubble = pipeline_seconds(case.config.parallel, paces, count) - count * sum(paces) / ranks
+    slowest = max(times, key=lambda time: sum(time.once.values()) + time.optimizer)
+    communication = defaultdict(float, slowest.once)
+    for time in times:
+        for kind, seconds in time.each_microbatch.items():
+            communication[kind] += count * seconds / ranks
+    return Seconds(count * sum(time.compute for time in times) / ranks, dict(communication), bubble, slowest.optimizer)
+
+
+def _stage_time(case: Case, stage: Stage) -> _StageTime:
+    hardware, share = case.hardware, case.hardware.share(case.ranks_per_node)
+    slower = 1.0
+    if case.on_gpu and case.dtype == torch.float32:
+        slower = hardware.peak_tflops / hardware.fp32_tflops if hardware.peak_tflops and hardware.fp32_tflops else 16
+    matmul_rate, attention_rate = (
+        rate * 1e12 * share / slower for rate in (hardware.matmul_tflops, hardware.attention_tflops)
+    )
+    memory_rate = hardware.memory_gbps * 1e9 * share
+
+    attention = device = host = 0.0
+    for place, count in stage.places:
+        cost = case.costs[place]
+        left = _COMPILED if case.config.train.compile and isinstance(place, int) else 1
+        attention += count * cost.attention_flops / attention_rate
+        device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
+        host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
+    units = case.units(stage)
+    whole, shard = (sum(getattr(unit, size) * count for unit, count in units) for size in ("whole", "shard"))
+    # Each weight is read in both passes, and its gradient is written, read, and added to an fp32 sum.
+    device += attention + whole * (4 * case.itemsize + 2 * FP32) / memory_rate
+    compute = max(device, host) if case.on_gpu else device + host
+
+    # The norm, the clipping, and the update of each weight and slot.
+    optimizer = shard * FP32 * (7 + 2 * case.optimizer_slots) / memory_rate
+    if case.config.parallel.offload and case.on_gpu:
+        optimizer += shard * FP32 * (4 + 2 * case.optimizer_slots) / (hardware.host_gbps * 1e9)
+    backward = 3 / 4 if case.config.train.recompute else 2 / 3
+    cover = {"attention": attention, "forward": compute * (1 - backward), "backward": compute * backward}
+    transfers = stage_transfers(case, stage)
+    repeated, once = ([t for t in transfers if t.each_microbatch == each] for each in (True, False))
+    if case.sync != "replicas":  # Copies into and out of the collectives' buffers.
+        copied = (sum(t.sent_bytes for t in some if t.kind.endswith("sharding")) for some in (repeated, once))
+        each, extra = (2 * size / memory_rate for size in copied)
+        compute, optimizer = compute + each, optimizer + extra
+    return _StageTime(compute, _exposed(case, repeated, cover), _exposed(case, once, cover), optimizer)
+
+
+def _exposed(case: Case, transfers: list[Transfer], cover: dict[str, float]) -> dict[str, float]:
+    """Uses up `cover`, the computing that transfers can hide behind. CPUs hide nothing: the same cores do both."""
+    exposed: dict[str, float] = defaultdict(float)
+    for transfer in transfers:
+        seconds = link_of(case, transfer.kind).seconds(transfer.calls, transfer.sent_bytes)
+        if transfer.beside and case.on_gpu:
+            # The first or the last of a series has nothing to hide behind.
+            hidden = min(cover[transfer.beside], seconds * (1 - 1 / max(2, transfer.calls)))
+            cover[transfer.beside] -= hidden
+            seconds -= hidden
+        exposed[transfer.kind] += seconds
+    return exposed

@@ -1,0 +1,114 @@
+"""Plans in words."""
+
+from collections.abc import Sequence
+
+from launcher.planning.advice import Remedy, remedies
+from launcher.planning.memory import Memory
+from launcher.planning.plan import Plan, as_overrides
+from launcher.planning.search import Search
+from launcher.planning.speed import link_of
+from launcher.tables import format_seconds, format_size, table
+
+_LINKS = {"intra_node": "inside a node", "inter_node": "between nodes"}
+
+
+def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
+    case, seconds = plan.case, plan.seconds
+    config, degrees = case.config, case.degrees
+    ranks = f"{degrees.world:,} rank{'s' * (degrees.world > 1)}"
+    nodes = f" over {-(-degrees.world // case.ranks_per_node):,} nodes" * (degrees.world > case.ranks_per_node)
+    lines = [
+        f"{config.model.name if config.model.type else config.model.path} ({case.model.parameters:,} parameters) "
+        f"as {degrees}, on {ranks}{nodes} of {case.hardware.name}",
+        f"a step is {case.microbatches} x {config.train.micro_batch} sequences of {config.data.seq_len:,} tokens on "
+        f"each rank, in {str(case.dtype).removeprefix('torch.')}",
+        "",
+        table(["stage", "layers", *Memory._fields, "peak"], _memory_rows(plan), left=2),
+        "",
+        verdict(plan),
+        *(f"  {line}" for line in remedy_lines(plan, advice)),
+        "",
+    ]
+    if plan.sent_bytes:
+        rows = [
+            [kind, _LINKS[link.name], f"{link.ranks:,}", format_size(sent), format_seconds(seconds.communication[kind])]
+            for kind, sent in plan.sent_bytes.items()
+            for link in [link_of(case, kind)]
+            if kind in seconds.communication
+        ]
+        lines += [table(["group", "link", "ranks", "a rank sends", "and waits"], rows, left=2), ""]
+    mfu = f", MFU {plan.mfu:.1%}" if plan.mfu else ""
+    lines.append(f"step: {format_seconds(seconds.total)}, {plan.tokens_per_second:,.0f} tokens/s{mfu} ({shares(plan)})")
+    return "\n".join([*lines, *(f"note: {note}" for note in notes(plan))])
+
+
+def verdict(plan: Plan) -> str:
+    peak, capacity = format_size(plan.peak_bytes), format_size(plan.capacity_bytes)
+    return f"{'fits' if plan.fits else 'does not fit'}: the peak is {peak}, and a rank can use {capacity}"
+
+
+def remedy_lines(plan: Plan, advice: Sequence[Remedy]) -> list[str]:
+    if not plan.fits and not advice:
+        other = "" if plan.case.on_gpu else "plan for GPUs with hardware=h100, "
+        return [f"no simple change makes it fit: {other}search with `launch tune`, or shorten data.seq_len"]
+    return [f"it fits in {format_size(r.plan.peak_bytes)} with: {' '.join(r.overrides)}" for r in advice]
+
+
+def reason(plan: Plan, best: Plan) -> str:
+    """Why a layout has its place in a search."""
+    if plan is best:
+        return f"fastest: {shares(plan)}"
+    ours, theirs = _parts(plan), _parts(best)
+    part = max(ours, key=lambda name: ours[name] - theirs.get(name, 0))
+    behind, extra = plan.seconds.total / best.seconds.total - 1, ours[part] - theirs.get(part, 0)
+    recomputes = part == "compute" and plan.case.config.train.recompute > best.case.config.train.recompute
+    cause = f"{format_seconds(extra)} more in {part}" + ", as it recomputes" * recomputes
+    return f"{behind:.1%} slower: {cause}" if behind > 0.0005 else "as fast as the first"
+
+
+def nothing_fits(search: Search) -> list[str]:
+    """What a search found instead, and then what to do."""
+    assert search.smallest is not None
+    plan, layout = search.smallest.plan, " ".join(as_overrides(search.smallest.values))
+    cause = f"none of {search.valid:,} layouts on {search.nodes.world} ranks of {search.nodes.hardware.name} fits"
+    sizes = f"needs {format_size(plan.peak_bytes)} of {format_size(plan.capacity_bytes)}"
+    more = [f"it fits if you add {' '.join(remedy.overrides)}" for remedy in remedies(plan)[:1]]
+    return [f"{cause}: the smallest, {layout}, {sizes}", *(more or ["use more nodes, or other hardware"])]
+
+
+def _parts(plan: Plan) -> dict[str, float]:
+    seconds = plan.seconds
+    parts = {"compute": seconds.compute, "bubble": seconds.bubble, "optimizer": seconds.optimizer}
+    return parts | {f"{kind} traffic": time for kind, time in seconds.communication.items()}
+
+
+def shares(plan: Plan) -> str:
+    """Where the step's time goes, largest first."""
+    seconds = plan.seconds
+    ranked = sorted(_parts(plan).items(), key=lambda part: -part[1])
+    return ", ".join(f"{name} {time / seconds.total:.0%}" for name, time in ranked if time >= 0.005 * seconds.total)
+
+
+def notes(plan: Plan) -> list[str]:
+    case, config = plan.case, plan.case.config
+    said = {
+        "these are estimates for GPUs, and no GPU has checked the planner": case.on_gpu,
+        "speeds are those of a typical CPU; `launch bench` measures this one, and hardware=h100 plans for GPUs": (
+            not case.on_gpu and config.hardware.matmul_tflops is None
+        ),
+        "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
+        "memory is that of uncompiled layers, which usually keep more": config.train.compile,
+        "engine.config is not read, and its buckets or offloading may change the memory": bool(config.engine.config),
+    }
+    return [note for note, applies in said.items() if applies]
+
+
+def _memory_rows(plan: Plan) -> list[list[str]]:
+    return [
+        [
+            str(stage.index),
+            ",".join(f"{span.start}-{span.stop - 1}" if len(span) > 1 else str(span.start) for span in stage.layers),
+            *map(format_size, (*memory, sum(memory))),
+        ]
+        for stage, memory in zip(plan.case.stages, plan.memory, strict=True)
+    ]

@@ -1,0 +1,93 @@
+"""What a rank sends in a step, on which group. A collective counts as the bytes that a ring would send."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from launcher.comm.meter import bus_factor
+from launcher.models.layout import FIRST, LAST
+from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
+from launcher.planning.model import Stage
+
+# The counts of tokens, the loss and the norm, and the peak memory: three small all-reduces.
+_METRICS_BYTES, _METRICS_CALLS = 48, 3
+
+
+class Transfer(NamedTuple):
+    kind: str
+    calls: float
+    sent_bytes: float
+    each_microbatch: bool
+    beside: str | None = None
+    """What a GPU computes meanwhile: `forward`, `backward` or `attention`. None: it waits."""
+
+
+def stage_transfers(case: Case, stage: Stage) -> list[Transfer]:
+    transfers = [
+        Transfer(kind, case.costs[place].calls[kind] * count, sent * count, True, "attention" if kind == "cp" else None)
+        for place, count in stage.places
+        for kind, sent in case.costs[place].sent_bytes.items()
+    ]
+    # Schedules with several stages on a rank do not wait for their sends.
+    beside = "backward" if len(stage.layers) > 1 else None
+    transfers.append(Transfer("pp", stage.sends, stage.sends * case.activation_bytes, True, beside))
+    transfers += {"replicas": _replicas, "fsdp": _fsdp, "zero": _zero}[case.sync](case, stage)
+    metrics = _METRICS_BYTES * bus_factor("all_reduce", case.degrees.world)
+    transfers.append(Transfer("world", _METRICS_CALLS, metrics + FP32 * shared_elements(case, stage), False))
+    return [transfer for transfer in transfers if transfer.sent_bytes]
+
+
+def shared_elements(case: Case, stage: Stage) -> float:
+    """The gradient terms that a rank sends to others that hold the same weights: tied ones, and replicated norms."""
+    ends_apart = case.degrees.pp > 1 and case.config.parallel.schedule not in ("zero_bubble", "dualpipe")
+    total = 0.0
+    for unit, count in case.units(stage):
+        peers = int(ends_apart) if {FIRST, LAST} <= set(unit.places) else 0 if unit.places else case.degrees.pp - 1
+        total += count * (unit.traded + peers * unit.shard)
+    return total
+
+
+def group_size(case: Case, kind: str) -> int:
+    degrees = case.degrees
+    return degrees.dp * degrees.sep if kind == "dp_sep" else getattr(degrees, kind)
+
+
+def _share(case: Case, operation: str, kind: str) -> float:
+    return bus_factor(operation, group_size(case, kind))
+
+
+def _replicas(case: Case, stage: Stage) -> Iterator[Transfer]:
+    for unit, count in case.units(stage):
+        sent = count * unit.whole * FP32 * _share(case, "all_reduce", unit.replicas)
+        in_layer = any(isinstance(place, int) for place in unit.places)
+        yield Transfer(unit.replicas, count * in_layer, sent, False, "backward" if in_layer else None)
+
+
+def _fsdp(case: Case, stage: Stage) -> Iterator[Transfer]:
+    for unit, count in case.units(stage):
+        level, shards = 1 if unit.is_root else case.level, count * unit.shard
+        forward, backward = (None, None) if unit.is_root else ("forward", "backward")
+        to_others = shards * (group_size(case, unit.axis) - 1)
+        yield Transfer(unit.axis, count, to_others * case.itemsize, level == 3, forward)
+        if level == 3:
+            yield Transfer(unit.axis, count, to_others * case.itemsize, True, backward)
+        yield Transfer(unit.axis, count, to_others * FP32, level >= 2, backward)
+        yield Transfer(unit.replicas, count, shards * FP32 * _share(case, "all_reduce", unit.replicas), False, backward)
+
+
+def _zero(case: Case, stage: Stage) -> Iterator[Transfer]:
+    axis, units = case.zero_axis, case.units(stage)
+    whole = sum(unit.whole * count for unit, count in units)
+    buckets, gathered = 1 + whole // ZERO_BUCKET, whole * case.itemsize * _share(case, "all_gather", axis)
+    if case.level < 3:
+        # It reduces with all-reduces, and each rank then keeps its own part.
+        beside = "backward" if case.level == 2 else None
+        yield Transfer(axis, buckets, whole * FP32 * _share(case, "all_reduce", axis), case.level == 2, beside)
+        yield Transfer(axis, 1, gathered, False)
+    else:
+        # Parameters that are used again soon enough stay gathered for the backward pass.
+        again = max(0.0, 1 - ZERO_LIVE / 2 / whole)
+        yield Transfer(axis, buckets, gathered, True, "forward")
+        yield Transfer(axis, buckets, gathered * again, True, "backward")
+        yield Transfer(axis, buckets, whole * FP32 * _share(case, "reduce_scatter", axis), True, "backward")
+    for other in {"dp", "sep"} - {axis}:
+        yield Transfer(other, 1, whole / group_size(case, axis) * FP32 * _share(case, "all_reduce", other), False)
