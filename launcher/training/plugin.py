@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from launcher.config import Config
+from launcher.config.targets import blaming
 from launcher.errors import Problem, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.topology import Degrees
@@ -41,7 +42,13 @@ class Plugin:
 
 def plugins_for(config: Config, degrees: Degrees) -> list[Plugin]:
     """The plugins that the request uses. An axis that none of them serves is refused: it would train wrongly."""
-    plugins = [plugin for kind in installed_plugins() if (plugin := kind(config, degrees)).wanted()]
+    installed = installed_plugins()
+    refuse(
+        Problem(f"plugins.{name}", "no plugin of that name is installed", "pip install its package, on every node")
+        for name in config.plugins
+        if name not in installed
+    )
+    plugins = [plugin for kind in installed.values() if (plugin := kind(config, degrees)).wanted()]
     served = {"dp", "torch"}.union(*(plugin.serves for plugin in plugins))
     asked = {f"parallel.{axis}": axis for axis, degree in vars(degrees).items() if degree > 1}
     refuse(
@@ -53,6 +60,12 @@ def plugins_for(config: Config, degrees: Degrees) -> list[Plugin]:
 
 
 @cache
-def installed_plugins() -> list[type[Plugin]]:
-    classes = {point.name: point.load() for point in entry_points(group="launcher.plugins")}
-    return [classes[name] for name in sorted(classes, key=lambda name: (classes[name].order, name))]
+def installed_plugins() -> dict[str, type[Plugin]]:
+    """By the names of their entry points, in the order in which they run."""
+    classes = {}
+    for point in entry_points(group="launcher.plugins"):
+        with blaming(f"plugins.{point.name}", f"repair or uninstall the package that provides {point.value}"):
+            classes[point.name] = point.load()
+            if not issubclass(classes[point.name], Plugin):
+                raise TypeError(f"{point.value} is not derived from launcher.Plugin")
+    return dict(sorted(classes.items(), key=lambda item: (item[1].order, item[0])))

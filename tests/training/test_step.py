@@ -172,7 +172,7 @@ def test_the_norm_of_a_large_gradient_is_exact():
 
 
 def test_an_axis_without_its_plugin_is_refused(monkeypatch):
-    monkeypatch.setattr(plugin, "installed_plugins", list)
+    monkeypatch.setattr(plugin, "installed_plugins", dict)
     config = compose(["parallel.sharding=2"])
     with pytest.raises(RequestError, match="no installed plugin serves sharding"):
         plugin.plugins_for(config, resolve_degrees(config.parallel))
