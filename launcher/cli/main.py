@@ -14,6 +14,11 @@ from launcher.errors import Problem, RequestError, RunError
 COMMANDS = {
     "topology": "Show the rank grid and its groups; starts no ranks",
     "verify": "Check this layout against one process, parameter by parameter",
+    "plan": "Estimate memory, traffic and speed; starts no ranks",
+    "tune": "Search for the fastest layout that fits",
+    "bench": "Time the collectives of each group, and measure the hardware",
+    "doctor": "Check this machine's set-up",
+    "report": "Draw a run or a sweep as one HTML page",
     "inspect": "Show, verify or compare checkpoints",
     "reshard": "Rewrite a checkpoint for another layout",
     "export": "Write a checkpoint as a Hugging Face or DCP folder",

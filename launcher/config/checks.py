@@ -30,7 +30,7 @@ def batch_problems(config: Config, readers: int) -> Iterator[Problem]:
     """Whether the global batch is whole microbatches on each of `readers` ranks that read different samples."""
     batch, micro = config.train.global_batch, config.train.micro_batch
     unit = readers * micro
-    if batch % unit == 0:
+    if batch % unit == 0 or config.bench.enabled:
         return
     below = batch // unit * unit
     fix = "use " + " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)

@@ -64,9 +64,10 @@ def watch(layout: Layout) -> Iterator[None]:
     config, folder, topology = layout.config, folder_of(layout.config), layout.topology()
     ranks = f" on {topology.world} ranks" * (topology.world > 1)
     nodes = f" over {config.cluster.nodes} nodes" * (config.cluster.nodes > 1)
-    _log.info(
-        "training %s as %s%s%s, in %s", config.model.path or config.model.name, topology.degrees, ranks, nodes, folder
+    doing = (
+        "timing the collectives of" if config.bench.enabled else f"training {config.model.path or config.model.name} as"
     )
+    _log.info("%s %s%s%s, in %s", doing, topology.degrees, ranks, nodes, folder)
     for warning in placement_warnings(topology, layout.ranks_per_node):
         _log.warning("%s", warning)
     with record(folder), show_progress(folder, config.train.steps):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from launcher.config import Config
 from launcher.errors import Problem, collect, refuse
+from launcher.jobs.auto import warn_if_too_large
 from launcher.jobs.folder import folder_of, folder_problems
 from launcher.jobs.layout import Layout, layout_problems
 from launcher.topology import Topology, resolve_topology
@@ -22,12 +23,17 @@ def check(config: Config, problems: list[Problem], find_layout: Callable[[Config
         with collect(problems):
             topology = resolve_topology(config.parallel)
     # With a wrong preset we would be checking the default one, and report problems that the user does not have.
-    if topology and not any(problem.key in ("model", "data", "model.path", "data.path") for problem in problems):
+    known = not config.bench.enabled and not any(
+        problem.key in ("model", "data", "model.path", "data.path") for problem in problems
+    )
+    if topology and known:
         from launcher.training.preflight import preflight
 
         if problems:  # Nobody should wait for a download of weights to hear of a misspelt key.
             config = replace(config, model=replace(config.model, pretrained=False))
         with collect(problems):
-            preflight(config, topology)
+            blueprint = preflight(config, topology)
+            if not problems:
+                warn_if_too_large(layout, blueprint)
     refuse(problems)
     return layout

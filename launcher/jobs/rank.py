@@ -22,13 +22,23 @@ _SLACK_SECONDS = 2.0
 def train_rank(placement: Placement, layout: Layout) -> bool:
     """Train on the ranks that came, and return whether they stopped early."""
     config = layout.config_on(placement.world)
-    supervision = Supervision(config.cluster)
+    if config.bench.enabled:
+        from launcher.planning.bench import bench_rank
+
+        bench_rank(config, placement, lambda: tell("progress", (0, config.cluster.timeout)))
+        return False
+    cluster = config.cluster
+    supervision = Supervision(cluster)
     config = replace(
         config,
         cluster=replace(config.cluster, timeout=supervision.patience),
         # A used folder was refused before the first start, so a checkpoint there now is this run's own.
         checkpoint=replace(config.checkpoint, resume=config.checkpoint.resume or "auto"),
     )
+    if config.script:
+        from launcher.jobs.script import script_rank
+
+        return script_rank(config, placement, cluster)
     train(config, placement, [supervision])
     return supervision.stopped_early
 

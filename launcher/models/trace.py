@@ -4,8 +4,8 @@ It runs the model's own code on real tensors, so data-dependent branches work, b
 number stretched to its shape and every matmul is skipped, so the size of the model hardly matters.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -75,6 +75,17 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For many tiny operators. On a busy login node, threads take far longer to meet than to compute them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def trace_model(model: Any) -> Trace:
     trace = Trace()
     names = {module: name for name, module in model.named_modules()}
@@ -110,6 +121,7 @@ def trace_model(model: Any) -> Trace:
     trace._leaves = {id(number): name for name, number in numbers.items()}
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(one_thread())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0)))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)

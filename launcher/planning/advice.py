@@ -23,7 +23,7 @@ class Remedy:
 
 
 def remedies(plan: Plan) -> list[Remedy]:
-    """Takes the change that saves most until one more is enough. It asks for more nodes only when nothing else helps."""
+    """Takes the change that saves most until one more is enough. More nodes come only when nothing else helps."""
     taken: Change = {}
     for _ in range(_ROUNDS):
         tried: list[tuple[Change, Plan]] = []

@@ -71,7 +71,7 @@ def _slow(ranks: Sequence[Json], groups: Json, topology: Topology, ratio: float)
         )
         for index, times in _outliers([fmean(ranks[r]["seconds"][key] for r in group) for group in members], ratio):
             hosts = ", ".join(dict.fromkeys(ranks[rank]["host"] for rank in members[index]))
-            yield f"the {kind} group of ranks {members[index]} on {hosts} takes {times:.1f}x the others' time to all-reduce"
+            yield f"the {kind} group {members[index]} on {hosts} takes {times:.1f}x the others' time to all-reduce"
 
 
 def _outliers(seconds: list[float], ratio: float) -> Iterator[tuple[int, float]]:

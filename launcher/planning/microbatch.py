@@ -19,6 +19,7 @@ from launcher.data import Samples
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import FIRST, LAST
 from launcher.models.parts import is_inside
+from launcher.models.trace import one_thread
 from launcher.planning.fakes import Cost, Ledger, Place, silent_groups
 from launcher.topology import Degrees, Topology
 from launcher.training.batch import make_batch
@@ -48,6 +49,7 @@ def trace_microbatch(
         groups = stack.enter_context(silent_groups(Topology(degrees), "gloo" if device == "cpu" else "nccl", ledger))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(one_thread())
         job = Job(config, groups, _only(blueprint, layers))
         prepare_layers(job)
         if job.blueprint.parts.routers:

@@ -38,7 +38,7 @@ def find_nodes(config: Config, hardware: Hardware) -> Nodes:
         return Nodes(hardware, needed, per_node)
     world = cluster.nodes * per_node if config.parallel.dp == "auto" else requested_ranks(config) or needed
     if world > cluster.nodes * per_node:
-        cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes of {hardware.name} have {cluster.nodes * per_node}"
+        cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes have {cluster.nodes * per_node}"
         raise RequestError(Problem("cluster.nodes", cause, f"use cluster.nodes={-(-world // per_node)}"))
     return Nodes(hardware, world, world // cluster.nodes)
 

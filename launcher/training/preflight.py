@@ -19,7 +19,7 @@ from launcher.training.tracking import tracking_problems
 log = logging.getLogger(__name__)
 
 
-def preflight(config: Config, topology: Topology) -> None:
+def preflight(config: Config, topology: Topology) -> Blueprint:
     """Raise every problem together. On the way, the data is tokenised and the weights are downloaded."""
     problems = [*optimizer_problems(config.optim), *callback_problems(config), *tracking_problems(config)]
     blueprint = None
@@ -44,6 +44,8 @@ def preflight(config: Config, topology: Topology) -> None:
                 ", ".join(blueprint.randomness),
             )
     refuse(problems)
+    assert blueprint is not None
+    return blueprint
 
 
 def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> Iterator[Problem]:

@@ -1,0 +1,257 @@
+"""What on this machine would stop or slow a run, each with its fix. Nothing here opens a connection."""
+
+import os
+import platform
+import resource
+import shutil
+import socket
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from packaging.requirements import Requirement
+
+from launcher.comm.hardware import count_cores, host_memory, list_gpus
+from launcher.config import Config
+from launcher.tables import format_size
+
+_PACKAGE = "parallel-launcher"
+_LEAST_SHARED_MEMORY, _LEAST_FILES = 2**30, 4096
+_NCCL_FOR_ALL_SETTINGS = (2, 29, 7)
+_VIRTUAL = ("lo", "docker", "veth", "br-", "virbr", "cni", "flannel")
+# Each variable, and the setting of a group that it wins over, or stands in for where that is unset.
+_NCCL_VARIABLES = {
+    **dict.fromkeys(("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"), "nchannels and max_ctas"),
+    **dict.fromkeys(("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"), "min_ctas"),
+    **dict.fromkeys(("NCCL_IB_SL", "NCCL_IB_TC"), "traffic_class"),
+    "NCCL_CGA_CLUSTER_SIZE": "cga_cluster_size",
+    "NCCL_NET": "net_name",
+}
+_NCCL_DEFAULTS = {
+    "NCCL_ALGO": "algo",
+    "NCCL_PROTO": "proto",
+    "NCCL_BUFFSIZE": "simple_buffsize",
+    "NCCL_LL_BUFFSIZE": "ll_buffsize",
+    "NCCL_LL128_BUFFSIZE": "ll128_buffsize",
+}
+_SLOWING = {
+    "NCCL_P2P_DISABLE": "keeps NCCL off NVLink",
+    "NCCL_IB_DISABLE": "keeps NCCL off InfiniBand and RoCE",
+    "NCCL_SHM_DISABLE": "keeps NCCL out of shared memory",
+    "CUDA_LAUNCH_BLOCKING": "makes the host wait for every kernel",
+    "TORCH_NCCL_BLOCKING_WAIT": "makes the host wait for every collective",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`status` is `ok`, `warning`, or `error` for what would stop the run that the config describes."""
+
+    status: str
+    text: str
+    fix: str | None = None
+
+
+def examine(config: Config) -> Iterator[tuple[str, Finding]]:
+    """Each finding, with its topic."""
+    topics: dict[str, Callable[[Config], Iterator[Finding]]] = {
+        "versions": _versions,
+        "devices": _devices,
+        "nccl": _nccl,
+        "interfaces": _interfaces,
+        "shared memory": _shared_memory,
+        "limits": _limits,
+        "slurm": _slurm,
+        "deepspeed": _deepspeed,
+        "environment": lambda _: environment_findings(os.environ),
+    }
+    for topic, check in topics.items():
+        yield from ((topic, finding) for finding in check(config))
+
+
+def _versions(config: Config) -> Iterator[Finding]:
+    names = (_PACKAGE, "torch", "transformers", "hydra-core")
+    yield Finding("ok", ", ".join([f"Python {platform.python_version()}", *(f"{n} {_version(n)}" for n in names)]))
+    for needed in map(Requirement, metadata.requires(_PACKAGE) or ()):
+        found = _version(needed.name)
+        optional = needed.marker is not None
+        if (not found and not optional) or (found and not needed.specifier.contains(found, prereleases=True)):
+            text = f"{needed.name} is {found or 'missing'}, and {needed.specifier or 'it'} is needed"
+            yield Finding("warning" if optional else "error", text, f"pip install '{needed.name}{needed.specifier}'")
+    if not metadata.entry_points(group="launcher.plugins"):
+        yield Finding(
+            "error", "no plugin is registered, so only dp works", f"pip install --force-reinstall --no-deps {_PACKAGE}"
+        )
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _devices(config: Config) -> Iterator[Finding]:
+    yield Finding("ok", f"{count_cores()} CPU cores, {format_size(host_memory())} of memory")
+    gpus, visible = list_gpus(), torch.cuda.device_count()
+    needed = config.cluster.name == "local" and (config.cluster.device == "cuda" or config.cluster.backend == "nccl")
+    status = "error" if needed else "warning"
+    if visible:
+        kinds = sorted({f"{name} ({format_size(size)})" for name, size in gpus})
+        yield Finding("ok", f"{visible} GPUs visible, CUDA {torch.version.cuda}: {', '.join(kinds)}")
+        if len(kinds) > 1:
+            yield Finding(
+                "warning", "the GPUs differ, and the slowest sets the pace", "choose some with CUDA_VISIBLE_DEVICES"
+            )
+    elif gpus and not torch.version.cuda:
+        text = f"there are {len(gpus)} GPUs, and torch {torch.__version__} is built without CUDA"
+        yield Finding(status, text, "install a CUDA build of torch")
+    elif gpus:
+        text = f"nvidia-smi shows {len(gpus)} GPUs, and torch sees none"
+        yield Finding(
+            status, text, f"check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
+        )
+    elif needed:
+        yield Finding(
+            "error", "the config asks for GPUs, and there is none", "use cluster.device=cpu, or cluster=slurm"
+        )
+    else:
+        yield Finding("ok", "no GPU here, so local runs use CPUs and gloo")
+
+
+def _nccl(config: Config) -> Iterator[Finding]:
+    if not dist.is_nccl_available():
+        if torch.cuda.device_count():
+            yield Finding(
+                "error", "this torch has no NCCL", "install a CUDA build for Linux, or use cluster.backend=gloo"
+            )
+        else:
+            yield Finding("ok", "not in this build of torch; nccl.* settings have no effect on gloo")
+        return
+    version = tuple(torch.cuda.nccl.version()[:3])
+    said = "NCCL " + ".".join(map(str, version))
+    if version < _NCCL_FOR_ALL_SETTINGS and config.nccl:
+        yield Finding("warning", f"{said} cannot apply every setting to each group", "use NCCL 2.29.7 or later")
+    else:
+        yield Finding("ok", said)
+
+
+def _interfaces(config: Config) -> Iterator[Finding]:
+    up = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    addresses = psutil.net_if_addrs()
+    usable = [
+        name
+        for name in up
+        if not name.startswith(_VIRTUAL)
+        and any(a.family in (socket.AF_INET, socket.AF_INET6) for a in addresses.get(name, ()))
+    ]
+    cards = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+    yield Finding("ok", f"up: {', '.join(up) or 'none'}; RDMA cards: {', '.join(cards) or 'none'}")
+    if config.cluster.nodes > 1 and config.cluster.name == "local" and not usable:
+        yield Finding("error", "no interface could reach another node", "bring one up, or use cluster.nodes=1")
+    if config.cluster.nodes > 1 and torch.cuda.device_count() and not cards:
+        yield Finding(
+            "warning",
+            "NCCL will cross nodes over TCP, which is slow",
+            "load the RDMA drivers, or pass /dev/infiniband in",
+        )
+    choose = f"unset it, or choose from {', '.join(usable or up)}"
+    if missing := [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name and name not in up]:
+        yield Finding("error", f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
+    if (wanted := os.environ.get("NCCL_SOCKET_IFNAME")) and not any(_nccl_would_use(wanted, name) for name in up):
+        yield Finding("error", f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
+
+
+def _nccl_would_use(wanted: str, interface: str) -> bool:
+    """The variable lists prefixes. A leading ^ excludes them, and = makes them whole names."""
+    names = wanted.removeprefix("^")
+    listed = any(
+        interface == n if names.startswith("=") else interface.startswith(n) for n in names.lstrip("=").split(",")
+    )
+    return listed != wanted.startswith("^")
+
+
+def _shared_memory(config: Config) -> Iterator[Finding]:
+    if not Path("/dev/shm").is_dir():
+        yield Finding("ok", "this system has no /dev/shm")
+    elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
+        text = f"/dev/shm has {format_size(free)} free, and ranks of one node talk through it"
+        yield Finding("warning", text, "start the container with --shm-size=8g or --ipc=host, or clear /dev/shm")
+    else:
+        yield Finding("ok", f"/dev/shm has {format_size(free)} free")
+
+
+def _limits(config: Config) -> Iterator[Finding]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _LEAST_FILES:
+        fix = f"run `ulimit -n {min(hard, 65536) if hard > 0 else 65536}` first"
+        text = f"only {soft} open files, and a rank keeps a socket to each peer of each group"
+        yield Finding(
+            "warning", text, fix if not 0 <= hard < _LEAST_FILES else "raise nofile in /etc/security/limits.conf"
+        )
+    else:
+        yield Finding("ok", f"{'unlimited' if soft < 0 else f'{soft:,}'} open files")
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if locked != resource.RLIM_INFINITY and any(Path("/sys/class/infiniband").glob("*")):
+        text = f"only {format_size(locked)} can be locked, and RDMA locks its buffers"
+        yield Finding("warning", text, "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1")
+
+
+def _slurm(config: Config) -> Iterator[Finding]:
+    missing = [name for name in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(name)]
+    if not missing:
+        job = os.environ.get("SLURM_JOB_ID")
+        yield Finding(
+            "ok", f"{shutil.which('sbatch')}" + f"; inside job {job}, whose nodes a launch will use" * bool(job)
+        )
+    elif config.cluster.name == "slurm" or len(missing) < 4:
+        status = "error" if config.cluster.name == "slurm" else "warning"
+        yield Finding(status, f"{', '.join(missing)} not on PATH", "run on a login node, or `module load slurm`")
+    else:
+        yield Finding("ok", "not installed; only cluster=slurm needs it")
+
+
+def _deepspeed(config: Config) -> Iterator[Finding]:
+    if not (version := _version("deepspeed")):
+        wanted = config.engine.name == "deepspeed"
+        fix = f"pip install '{_PACKAGE}[deepspeed]'"
+        yield (
+            Finding("error", "not installed", fix)
+            if wanted
+            else Finding("ok", "not installed; only engine=deepspeed needs it")
+        )
+        return
+    yield Finding("ok", f"DeepSpeed {version}")
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    if config.engine.compile_ops and (missing := [n for n in ("c++", "ninja") if not shutil.which(n, path=path)]):
+        yield Finding("error", f"engine.compile_ops needs {' and '.join(missing)}", "install it, or leave the key out")
+    builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions")
+    for lock in (*builds.glob("*/lock"), *builds.glob("*/*/lock")):
+        yield Finding(
+            "warning", f"{lock} makes the next compile wait for ever", "delete it, unless a compile is running"
+        )
+
+
+def environment_findings(environ: Mapping[str, str]) -> Iterator[Finding]:
+    findings = []
+    for name, value in sorted(environ.items()):
+        if setting := _NCCL_VARIABLES.get(name):
+            findings.append((name, f"overrides {setting} of every group", "and use nccl.default or nccl.GROUP"))
+        elif setting := _NCCL_DEFAULTS.get(name):
+            findings.append((name, f"applies to every group that sets no {setting}", f"and use nccl.GROUP.{setting}"))
+        elif name in _SLOWING and value not in ("", "0"):
+            findings.append((name, _SLOWING[name], "unless you are debugging"))
+        elif name == "OMP_NUM_THREADS":
+            findings.append((name, "overrides each rank's share of the cores", "to let the ranks share them"))
+        elif name == "RANK" and all(environ.get(other) for other in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+            findings.append(
+                (name, "makes a launch one rank of torchrun's, whatever cluster.* says", "outside torchrun")
+            )
+    yield from (Finding("warning", f"{n}={environ[n]} {effect}", f"`unset {n}` {then}") for n, effect, then in findings)
+    if not findings:
+        yield Finding("ok", "no variable overrides the config")

@@ -1,0 +1,96 @@
+"""Reading what a run or a sweep left in its folder. A killed run may have left anything half written."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.config import Config, thaw
+from launcher.errors import Problem, RequestError
+from launcher.jobs.folder import CONFIG, parse_metrics, read_metrics, read_status
+from launcher.topology import Degrees, Topology
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Run:
+    name: str
+    status: str
+    error: str | None = None
+    config: Config | None = None
+    config_text: str = ""
+    metrics: list[Json] = field(default_factory=list)
+    starts: list[Json] = field(default_factory=list)
+    measured: Json | None = None
+    """The newest line of `ranks.jsonl`."""
+
+    @property
+    def topology(self) -> Topology | None:
+        """That of the last start."""
+        return (
+            Topology(Degrees(**self.starts[-1]["degrees"]), self.config.parallel.order)
+            if self.starts and self.config
+            else None
+        )
+
+    def series(self, key: str) -> tuple[list[int], list[float]]:
+        known = [line for line in self.metrics if isinstance(line.get(key), int | float)]
+        return [line["step"] for line in known], [line[key] for line in known]
+
+
+def read_runs(folder: Path) -> tuple[list[Run], bool]:
+    """The runs, and whether they are a sweep's."""
+    if (folder / "sweep.json").is_file():
+        return _sweep(folder), True
+    if (folder / "metrics.jsonl").is_file() or (folder / "status.json").is_file():
+        return [_run(folder, folder.resolve().name)], False
+    if inside := sorted(path.parent for path in folder.glob("*/metrics.jsonl")):
+        return [_run(path, path.name) for path in inside], True
+    if (folder / "trials" / "sweep.json").is_file():
+        return _sweep(folder / "trials"), True
+    cause = "holds neither metrics.jsonl nor sweep.json" if folder.is_dir() else "is not a folder"
+    raise RequestError(Problem(str(folder), cause, "name a run's folder, a sweep's, or one with run folders in it"))
+
+
+def _sweep(folder: Path) -> list[Run]:
+    try:
+        rows = json.loads((folder / "sweep.json").read_text(encoding="utf-8"))
+        points = [(dict(row["overrides"]), row["run_dir"], row["status"], row["error"]) for row in rows]
+    except (ValueError, KeyError, TypeError) as error:
+        fix = "delete it, to draw the run folders beside it"
+        raise RequestError(Problem(str(folder / "sweep.json"), f"cannot be read: {error!r}", fix)) from None
+    runs = []
+    for overrides, run_dir, status, said in points:
+        varying = {
+            key: value for key, value in overrides.items() if any(point[0].get(key) != value for point in points)
+        }
+        name = " ".join(f"{key}={value}" for key, value in (varying or overrides).items())
+        # The sweep may have been copied from the cluster.
+        found = [path for path in (folder / Path(run_dir).name, Path(run_dir)) if path.is_dir()] if run_dir else []
+        runs.append(_run(found[0], name or found[0].name) if found else Run(name, status, said))
+    return runs
+
+
+def _run(folder: Path, name: str) -> Run:
+    status = read_status(folder)
+    run = Run(
+        name,
+        status.state if (folder / "status.json").exists() else "unknown",
+        status.error,
+        metrics=read_metrics(folder),
+    )
+    with suppress(RequestError):
+        run.config = thaw(folder / CONFIG)
+        run.config_text = (folder / CONFIG).read_text(encoding="utf-8", errors="replace")
+    run.starts = _lines(folder / "starts.jsonl")
+    world = run.topology.world if run.topology else None
+    run.measured = next(
+        (line for line in reversed(_lines(folder / "ranks.jsonl")) if len(line["ranks"]) == world), None
+    )
+    return run
+
+
+def _lines(path: Path) -> list[Json]:
+    return parse_metrics(path.read_bytes().splitlines()) if path.is_file() else []
