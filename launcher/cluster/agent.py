@@ -56,6 +56,11 @@ class Task:
     """Whether this node tells of restarts even if it is not the first."""
 
 
+class StoreLost(RunError):
+    def __str__(self) -> str:
+        return "lost the leading node at {}:{}".format(*self.args[0])
+
+
 def run_node(task: Task, rendezvous: Rendezvous) -> dict[int, Any]:
     """Run this node's ranks to their end, through restarts, and return their results by rank."""
     if task.log_dir:
@@ -65,8 +70,7 @@ def run_node(task: Task, rendezvous: Rendezvous) -> dict[int, Any]:
     except RoundOver:
         return {}
     except DistError as error:
-        where = f"{rendezvous.store.host}:{rendezvous.store.port}"
-        raise RunError(f"lost the node at the rendezvous address {where}, which a run cannot do without") from error
+        raise StoreLost((rendezvous.store.host, rendezvous.store.port)) from error
     finally:
         rendezvous.shutdown()
 

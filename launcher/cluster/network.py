@@ -2,9 +2,12 @@
 
 import errno
 import ipaddress
+import math
 import socket
+import struct
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -41,18 +44,30 @@ def serve_if_ours(address: Address) -> TCPStore | None:
 def reach(address: Address, wait: float, timeout: float, stop: StopRequest) -> TCPStore:
     """A client whose calls may take `timeout` seconds, once the store is up, which may take `wait`."""
     give_up = time.monotonic() + wait
-    while True:
-        try:
-            # torch retries too, but cannot be interrupted, and prints a C++ stack for each try.
-            socket.create_connection(address, timeout=2).close()
-            return TCPStore(*address, timeout=timedelta(seconds=timeout))
-        except OSError as error:
-            if stop.number:
-                raise Stopped(stop.number, saved=False) from None
-            if time.monotonic() > give_up:
-                where = f"{address[0]}:{address[1]}"
-                raise RunError(f"nothing answered at {where} within cluster.startup_timeout: {error}") from None
-            time.sleep(0.5)
+    while not answers(address):  # torch retries too, but cannot be interrupted.
+        if stop.number:
+            raise Stopped(stop.number, saved=False)
+        if time.monotonic() > give_up:
+            raise RunError(f"nothing answered at {address[0]}:{address[1]} for {wait:g} s")
+        time.sleep(0.5)
+    store = TCPStore(*address, timeout=timedelta(seconds=timeout))
+    _limit_replies(address[1], timeout)
+    return store
+
+
+def answers(address: Address) -> bool:
+    with suppress(OSError), socket.create_connection(address, timeout=2):
+        return True
+    return False
+
+
+def _limit_replies(port: int, seconds: float) -> None:
+    """torch's timeout covers only waiting for a key. Any other call to a host that fell silent would never return."""
+    limit = struct.pack("ll", math.ceil(seconds), 0)
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.raddr.port == port:
+            with suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as link:
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
 
 
 def is_loopback(ip: str) -> bool:

@@ -94,8 +94,8 @@ class Rendezvous(RendezvousHandler):
         self._me["ip"] = address_towards([store.host])
         self._beats: dict[str, tuple[int, float]] = {}
         self._gone = threading.Event()
-        if quorum.most > 1:
-            threading.Thread(target=self._beat, args=(store.clone(),), daemon=True).start()  # type: ignore[attr-defined]
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
 
     def next_rendezvous(self) -> RendezvousInfo:
         self.regroup = False
@@ -189,10 +189,11 @@ class Rendezvous(RendezvousHandler):
             if self._decide(f"report/{index}", asdict(Report([cause], lost=True)))["lost"]:
                 self.raise_alarm(cause_known=True)
 
-    def _beat(self, store: TCPStore) -> None:
+    def _beat(self) -> None:
+        """In a thread, since starting ranks waits for the forkserver's imports."""
         with suppress(DistError):
             while not self._gone.wait(min(1.0, self.quorum.silence / 5)):
-                store.add(f"beats/{self._me['id']}", 1)
+                self.store.add(f"beats/{self._me['id']}", 1)
 
     def _joined(self) -> int:
         return self.store.add(self._key("joined"), 0)
@@ -221,6 +222,7 @@ class Rendezvous(RendezvousHandler):
 
     def shutdown(self) -> bool:
         self._gone.set()
+        self._heart.join(self.quorum.silence)
         return True
 
     def get_backend(self) -> str:

@@ -20,23 +20,23 @@ class Stopped(BaseException):
 
 @dataclass
 class StopRequest:
-    """The first stop signal that came, or 0."""
+    """A signal handler that keeps the first stop signal. A Ctrl-C after that raises `KeyboardInterrupt`."""
 
     number: int = 0
+
+    def __call__(self, number: int, _frame: object) -> None:
+        if self.number and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = self.number or number
 
 
 @contextmanager
 def catch_stop_signals() -> Iterator[StopRequest]:
-    """Note stop signals instead of dying. A Ctrl-C after the first signal raises `KeyboardInterrupt`."""
-    request = StopRequest()
-
-    def note(number: int, _: object) -> None:
-        if request.number and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        request.number = request.number or number
-
+    """Note stop signals instead of dying. Nested uses share one request."""
+    outer = signal.getsignal(signal.SIGTERM)
+    request = outer if isinstance(outer, StopRequest) else StopRequest()
     numbers = heeded_signals() if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: signal.signal(number, request) for number in numbers}
     try:
         yield request
     finally:

@@ -4,6 +4,7 @@ import logging
 import sys
 from pathlib import Path
 
+from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.signals import Stopped, StopRequest, catch_stop_signals
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.allocation import Allocation, current_allocation
@@ -19,6 +20,7 @@ _log = logging.getLogger("launcher.jobs.batch")
 
 
 def _run(folder: Path, stop: StopRequest) -> int:
+    import_torch_quietly()
     from launcher.jobs.head import run_on_allocation
 
     allocation = current_allocation()

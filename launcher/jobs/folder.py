@@ -72,11 +72,8 @@ def folder_problems(folder: Path) -> Iterator[Problem]:
     elif job := queued_job(folder):
         yield Problem("run.dir", f"Slurm job {job} uses {folder}", f"wait for it, or end it with `scancel {job}`")
     elif (folder / _LOCK).exists():
-        try:
-            with hold(folder):
-                pass
-        except RequestError as error:
-            yield from error.problems
+        if is_held(folder):
+            yield _in_use(folder)
     elif (folder / CONFIG).exists() and not any((folder / name).exists() for name in (_STATUS, "metrics.jsonl")):
         cause = f"{folder / CONFIG} is not from a run, and would be overwritten"
         yield Problem("run.dir", cause, "choose a folder of its own for the run")
@@ -91,9 +88,18 @@ def hold(folder: Path) -> Iterator[None]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                fix = "wait for it to end, or choose another run.dir"
-                raise RequestError(Problem("run.dir", f"another launch is running in {folder}", fix)) from None
+                raise RequestError(_in_use(folder)) from None
         yield
+
+
+def is_held(folder: Path) -> bool:
+    with suppress(RequestError), hold(folder):
+        return False
+    return True
+
+
+def _in_use(folder: Path) -> Problem:
+    return Problem("run.dir", f"another launch is running in {folder}", "wait for it to end, or choose another run.dir")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ The agents are `python -m launcher.jobs.task`. None of them is special, so the r
 """
 
 import json
+import logging
 import signal
 import subprocess
 import sys
@@ -21,11 +22,14 @@ from launcher.errors import Problem, RequestError, RunError
 from launcher.jobs.folder import folder_of
 from launcher.jobs.layout import Layout
 
+_log = logging.getLogger(__name__)
 _EXIT_SECONDS = 15.0
 
 
 def run_on_allocation(layout: Layout, allocation: Allocation, stop: StopRequest) -> None:
     nodes = min(layout.config.cluster.nodes, allocation.nodes)
+    if nodes < layout.config.cluster.nodes:
+        _log.info("Slurm gave the job %d of %d nodes", nodes, layout.config.cluster.nodes)
     store = serve(address_towards(reversed(node_addresses(allocation.node_list))))
     # -P, so that a file in the working folder cannot stand in for one of ours.
     task = [sys.executable, "-P", "-m", "launcher.jobs.task", str(folder_of(layout.config))]
@@ -46,7 +50,7 @@ def run_on_allocation(layout: Layout, allocation: Allocation, stop: StopRequest)
     _raise_outcome(store, stop, srun.returncode)
 
 
-def _raise_outcome(store: TCPStore, stop: StopRequest, status: int | None) -> None:
+def _raise_outcome(store: TCPStore, stop: StopRequest, status: int) -> None:
     if store.check(["outcome"]):
         outcome = json.loads(store.get("outcome"))
         if "problems" in outcome:
@@ -55,7 +59,7 @@ def _raise_outcome(store: TCPStore, stop: StopRequest, status: int | None) -> No
             raise RunError(outcome["error"])
     elif store.check(["stopped"]):
         raise Stopped(*json.loads(store.get("stopped")))
-    elif stop.number or status == 128 + signal.SIGTERM:
-        raise Stopped(stop.number or signal.SIGTERM, saved=False)
+    elif stop.number or status in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
+        raise Stopped(stop.number or status - 128, saved=False)
     else:
-        raise RunError(f"srun ended with status {status} before the run did: a node's agent was killed or crashed")
+        raise RunError(f"srun ended with status {status} before the run did: a node's agent crashed")

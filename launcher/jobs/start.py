@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from launcher.cluster import warm_up
+from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.slurm.allocation import Allocation, current_allocation, current_step
 from launcher.config import Config
 from launcher.errors import Problem, RunError
 from launcher.jobs.attend import Request, attend
+from launcher.jobs.auto import choose_for_launch
 from launcher.jobs.checks import check
 from launcher.jobs.folder import folder_of, read_status
 from launcher.jobs.layout import Layout, layout_here, rendezvous_address
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 def start(request: Request) -> None:
     """Check the request and carry it out."""
     config = request.config
+    choose_for_launch(request)
     if submits(config):
         submit([(request, check_submission(request))])
         if config.cluster.wait and not config.cluster.dry_run:
@@ -107,7 +110,8 @@ def _join(request: Request) -> None:
         join_step(request, step)
     else:
         warm_up()
-        from launcher.jobs.node import run_among
+        import_torch_quietly()
+        from launcher.jobs.peers import run_among
 
         if cluster.rendezvous is None and step:
             cluster.nodes = step.nodes

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from launcher.cluster.signals import Stopped, catch_stop_signals
 from launcher.config import Config, thaw
 from launcher.config.schema.cluster import ClusterConfig, RunConfig
 from launcher.errors import Problem, RequestError, RunError, refuse
 from launcher.jobs.attend import Request
+from launcher.jobs.auto import choose_for_launch
 from launcher.jobs.folder import CONFIG, folder_of, queued_job, read_status
 from launcher.jobs.hydra_app import Point, config_of, hydra_job
 from launcher.jobs.layout import Layout
@@ -79,6 +81,7 @@ class Sweep:
                 Problem("--multirun", cause, "start a sweep once: locally, in an allocation, or with cluster=slurm")
             )
         request = Request(config, problems, self._argv, "hydra.sweep.dir", str(self.folder))
+        choose_for_launch(request)
         self.dry_run |= config.cluster.dry_run
         self.resume = request.resume
         values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
@@ -151,11 +154,14 @@ class Sweep:
         _log.info(
             "point %d of %d: %s", [id(row) for row in self.rows].index(id(point.row)) + 1, len(self.rows), point.label
         )
-        try:
-            with hydra_job(point.composed, point.start):
-                point.start()
-        except (RunError, RequestError) as error:
-            _log.info("error: %s", error)
+        with catch_stop_signals() as stop:
+            try:
+                with hydra_job(point.composed, point.start):
+                    point.start()
+            except (RunError, RequestError) as error:
+                _log.info("error: %s", error)
+        if stop.number:  # It came too late to stop this point.
+            raise Stopped(stop.number, saved=True)
         point.row.update()
 
     def _queue(self, points: list[_Point]) -> None:

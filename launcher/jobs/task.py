@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from launcher.cluster import warm_up
+from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.signals import Stopped, StopRequest, catch_stop_signals
 from launcher.config import thaw
 from launcher.errors import RequestError, RunError, refuse
@@ -56,4 +57,5 @@ def _run(folder: Path, address: tuple[str, int], nodes: int, stop: StopRequest) 
 if __name__ == "__main__":
     with catch_stop_signals() as _stop, log_to_console():
         warm_up()
+        import_torch_quietly()
         _run(Path(sys.argv[1]), (sys.argv[2], int(sys.argv[3])), int(sys.argv[4]), _stop)

@@ -17,12 +17,13 @@ from launcher.cluster.signals import Stopped, StopRequest
 from launcher.errors import RunError
 
 
-def run_nodes(entry, *args, nodes=2, quorum=None, stops=None, **options):
+def run_nodes(entry, *args, nodes=2, quorum=None, stops=None, arrive=lambda index: None, **options):
     """Each node's results, or what it raised."""
     store = serve(LOOPBACK)
     task = Task(entry, args, 1, 100, **options)
 
     def node(index):
+        arrive(index)
         stop = stops[index] if stops else StopRequest()
         client = reach((store.host, store.port), 10, 30, StopRequest())
         try:
@@ -123,3 +124,24 @@ def test_a_node_that_is_told_to_go_stops_the_rest_only_if_they_need_it(least, tm
         stayer, leaver = run_nodes(work_until_told, tmp_path, **options)
     assert leaver.args == (signal.SIGTERM, True)
     assert stayer == {0: 1} if least == 1 else stayer.args == leaver.args
+
+
+def work_until_two(placement, started):
+    tell("progress", (0, 60))
+    (started / "alone").touch()
+    while placement.world == 1 and not stop_requested():
+        time.sleep(0.05)
+    if placement.world == 1:
+        (started / "saved").touch()
+        tell("stopping")
+    return placement.world
+
+
+def test_a_node_that_comes_late_is_let_in_after_the_ranks_have_saved(tmp_path):
+    def arrive(index):
+        while index and not (tmp_path / "alone").exists():
+            time.sleep(0.05)
+
+    options = {"quorum": Quorum(1, 2, silence=2), "arrive": arrive, "resumable": True}
+    assert run_nodes(work_until_two, tmp_path, **options) == [{0: 2}, {1: 2}]
+    assert (tmp_path / "saved").exists()

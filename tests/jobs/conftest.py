@@ -12,6 +12,7 @@ from tests.jobs.slurm_cluster import PROGRAMS, private_cluster, slurm_says
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Nodes that share this machine would each take all its cores.
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
         monkeypatch.delenv(name)
 

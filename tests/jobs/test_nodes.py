@@ -41,6 +41,7 @@ def lose(node):
     node.wait()
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_done_without_and_used_again_when_it_returns(run, commands, capfd):
     argv = overrides(STEPS, *ELASTIC, f"cluster.rendezvous=127.0.0.1:{free_ports(1)[0]}")
     nodes = []
@@ -87,7 +88,7 @@ def test_a_node_with_another_command_is_refused(run, commands):
 
 
 @pytest.mark.slow
-def test_losing_the_first_node_ends_the_others_with_the_reason(run, commands):
+def test_without_a_range_losing_the_first_node_ends_the_others_with_the_reason(run, commands):
     address = f"cluster.rendezvous=127.0.0.1:{free_ports(1)[0]}"
     argv = ["train.steps=5000", "cluster.nodes=2", address, f"run.dir={run}"]
     first = commands.start(*LAUNCH, *argv)
@@ -96,8 +97,28 @@ def test_losing_the_first_node_ends_the_others_with_the_reason(run, commands):
     until_step(run, 1)
     lose(first)
     assert second.wait(60) == 1
-    assert "error: lost the node at the rendezvous address" in second.said()
+    assert "error: lost the leading node at 127.0.0.1" in second.said()
     assert "resume with: launch" in second.said()
+
+
+@pytest.mark.slow
+def test_another_node_takes_the_lead_from_a_lost_first_node_which_then_returns(run, commands):
+    argv = overrides(STEPS, *ELASTIC, f"cluster.rendezvous=127.0.0.1:{free_ports(1)[0]}", f"run.dir={run}")
+    first, second = commands.start(*LAUNCH, *argv), commands.start(*LAUNCH, *argv)
+    until(lambda: both_nodes(run), "both nodes' ranks")
+    until_step(run, len(metrics(run)) + 3)
+    first, second = (first, second) if "training" in first.said() else (second, first)
+    lose(first)
+    until(lambda: "running on 1 of 2" in second.said().partition("lost the leading node")[2], "the second to lead")
+    until(lambda: ranks_of(run), "its rank")
+    until_step(run, len(metrics(run)) + 3)
+    with paused(run):
+        returned = commands.start(*LAUNCH, *argv)
+        until(lambda: "spare" in returned.said(), "the first node")
+        time.sleep(0.5)
+    assert (second.wait(200), returned.wait(60)) == (0, 0), second.said() + returned.said()
+    assert "running on 2 of 2" in returned.said()
+    assert_matches_one_process(run, STEPS)
 
 
 @pytest.fixture
@@ -125,7 +146,7 @@ def hosts():
 
 def test_a_node_whose_cable_is_pulled_is_done_without(hosts, run, commands):
     """No connection is reset, so only the missing heartbeat tells."""
-    argv = overrides(STEPS, *ELASTIC, "cluster.rendezvous=10.77.0.1", "parallel.sharding=2", f"run.dir={run}")
+    argv = overrides(24, *ELASTIC, "cluster.rendezvous=10.77.0.1", "parallel.sharding=2", f"run.dir={run}")
     second = commands.start(*hosts[1], *LAUNCH, *argv)
     first = commands.start(*hosts[0], *LAUNCH, *argv)
     until(lambda: both_nodes(run) or first.poll() is not None, "both nodes' ranks")
@@ -133,8 +154,10 @@ def test_a_node_whose_cable_is_pulled_is_done_without(hosts, run, commands):
     subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
     assert first.wait(200) == 0, first.said()
     assert re.findall(r"running on (\d) of 2 nodes", first.said())[-2:] == ["2", "1"]
-    assert second.wait(100) == 1, second.said()
-    assert_matches_one_process(run, STEPS)
+    assert second.wait(100) == 0, second.said()
+    assert "lost the leading node" in second.said() and "frame #" not in second.said()
+    assert "training" not in second.said(), "the node that was cut off must not start a rival run"
+    assert_matches_one_process(run, 24)
 
 
 def torchrun(*words):

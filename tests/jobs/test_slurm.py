@@ -132,17 +132,17 @@ def test_slurms_own_time_limit_warning_saves_and_requeues(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("least", "state"), [(1, "COMPLETED"), (2, "FAILED")])
-def test_a_job_outlives_its_first_nodes_agent_only_with_a_range_of_nodes(least, state, run):
+@pytest.mark.parametrize(("least", "requeues"), [(1, "0"), (2, "1")])
+def test_a_job_that_loses_its_first_nodes_agent_shrinks_if_it_may_and_else_requeues(least, requeues, run):
     def kill_agent():
         until_step(run, 5)
+        assert job_says(run, "NumNodes") == "2"
         ranks_of(run)[0].parent().parent().kill()
 
     nodes = ["cluster.nodes=2", f"cluster.min_nodes={least}", "cluster.node_timeout=8", "checkpoint.every=2"]
-    code = launch_while(kill_agent, overrides(60, "cluster=slurm", *nodes, "cluster.wait=true", f"run.dir={run}"))
-    assert (code, job_says(run, "State")) == (least - 1, state)
-    if least == 1:
-        assert_matches_one_process(run, 60)
+    assert launch_while(kill_agent, overrides(60, "cluster=slurm", *nodes, "cluster.wait=true", f"run.dir={run}")) == 0
+    assert job_says(run, "RestartCnt") == requeues
+    assert_matches_one_process(run, 60)
 
 
 @pytest.mark.slow

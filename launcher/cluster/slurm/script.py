@@ -57,7 +57,7 @@ def resources(cluster: ClusterConfig, ranks_per_node: int) -> Options:
     options = {
         "nodes": f"{cluster.min_nodes}-{cluster.nodes}" if elastic else cluster.nodes,
         "no-kill": elastic,
-        "ntasks-per-node": 1,
+        "ntasks-per-node": None if elastic else 1,  # Slurm would count the tasks, and so the nodes, from the low end.
         "cpus-per-task": cluster.cpus_per_node or cpus,
         "gpus-per-node": cluster.gpus_per_node or None,
         **{key: getattr(cluster, key) for key in ("time", "partition", "account", "qos", "constraint", "mem")},
