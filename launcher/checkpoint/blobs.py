@@ -14,7 +14,8 @@ import xxhash
 from launcher.errors import Problem, RequestError
 
 _SCRATCH_BYTES = 1 << 18
-_PAGE_BYTES = 4096
+# The system reads whole pages, so skipping a smaller gap would save nothing and cost a call.
+PAGE_BYTES = 4096
 
 
 class DamageError(RequestError):
@@ -82,10 +83,13 @@ class Blob:
     def mismatch(self) -> DamageError:
         return damaged(self.path, f"bytes {self.start} to {self.start + self.nbytes} do not match their checksum")
 
-    def read(self, at: int, strides: Sequence[int], out: np.ndarray) -> None:
-        """Fill `out` from the elements that start `at` bytes into the blob and lie `strides` bytes apart."""
+    def read(self, at: int, strides: Sequence[int], out: np.ndarray, gap: int) -> None:
+        """Fill `out` from the elements that start `at` bytes into the blob and lie `strides` bytes apart.
+
+        Fewer than `gap` unwanted bytes in a row are read along, and more are skipped.
+        """
         with reading(self.path), self.path.open("rb", buffering=0) as file:
-            _gather(file.fileno(), self.start + at, strides, out)
+            _gather(file.fileno(), self.start + at, strides, out, gap)
 
 
 def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -93,26 +97,39 @@ def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def _gather(fd: int, start: int, strides: Sequence[int], out: np.ndarray) -> None:
+def _gather(fd: int, start: int, strides: Sequence[int], out: np.ndarray, gap: int) -> None:
     dims = sorted((dim for dim, length in enumerate(out.shape) if length > 1), key=strides.__getitem__)
     span, widest_gap = out.itemsize, 0
     for dim in dims:
         widest_gap = max(widest_gap, strides[dim] - span)
         span += (out.shape[dim] - 1) * strides[dim]
-    # The system reads whole pages, so skipping a smaller gap would save nothing and cost a call.
-    dense = widest_gap < _PAGE_BYTES
-    if out.flags.c_contiguous and all(out.strides[dim] == strides[dim] for dim in dims):
-        _fill(fd, start, out.reshape(-1).view(np.uint8).data)
-    elif dense and span <= _SCRATCH_BYTES:
+    if _lies_as_stored(out, strides):
+        _fill(fd, start, _bytes(out))
+        return
+    if widest_gap < gap and span <= _SCRATCH_BYTES:
         scratch = np.empty(span, np.uint8)
         _fill(fd, start, scratch.data)
         out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=tuple(strides))
-    else:
-        outer = dims[-1]
-        rows = max(1, _SCRATCH_BYTES // max(1, strides[outer])) if dense else 1
-        rows = min(rows, out.shape[outer] - 1)
-        for row in range(0, out.shape[outer], rows):
-            _gather(fd, start + row * strides[outer], strides, out[(*[slice(None)] * outer, slice(row, row + rows))])
+        return
+    outer, stride = dims[-1], strides[dims[-1]]
+    rows = np.moveaxis(out, outer, 0)
+    inner = [strides[dim] for dim in range(out.ndim) if dim != outer]
+    if widest_gap >= gap and inner and _lies_as_stored(rows[0], inner):
+        for index, row in enumerate(rows):
+            _fill(fd, start + index * stride, row.data.cast("B"))
+        return
+    step = min(max(1, _SCRATCH_BYTES // max(1, stride)), len(rows) - 1) if widest_gap < gap else 1
+    for index in range(0, len(rows), step):
+        _gather(fd, start + index * stride, [stride, *inner], rows[index : index + step], gap)
+
+
+def _lies_as_stored(out: np.ndarray, strides: Sequence[int]) -> bool:
+    pairs = zip(out.shape, out.strides, strides, strict=True)
+    return out.flags.c_contiguous and all(ours == theirs for length, ours, theirs in pairs if length > 1)
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 def _fill(fd: int, start: int, out: memoryview) -> None:

@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from launcher.checkpoint import dtypes
-from launcher.checkpoint.blobs import Blob, row_major
+from launcher.checkpoint.blobs import PAGE_BYTES, Blob, row_major
 from launcher.shards import Box, flat_boxes
 
 
@@ -26,17 +26,17 @@ class Part:
     dtypes: tuple[str, ...]
     """The type on disk, then each type that it is cast to."""
 
-    def cut(self, box: Box) -> Part:
-        """Keep a box that lies inside this one."""
+    def cut(self, box: Box, origin: Box) -> Part:
+        """Keep a box that lies inside this one, and count it from the corner of `origin`."""
         skipped = sum(index * stride for index, stride in zip(box.within(self.box).offset, self.strides, strict=True))
-        return Part(box, self.blob, self.at + skipped, self.strides, self.dtypes)
+        return Part(box.within(origin), self.blob, self.at + skipped, self.strides, self.dtypes)
 
-    def read(self, out: np.ndarray) -> None:
+    def read(self, out: np.ndarray, gap: int = PAGE_BYTES) -> None:
         if len(self.dtypes) == 1:
-            self.blob.read(self.at, self.strides, out)
+            self.blob.read(self.at, self.strides, out, gap)
             return
         raw = dtypes.empty(self.box.size, self.dtypes[0])
-        self.blob.read(self.at, self.strides, raw)
+        self.blob.read(self.at, self.strides, raw, gap)
         for source, target in pairwise(self.dtypes):
             raw = dtypes.convert(raw, source, target)
         out[...] = raw
@@ -72,21 +72,22 @@ class LazyTensor:
     def nbytes(self) -> int:
         return self.numel * dtypes.ITEMSIZE[self.dtype]
 
-    def read(self) -> np.ndarray:
+    def read(self, gap: int = PAGE_BYTES) -> np.ndarray:
         """All elements, as raw integers. Checksums are the caller's to verify."""
         out = dtypes.empty(self.shape, self.dtype)
         for part in self.parts:
-            part.read(out[part.box.slices] if self.shape else out)
+            part.read(out[part.box.slices] if self.shape else out, gap)
         return out
 
     def window(self, box: Box) -> LazyTensor:
         """The elements in `box`."""
+        if box.size == self.shape and not any(box.offset):
+            return self
         starts, ends = self._bounds
         touching = np.flatnonzero(((starts < box.end) & (ends > box.offset)).all(axis=1))
-        cuts = (
-            part.cut(common) for part in map(self.parts.__getitem__, touching) if (common := part.box.intersect(box))
-        )
-        return LazyTensor(self.dtype, box.size, tuple(replace(part, box=part.box.within(box)) for part in cuts))
+        parts = (self.parts[index] for index in touching)
+        cuts = (part.cut(common, box) for part in parts if (common := part.box.intersect(box)))
+        return LazyTensor(self.dtype, box.size, tuple(cuts))
 
     def narrow(self, dim: int, span: range) -> LazyTensor:
         return self.window(Box.whole(self.shape).along(dim, span))

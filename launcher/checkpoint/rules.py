@@ -1,5 +1,6 @@
 """The YAML file of `launch import --map`: a list of rules, each an action on the tensors that a pattern matches."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,10 @@ class Rule:
 
 
 def read_rules(path: Path) -> list[Rule]:
-    document = parse_yaml(read_text(path), path)
+    text = read_text(path)
+    if re.match(r"(\s*(#.*|---)\n)*\s*- ", text):
+        raise RequestError(Problem(str(path), "it is a bare list", "put the line `rules:` above the first rule"))
+    document = parse_yaml(text, path)
     entries = document.get("rules")
     if set(document) != {"rules"} or not isinstance(entries, list):
         raise RequestError(Problem(str(path), "it should hold one key, `rules`, with a list under it", _FIX))

@@ -15,6 +15,7 @@ from launcher.checkpoint.dtypes import ITEMSIZE
 from launcher.checkpoint.lazy import LazyTensor
 
 _MOST_HEADER_BYTES = 100_000_000
+_FLUSH_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def write_at(fd: int, start: int, arrays: Iterable[np.ndarray]) -> str:
         while data:
             count = os.pwrite(fd, data, at)
             at, data = at + count, data[count:]
-    if hasattr(os, "posix_fadvise") and at > start:
-        # Starts the write to disk now, so that the final sync has little left to wait for.
-        os.posix_fadvise(fd, start, at - start, os.POSIX_FADV_DONTNEED)
+    if hasattr(os, "posix_fadvise") and at - start >= _FLUSH_BYTES:
+        # Starts the write to disk, so that the final sync has little left to wait for, and frees for reuse the
+        # pages that are already there.
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
     return digest.hexdigest()
 
 

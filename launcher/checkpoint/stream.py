@@ -22,6 +22,8 @@ DEFAULT_MEMORY = 512 << 20
 LEAST_MEMORY = 8 << 20
 _MOST_SLAB_BYTES = 2 << 20
 _MOST_THREADS = 4
+# A blob that was just verified is in the page cache, where copying this much costs no more than another call.
+_CACHED_GAP_BYTES = 16 << 10
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -62,7 +64,7 @@ class Stream:
         for part in tensor.parts:
             self._verify_once(part.blob)
         try:
-            return tensor.read()
+            return tensor.read(_CACHED_GAP_BYTES)
         except OverflowError as error:
             raise RequestError(Problem(name, str(error), "use bf16 or fp32")) from None
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -66,30 +67,32 @@ class Checkpointing(Callback):
         if not start.paths:
             trainer.fill_weights()
             return
-
-        def attempt(path: Path) -> Checkpoint:
-            checkpoint = open_together(path, control)
-            refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, slots, start.weights_only))
-            if checkpoint.about.fresh:
-                trainer.fill_weights()
-            # What an import has no optimizer state for starts from zero.
-            wanted = {key for key in checkpoint.tensors if key.slot == WEIGHT or not start.weights_only}
-            load(checkpoint, [held for held in trainer.state() if key_of(held) in wanted], control)
-            return checkpoint
-
-        fingerprint, slots = trainer.dataset.fingerprint, optimizer_slots(config.optim)
-        checkpoint = folders.first_whole(start.paths, attempt, log.warning)
+        checkpoint = folders.first_whole(start.paths, partial(_read_into, trainer, start.weights_only), log.warning)
+        fingerprint = trainer.dataset.fingerprint
         trainer.restore({} if start.weights_only else counters_for(checkpoint, config, fingerprint))
         log.info("Resumed at step %d from %s", trainer.step, checkpoint.path)
         if start.is_own:
             self._saved_step = trainer.step
             self._damaged = start.paths[: start.paths.index(checkpoint.path)]
 
+    def load_from(self, trainer: Trainer, path: Path, weights_only: bool) -> None:
+        """For a script: replace the state, or only the weights, in the middle of a run."""
+        checkpoint = _read_into(trainer, weights_only, path)
+        theirs = counters_for(checkpoint, trainer.config, trainer.dataset.fingerprint)
+        trainer.restore(trainer.counters() if weights_only else theirs)
+
+    def save_now(self, trainer: Trainer) -> Path:
+        """For a script: this step's checkpoint, also where the run saves none by itself."""
+        saver = self._saver or self._make_saver(trainer)
+        saver.wait()
+        path = self._run_dir / folders.CHECKPOINTS / f"step_{trainer.step}"
+        if trainer.step != self._saved_step or not from_first(path.exists, trainer.groups.control):
+            self._save(saver, trainer, background=False)
+        return path
+
     def on_start(self, trainer: Trainer) -> None:
-        settings = trainer.config.checkpoint
-        if settings.enabled:
-            folder = self._run_dir / folders.CHECKPOINTS
-            self._saver = Saver(folder, trainer.state(), trainer.groups.saving, settings.keep, self._damaged)
+        if trainer.config.checkpoint.enabled:
+            self._saver = self._make_saver(trainer)
         self._saved_at = time.monotonic()
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
@@ -110,6 +113,10 @@ class Checkpointing(Callback):
             saver.linger(_LINGER_SECONDS)
         if self._lock:
             self._lock.close()
+
+    def _make_saver(self, trainer: Trainer) -> Saver:
+        folder, keep = self._run_dir / folders.CHECKPOINTS, trainer.config.checkpoint.keep
+        return Saver(folder, trainer.state(), trainer.groups.saving, keep, self._damaged)
 
     def _claim_folder(self) -> None:
         self._lock = folders.lock(self._run_dir, _LOCK_PATIENCE_SECONDS)
@@ -135,3 +142,15 @@ class Checkpointing(Callback):
         saver.save(trainer.state(), describe_model(about, trainer.blueprint, trainer.config.model), background)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         log.info("Saving step %d held training up for %.2f s", trainer.step, self._saved_at - started)
+
+
+def _read_into(trainer: Trainer, weights_only: bool, path: Path) -> Checkpoint:
+    config, control, fingerprint = trainer.config, trainer.groups.control, trainer.dataset.fingerprint
+    checkpoint, slots = open_together(path, control), optimizer_slots(config.optim)
+    refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, slots, weights_only))
+    if checkpoint.about.fresh:
+        trainer.fill_weights()
+    # What an import has no optimizer state for starts from zero.
+    wanted = {key for key in checkpoint.tensors if key.slot == WEIGHT or not weights_only}
+    load(checkpoint, [held for held in trainer.state() if key_of(held) in wanted], control)
+    return checkpoint

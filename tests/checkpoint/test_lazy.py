@@ -33,8 +33,8 @@ def numbered(shape):
 
 
 @seeded
-@given(shape=shapes(), scratch=st.sampled_from([4, 24, 1 << 18]), page=st.sampled_from([1, 4096]), data=st.data())
-def test_any_window_of_any_tiling_in_any_order_of_dims(store, shape, scratch, page, data):
+@given(shape=shapes(), scratch=st.sampled_from([4, 24, 1 << 18]), gap=st.sampled_from([1, 4096]), data=st.data())
+def test_any_window_of_any_tiling_in_any_order_of_dims(store, shape, scratch, gap, data):
     whole = numbered(shape)
     parts = [part for tile in data.draw(tilings(shape)) for part in store(whole[tile.slices]).placed(tile.offset)]
     order = data.draw(st.permutations(range(len(shape))))
@@ -42,8 +42,7 @@ def test_any_window_of_any_tiling_in_any_order_of_dims(store, shape, scratch, pa
     box = data.draw(boxes(expected.shape))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blobs, "_SCRATCH_BYTES", scratch)
-        patch.setattr(blobs, "_PAGE_BYTES", page)
-        found = LazyTensor("U32", shape, tuple(parts)).rearranged(order).window(box).read()
+        found = LazyTensor("U32", shape, tuple(parts)).rearranged(order).window(box).read(gap)
     assert np.array_equal(found, expected[box.slices])
 
 

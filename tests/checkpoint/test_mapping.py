@@ -73,6 +73,7 @@ TENSORS = {"a.0": torch.ones(2, 3), "a.2": torch.ones(2, 3), "b": torch.ones(5)}
         ("[{rename: b, too: c}]", "takes no `too`"),
         ("[{initialize: b}]", "only a model can initialise"),
         ("[{drop: {layer}}]", "quote one that starts with"),
+        ("[{drop: b, keep: a.0}]", "exactly one of the keys"),
         ("{drop: b}", "with a list under it"),
         ("[{drop: *.x}]", "is not valid YAML"),
     ],

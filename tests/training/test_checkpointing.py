@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from launcher.checkpoint import folders, newest_checkpoint
 from launcher.cluster import run_ranks
@@ -19,7 +20,17 @@ from launcher.topology import resolve_topology
 from launcher.training.callback import Callback
 from launcher.training.loop import train
 from launcher.training.preflight import preflight
-from tests.checkpoint.helpers import assert_equal, contents, flip, launch, manifest, tensors_of, truncate, weights_of
+from tests.checkpoint.helpers import (
+    DATA,
+    assert_equal,
+    contents,
+    flip,
+    launch,
+    manifest,
+    tensors_of,
+    truncate,
+    weights_of,
+)
 from tests.parity.harness import SEQ_LEN, assert_close, expand, model_folder, parity_config, reference
 from tests.parity.models import VOCAB
 from tests.parity.reference import uneven_rows
@@ -191,6 +202,9 @@ def test_other_refusals(used, tmp_path):
         check(
             small(tmp_path, f"checkpoint.resume={used} checkpoint.weights_only=true model.config.num_hidden_layers=3")
         )
+    (used / "checkpoints" / "step_4").rename(used / "checkpoints" / "step_40")
+    with pytest.raises(RequestError, match="rename it to step_4"):
+        check(small(used))
     for path in folders.published(used / "checkpoints"):
         (path / "rank_1.safetensors").unlink()
     with pytest.raises(RequestError, match=r"step_2/rank_1\.safetensors: the file is missing"):
@@ -234,6 +248,23 @@ def test_what_an_import_leaves_anew_is_initialised_as_in_a_new_run(four_steps, t
     run(small(tmp_path / "run", f"train.steps=1 optim.lr=0 mp=2 checkpoint.resume={tmp_path}/imported"))
     head = {"lm_head.weight": weights_of(last(tmp_path / "new"))["lm_head.weight"]}
     assert_equal(weights_of(last(tmp_path / "run")), weights_of(last(four_steps)) | head)
+
+
+FORMAT_1 = (
+    "model.config.vocab_size=16 model.config.hidden_size=8 model.config.intermediate_size=6 "
+    "model.config.num_hidden_layers=1 model.config.num_attention_heads=2 model.config.num_key_value_heads=1 "
+    "model.config.tie_word_embeddings=true data=tokens data.seq_len=8 train.steps=4"
+)
+
+
+def test_a_checkpoint_of_format_1_opens_exports_and_continues(tmp_path):
+    """Saved at mp=2 after step 2, beside the losses of the run that went on. Never write it again."""
+    folder = DATA / "format_1"
+    assert launch("inspect", folder / "step_2") == 0
+    assert launch("export", folder / "step_2", tmp_path / "hf") == 0
+    assert_equal(load_file(tmp_path / "hf" / "model.safetensors"), weights_of(folder / "step_2"))
+    run(small(tmp_path, f"{FORMAT_1} data.path={folder}/tokens.jsonl checkpoint.resume={folder}/step_2"))
+    assert logged(tmp_path) == pytest.approx(json.loads((folder / "losses.json").read_text())[2:], rel=1e-5)
 
 
 class KillAfter(Callback):

@@ -12,6 +12,7 @@ from launcher.checkpoint.foreign.source import Source, assemble, common_step
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.checkpoint.safetensors_file import read_safetensors
+from launcher.errors import Problem, RequestError
 
 _OPTIMIZER_STATE = re.compile(r"(?:.*?\.)??state\.(?P<name>.+)\.(?P<slot>\w+)")
 
@@ -50,6 +51,9 @@ def read(index: Path, weights_only: bool) -> Source:
         else:
             # Such as state that is keyed by position. As a tensor of its own, it is listed as unmatched.
             tensors[Key(WEIGHT, key)] = stored[key]
+    if not steps and any(key.slot == "exp_avg" for key in tensors):
+        cause = "it holds Adam's moments and no `step` tensors, without which Adam cannot go on"
+        raise RequestError(Problem(str(index), cause, "pass --weights-only"))
     step = common_step(index, steps)
     source.counters = {"step": step, "optimizer_step": step}
     return source

@@ -6,7 +6,7 @@ Tensors and arrays come out as lazy tensors. `pickle._Unpickler` was tried on Py
 import io
 import pickle
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -72,6 +72,7 @@ _RECORDS = {
     "paddle.distributed.checkpoint.metadata": _PADDLE,
     "paddle.distributed.flex_checkpoint.dcp.metadata": _PADDLE,
 }
+_CONTAINERS = (dict, frozenset, list, set, tuple)
 _STORAGES = {
     **{"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Bool": "BOOL"},
     **{"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8"},
@@ -80,9 +81,9 @@ _ALLOWED: dict[str, Any] = {
     **{f"{module}.{name}": Record for module, names in _RECORDS.items() for name in names},
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **{f"torch.{name}": dtype for name, dtype in BY_NAME.items()},
-    **{f"{module}.{kind.__name__}": kind for module in ("builtins", "__builtin__") for kind in (set, frozenset, tuple)},
+    **{f"{module}.{kind.__name__}": kind for module in ("builtins", "__builtin__") for kind in _CONTAINERS},
     **{f"{module}.getattr": _enum_member for module in ("builtins", "__builtin__")},
-    "collections.OrderedDict": OrderedDict,
+    **{f"collections.{kind.__name__}": kind for kind in (Counter, OrderedDict, defaultdict)},
     "torch.Size": tuple,
     "torch.storage.UntypedStorage": "U8",
     "torch._utils._rebuild_tensor_v2": _tensor,

@@ -27,7 +27,7 @@ ZERO = {
     "1": {"zero_optimization": {"stage": 1}},
     "shuffled": {"zero_optimization": {"stage": 2, "round_robin_gradients": True}},
     "3": {"zero_optimization": {"stage": 3, "sub_group_size": 2000}},
-    "2-bf16": {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}},
+    "2-fp16": {"zero_optimization": {"stage": 2}, "fp16": {"enabled": True, "initial_scale_power": 8}},
 }
 
 
@@ -56,6 +56,7 @@ def save_with_deepspeed(folder, settings):
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     model = make_model("llama")
     model.register_buffer("seen", torch.arange(3))
     frozen = model.model.layers[0].mlp.up_proj.weight.requires_grad_(False).clone()
@@ -74,7 +75,7 @@ def save_with_deepspeed(folder, settings):
     state |= {
         Key(slot, name): safe_get_full_optimizer_state(p, slot) for name, p in trained.items() for slot in MOMENTS
     }
-    state[Key("weight", "model.layers.0.mlp.up_proj.weight")] = frozen.bfloat16() if "bf16" in settings else frozen
+    state[Key("weight", "model.layers.0.mlp.up_proj.weight")] = frozen.half() if "fp16" in settings else frozen
     return {key: tensor.detach().clone() for key, tensor in state.items()} | {Key("weight", "seen"): torch.arange(3)}
 
 
@@ -91,12 +92,13 @@ def saved(tmp_path_factory):
     return folder, run_ranks(save_all, folder, ranks=3, timeout=280)[0]
 
 
-@pytest.mark.parametrize("stage", ["1", "2-bf16", "3"])
+@pytest.mark.parametrize("stage", ["1", "2-fp16", "3"])
 def test_deepspeed_with_its_optimizer_state(saved, stage, tmp_path):
     folder, states = saved
     assert launch("import", folder / stage, tmp_path / "out") == 0
     assert_equal(tensors_of(tmp_path / "out"), states[stage])
-    assert manifest(tmp_path / "out")["counters"] == {"step": 3, "samples": 9, "optimizer_step": 3}
+    scale = {"loss_scale": 256} if "fp16" in stage else {}
+    assert manifest(tmp_path / "out")["counters"] == {"step": 3, "samples": 9, "optimizer_step": 3} | scale
     assert manifest(tmp_path / "out")["aliases"] == {"lm_head.weight": "model.embed_tokens.weight"}
 
     assert launch("import", folder / stage / "global_step3", tmp_path / "bare", "--weights-only") == 0
@@ -142,6 +144,18 @@ def test_dcp_keeps_whole_paths_where_names_would_clash(serialization, tmp_path):
     dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path / "dcp", serialization_format=serialization))
     assert launch("import", tmp_path / "dcp", tmp_path / "out") == 0
     assert_equal(weights_of(tmp_path / "out"), {f"{name}.w": inner["w"] for name, inner in state.items()})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_adam_state_that_cannot_be_placed_or_dated_is_not_dropped_in_silence(tmp_path, capsys):
+    (tmp_path / "rules.yaml").write_text("rules:\n- keep: w\n")
+    for name, message in (("w", "no `step` tensors"), ("0", "no rule covers optim.state.0.exp_avg")):
+        state = {"w": torch.ones(2), "optim": {"state": {name: {"exp_avg": torch.ones(2)}}}}
+        dcp.save(state, checkpoint_id=tmp_path / name)
+        command = ["import", tmp_path / name, tmp_path / f"{name}.out", "--map", tmp_path / "rules.yaml"]
+        assert launch(*command) == 2
+        assert message in capsys.readouterr().err
+        assert launch(*command, "--weights-only") == 0
 
 
 def test_paddle(tmp_path):
