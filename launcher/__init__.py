@@ -7,6 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.api.model import ParallelModel as ParallelModel
+    from launcher.api.run import Run as Run
+    from launcher.api.run import connect as connect
     from launcher.config import Config as Config
     from launcher.errors import Problem as Problem
     from launcher.models.blueprint import Blueprint as Blueprint
@@ -19,6 +22,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Config": "config",
+    # Your own loop.
+    "connect": "api.run",
+    "Run": "api.run",
+    "ParallelModel": "api.model",
     # Your own callback.
     "Callback": "training.callback",
     "Metrics": "training.callback",

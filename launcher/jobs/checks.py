@@ -26,7 +26,12 @@ def check(config: Config, problems: list[Problem], find_layout: Callable[[Config
     known = not config.bench.enabled and not any(
         problem.key in ("model", "data", "model.path", "data.path") for problem in problems
     )
-    if topology and known:
+    if config.script:
+        from launcher.api.checks import script_problems
+
+        problems += script_problems(config)
+    # A script may make its own model, which only its ranks can check.
+    if topology and known and (not config.script or config.model.path or config.model._target_):
         from launcher.training.preflight import preflight
 
         if problems:  # Nobody should wait for a download of weights to hear of a misspelt key.

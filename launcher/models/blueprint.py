@@ -17,6 +17,7 @@ from launcher.errors import Problem, RequestError, refuse
 from launcher.models.architecture import load_architecture
 from launcher.models.blocks import EXPERT_ALIGNMENT, find_splits
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
+from launcher.models.made import adopt
 from launcher.models.parts import find_parts, is_inside
 from launcher.models.recipes import Recorder
 from launcher.models.trace import Trace, is_experts, trace_model
@@ -29,11 +30,12 @@ _EMBEDDING_DISCOUNT = 8
 class Blueprint:
     """Plugins go on to cut `model`; everything else here keeps describing the unsplit one."""
 
-    def __init__(self, config: ModelConfig, seed: int = 0) -> None:
-        self.hf_config = load_architecture(config)
+    def __init__(self, config: ModelConfig, seed: int = 0, made: Any = None) -> None:
+        """`made` is a model that a script has made, in place of the config's."""
+        self.hf_config = load_architecture(config) if made is None else made.config
         recorder = Recorder(seed)
         try:
-            self.model = _build(self.hf_config, recorder)
+            self.model = _build(self.hf_config, recorder, made)
             self.trace = trace_model(self.model)
         except Exception as error:
             cause = f"this {self.hf_config.model_type} model does not run: {type(error).__name__}: {error}"
@@ -111,9 +113,12 @@ def _head_problems(trace: Trace) -> Iterator[Problem]:
             yield Problem("model.config", cause, "use a number of key/value heads that divides the query heads")
 
 
-def _build(hf_config: Any, recorder: Recorder) -> Any:
-    with recorder.recording():
-        model = AutoModelForCausalLM.from_config(hf_config, dtype=torch.float32)
+def _build(hf_config: Any, recorder: Recorder, made: Any) -> Any:
+    if made is not None:
+        model = adopt(made, recorder)
+    else:
+        with recorder.recording():
+            model = AutoModelForCausalLM.from_config(hf_config, dtype=torch.float32)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from launcher.comm.groups import Groups
 from launcher.config import Config
-from launcher.data import IGNORED, Samples, open_dataset
+from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_data
@@ -44,10 +44,18 @@ def group_kinds(config: Config, degrees: Degrees) -> set[str]:
 class Trainer:
     """Its weights are zeros until `fill_weights` or a checkpoint gives them values."""
 
-    def __init__(self, config: Config, groups: Groups, plugins: Sequence[Plugin] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        groups: Groups,
+        plugins: Sequence[Plugin] | None = None,
+        *,
+        blueprint: Blueprint | None = None,
+        dataset: Dataset | None = None,
+    ) -> None:
         self.config, self.groups = config, groups
-        self.blueprint = Blueprint(config.model, config.train.seed)
-        self.dataset = open_dataset(config, self.blueprint.vocab_size)
+        self.blueprint = blueprint or Blueprint(config.model, config.train.seed)
+        self.dataset = open_dataset(config, self.blueprint.vocab_size) if dataset is None else dataset
         _check_same_data(self.dataset.fingerprint, groups)
         self.step = 0
         """Steps done."""
@@ -114,13 +122,23 @@ class Trainer:
         restore_optimizer(self.engine.optimizer, self._optimizer_steps, counters)
         self.engine.publish()
 
-    def train_step(self, observe: Observer | None = None) -> Metrics:
-        """One step on the next global batch. `observe` is shown the finished gradients, before clipping."""
+    def train_step(
+        self,
+        observe: Observer | None = None,
+        *,
+        samples: Samples | None = None,
+        lr: float | None = None,
+        clip: float | None = None,
+    ) -> Metrics:
+        """One step on the next global batch. `observe` is shown the finished gradients, before clipping.
+
+        A script gives its own `samples`, which are this rank's rows, and may give its own `lr` and `clip`.
+        """
         started = time.perf_counter()
         train, task, at = self.config.train, self.job.task, self.groups.at
         # mp ranks share a seed, since their dropout must agree on what they all compute.
         torch.manual_seed(derive_seed(train.seed, self.step, at["dp"], at["sharding"], at["sep"], at["pp"]))
-        batch = self._next_batch()
+        batch = self._next_batch(samples)
         self.data_seconds = time.perf_counter() - started
         counts = torch.stack([(batch.targets != IGNORED).sum(), batch.real.sum()]) * (at["mp"] == at["pp"] == 0)
         dist.all_reduce(counts, group=self.groups.world)
@@ -130,10 +148,11 @@ class Trainer:
             total.zero_()
 
         metrics: Metrics = {"step": self.step + 1}
-        rate = learning_rate(self.config, self.step + 1)
+        rate = learning_rate(self.config, self.step + 1) if lr is None else lr
         for group in self.engine.optimizer.param_groups:
             group["lr"] = rate
-        self.engine.step(batch.split(train.micro_batch), partial(self._prepare_update, counts[0], metrics, observe))
+        prepare = partial(self._prepare_update, counts[0], train.clip_norm if clip is None else clip, metrics, observe)
+        self.engine.step(batch.split(train.micro_batch), prepare)
 
         self.step += 1
         self.samples += train.global_batch
@@ -161,11 +180,13 @@ class Trainer:
         totals = self._summed({"loss": task.totals["loss"], "tokens": tokens})
         return totals["loss"].item(), int(totals["tokens"])
 
-    def _next_batch(self) -> Batch:
-        samples = self.dataset.take(self.samples + self.my_rows.start, len(self.my_rows))
+    def _next_batch(self, samples: Samples | None) -> Batch:
+        samples = samples or self.dataset.take(self.samples + self.my_rows.start, len(self.my_rows))
         return make_batch(samples, self.job.tokens, self.groups.device)
 
-    def _prepare_update(self, tokens: Tensor, metrics: Metrics, observe: Observer | None, grads: list[Tensor]) -> bool:
+    def _prepare_update(
+        self, tokens: Tensor, clip: float | None, metrics: Metrics, observe: Observer | None, grads: list[Tensor]
+    ) -> bool:
         """Finish, measure and clip the gradients, and say whether to apply them."""
         shards, scale = self.engine.trained, self.job.task.loss_scale
         self._shared_sums.add_up(grads)
@@ -189,7 +210,6 @@ class Trainer:
                 f"step {self.step + 1}: the loss is {loss:g} and the gradient norm is {norm:g}, so the run stopped "
                 "before the update. Try a lower optim.lr or some lr_schedule.warmup_steps."
             )
-        clip = self.config.train.clip_norm
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
         if factor != 1 and grads:
             torch._foreach_mul_(grads, factor)

@@ -50,6 +50,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     trial = Trial(copy.deepcopy(request), topology, blueprint)
     trial.notes += [f"training would refuse this batch: {problem.cause}" for problem in problems]
     trial.notes += [f"dropout is off: {', '.join(blueprint.randomness)}"] * bool(blueprint.randomness)
+    trial.notes += ["the script is not run: this checks the config's model and data"] * bool(request.script)
     if asked.world > most_ranks:
         _shrink_layout(trial, most_ranks)
     _pin_degrees(trial)

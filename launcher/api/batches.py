@@ -1,0 +1,89 @@
+"""Between a script's batches, named as a tokenizer names them, and `Samples`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.config import Config
+from launcher.data import IGNORED, Dataset, Samples, open_dataset
+from launcher.errors import Problem, RequestError
+from launcher.training.trainer import Trainer
+
+_KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+
+
+class OwnData:
+    """Stands in for the dataset where the config names none. The default text is opened only if it is asked for."""
+
+    fingerprint = ""
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        self._config, self._vocab_size = config, vocab_size
+
+    @cached_property
+    def _default(self) -> Dataset:
+        return open_dataset(self._config, self._vocab_size)
+
+    def take(self, start: int, count: int) -> Samples:
+        return self._default.take(start, count)
+
+
+def as_tensors(samples: Samples) -> dict[str, Tensor]:
+    mask = (np.arange(samples.input_ids.shape[1]) < samples.lengths[:, None]).astype(np.int64)
+    arrays = zip(_KEYS, (samples.input_ids, samples.labels, mask, samples.positions), strict=True)
+    return {key: torch.from_numpy(array) for key, array in arrays if array is not None}
+
+
+def as_samples(batch: Mapping[str, Any], trainer: Trainer, may_be_short: bool) -> Samples:
+    """The batch, padded to the one shape that the layout was built for."""
+    rows, data, vocab = len(trainer.my_rows), trainer.config.data, trainer.blueprint.vocab_size
+    arrays = _arrays(batch)
+    ids = arrays["input_ids"]
+    if len(ids) > rows or (len(ids) < rows and not may_be_short):
+        cause = f"it has {len(ids)} rows, and this rank's slice of train.global_batch has {rows}"
+        raise _wrong(cause, "make train.global_batch rows, and pass run.my_slice(batch)")
+    if ids.shape[1] > data.seq_len:
+        raise _wrong(f"it has {ids.shape[1]} tokens a row", f"cut them, or raise data.seq_len from {data.seq_len}")
+    real = arrays.get("attention_mask", np.ones_like(ids)) != 0
+    if (real[:, 1:] & ~real[:, :-1]).any():
+        raise _wrong("its attention_mask has padding ahead of a token", "pad on the right")
+    ids, labels = np.where(real, ids, 0), np.where(real, arrays.get("labels", ids), IGNORED)
+    for name, values in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
+        if (outside := values[(values < 0) | (values >= vocab)]).size:
+            raise _wrong(f"its {name} hold {outside[0]}", f"use tokens from 0 to {vocab - 1}")
+
+    def padded(array: np.ndarray, fill: int) -> np.ndarray:
+        return np.pad(array, ((0, rows - len(array)), (0, data.seq_len - array.shape[1])), constant_values=fill)
+
+    real, labels, counting = padded(real, False), padded(labels, IGNORED), np.arange(data.seq_len)
+    lengths = real.sum(axis=1)
+    positions = padded(arrays["position_ids"], 0) if "position_ids" in arrays else counting
+    positions = np.where(real, positions, counting - lengths[:, None])
+    if positions[:, 0].any() or ((positions[:, 1:] != 0) & (np.diff(positions) != 1)).any():
+        raise _wrong("its position_ids do not count up from 0 in each document", "correct them, or leave them out")
+    if data.pack:
+        labels[positions == 0] = IGNORED
+    elif (real & (positions != counting)).any():
+        raise _wrong("its position_ids restart within a row", "set data.pack=true")
+    return Samples(padded(ids, 0), labels, lengths, positions if data.pack else None)
+
+
+def _arrays(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not isinstance(batch, Mapping) or "input_ids" not in batch or batch.keys() - set(_KEYS):
+        found = f"has {', '.join(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+        raise _wrong(f"it {found}", f"pass a dict of input_ids and, if you need them, {', '.join(_KEYS[1:])}")
+    tensors = {key: torch.as_tensor(values).cpu() for key, values in batch.items()}
+    for key, tensor in tensors.items():
+        fractional = tensor.is_floating_point() and key != "attention_mask"
+        if tensor.ndim != 2 or tensor.shape != tensors["input_ids"].shape or fractional:
+            cause = f"its {key} is {tensor.dtype} of shape {list(tensor.shape)}"
+            raise _wrong(cause, "give each as whole numbers, in one shape [rows, tokens]")
+    return {key: tensor.long().numpy() for key, tensor in tensors.items()}
+
+
+def _wrong(cause: str, fix: str) -> RequestError:
+    return RequestError(Problem("the script's batch", cause, fix))
