@@ -1,4 +1,2 @@
-h.*.attn.c_attn: qkv
-h.*.attn.c_proj: row
-h.*.mlp.c_fc: column
-h.*.mlp.c_proj: row
+# The fused projection is taken apart by this attribute.
+head_widths: [split_size]

@@ -31,6 +31,7 @@ def resume_problems(
         return
     yield from _optimizer_problems(checkpoint, config, slots)
     yield from _data_problems(checkpoint, config, fingerprint)
+    yield from _tuning_problems(checkpoint, config, blueprint)
     name = f"step_{checkpoint.step}"
     if config.run.dir and checkpoint.path.parent == Path(config.run.dir, CHECKPOINTS) and checkpoint.path.name != name:
         # Under a higher number it would win over every checkpoint that the run goes on to save.
@@ -89,6 +90,17 @@ def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]
         has, needs = (", ".join(sorted(names)) or "no state" for names in (slots, needed))
         cause = f"{checkpoint.path} holds {has}, and this {target or config.optim.name} keeps {needs}"
         yield Problem("optim", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
+
+
+def _tuning_problems(checkpoint: Checkpoint, config: Config, blueprint: Blueprint) -> Iterator[Problem]:
+    saved, cuts = checkpoint.about.config.get("model", {}), checkpoint.about.cuts.get("tensors", {})
+    changes = list(_changes(saved.get("lora", {}), vars(config.model.lora), {"target_modules"}, "model.lora."))
+    if saved:
+        turned = [name for name in cuts if bool(cuts[name].get("frozen")) != (name in blueprint.frozen)]
+        changes += [f"{name} is {'now' if name in blueprint.frozen else 'no longer'} frozen" for name in turned]
+    if changes:
+        cause = f"what is trained has changed since {checkpoint.path} was saved: {listed(changes, 3)}"
+        yield Problem("model", cause, f"undo the change, {_WEIGHTS_ONLY}")
 
 
 def _data_problems(checkpoint: Checkpoint, config: Config, fingerprint: str) -> Iterator[Problem]:

@@ -1,6 +1,7 @@
 """Export a folder for `from_pretrained`, with the names that `save_pretrained` would give the tensors."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 from launcher.checkpoint.describe import listed
 from launcher.checkpoint.dtypes import TORCH_NAME, is_float
+from launcher.checkpoint.export_lora import merged_weights
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import Checkpoint
@@ -31,28 +33,46 @@ def export_hf(
         warn(f"{source.path} was imported without a model, so the export has no config.json")
         _write_weights(folder, _cast(source.weights, dtype), stream)
         return
-    blueprint = _blueprint(source, folder)
-    tensors = _cast(dict(_saved_tensors(source, blueprint)), dtype)
-    config = blueprint.hf_config
-    config.architectures = [type(blueprint.model).__name__]
-    config.dtype = TORCH_NAME[max(tensors.values(), key=lambda tensor: tensor.numel).dtype]
-    config.save_pretrained(folder)
-    _save_tokenizer(tokenizer or source.about.tokenizer, folder, required=bool(tokenizer), warn=warn)
+    model, scratch = source.about.config.get("model", {}), folder / "merged.tmp"
+    weights = merged_weights(source, scratch, stream)
+    tensors = _cast(weights, dtype)
+    if model.get("trust_remote_code") and source.about.hf_config.get("auto_map"):
+        _point_to_code(source.about.hf_config, model["path"], folder)
+    elif not model.get("_target_"):
+        blueprint = _blueprint(source, weights, folder)
+        tensors = _cast(dict(_saved_tensors(weights, blueprint)), dtype)
+        config = blueprint.hf_config
+        config.architectures = [type(blueprint.model).__name__]
+        config.dtype = TORCH_NAME[max(tensors.values(), key=lambda tensor: tensor.numel).dtype]
+        config.save_pretrained(folder)
+    if not model.get("input_shape"):
+        _save_tokenizer(tokenizer or source.about.tokenizer, folder, required=bool(tokenizer), warn=warn)
     _write_weights(folder, tensors, stream)
+    scratch.unlink(missing_ok=True)
 
 
-def _blueprint(source: Checkpoint, folder: Path) -> Blueprint:
+def _point_to_code(hf_config: dict[str, Any], origin: str, folder: Path) -> None:
+    """An export runs no code that came with a model. It copies a folder's, and refers to a hub model's."""
+    classes = hf_config["auto_map"]
+    if Path(origin).is_dir():
+        for file in Path(origin).glob("*.py"):
+            shutil.copyfile(file, folder / file.name)
+    else:
+        classes = {kind: name if "--" in name else f"{origin}--{name}" for kind, name in classes.items()}
+    (folder / "config.json").write_text(json.dumps(hf_config | {"auto_map": classes}, indent=2), encoding="utf-8")
+
+
+def _blueprint(source: Checkpoint, weights: dict[str, LazyTensor], folder: Path) -> Blueprint:
     (folder / "config.json").write_text(json.dumps(source.about.hf_config), encoding="utf-8")
     blueprint = Blueprint(ModelConfig(path=str(folder)))
-    stored = {name: tensor.shape for name, tensor in source.weights.items()}
+    stored = {name: tensor.shape for name, tensor in weights.items()}
     if odd := sorted({name for name, _ in stored.items() ^ blueprint.shapes.items()}):
         cause = f"the installed transformers builds this model with other tensors: {listed(odd)}"
         raise RequestError(Problem(str(source.path), cause, "use the version that saved it, or --format dcp"))
     return blueprint
 
 
-def _saved_tensors(source: Checkpoint, blueprint: Blueprint) -> Iterator[tuple[str, LazyTensor]]:
-    weights = source.weights
+def _saved_tensors(weights: dict[str, LazyTensor], blueprint: Blueprint) -> Iterator[tuple[str, LazyTensor]]:
     for name, parts in saved_parts(blueprint).items():
         if sum(part.box.numel for part in parts) != weights[name].numel or not parts:
             yield name, weights[name]

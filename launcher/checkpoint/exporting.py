@@ -18,7 +18,7 @@ def export(
     weights_only: bool = False,
     warn: Warn = lambda _: None,
 ) -> None:
-    """`kind` is `hf` or `dcp`. Unless `weights_only`, damage anywhere in the source refuses the export."""
+    """`kind` is `hf`, `peft` or `dcp`. Unless `weights_only`, damage anywhere in the source refuses the export."""
     if source.about.fresh:
         cause = f"it has no values yet for {listed(source.about.fresh)}"
         raise RequestError(Problem(str(source.path), cause, "train from it, and export that run"))
@@ -27,6 +27,10 @@ def export(
             from launcher.checkpoint.export_hf import export_hf
 
             export_hf(source, folder, dtype, tokenizer, stream, warn)
+        elif kind == "peft":
+            from launcher.checkpoint.export_lora import export_adapter
+
+            export_adapter(source, folder, dtype, stream)
         else:
             from launcher.checkpoint.export_dcp import export_dcp
 

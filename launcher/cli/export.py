@@ -18,7 +18,12 @@ def run(argv: list[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("checkpoint", type=folder, metavar="CHECKPOINT", help="a checkpoint, or a run folder")
-    parser.add_argument("--format", choices=("hf", "dcp"), default="hf", help="default: hf")
+    parser.add_argument(
+        "--format",
+        choices=("hf", "peft", "dcp"),
+        default="hf",
+        help="peft: a LoRA run's adapters, which hf merges (default: hf)",
+    )
     parser.add_argument(
         "--dtype", choices=_DTYPES, metavar="{fp32,bf16,fp16}", help="of the weights (default: as saved)"
     )

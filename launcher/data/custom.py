@@ -29,8 +29,8 @@ class CustomSource:
             cause = "needs every row's length beforehand, and data._target_ gives its rows one at a time"
             raise RequestError(Problem("data.pack", cause, "save the rows as JSON Lines or Parquet, and set data.path"))
         self._name, self._seq_len, self._seed = str(data._target_), data.seq_len, config.train.seed
-        with _seeded(self._seed):
-            self._rows = _instantiate(self._name, data.args)
+        with seeded(self._seed):
+            self._rows = instantiate(self._name, data.args)
         self._encoder: Encoder = TokenEncoder(data.column, vocab_size)
         if data.kind == "chat" or not _holds_token_ids(self._row(0, epoch=0)):
             self._encoder = make_encoder(data, config.model, vocab_size)
@@ -66,11 +66,11 @@ class CustomSource:
 
     def _row(self, index: int, epoch: int) -> Row:
         where = f"{self._name}[{index}]"
-        with _seeded(self._seed, epoch, index), blaming(where, "correct the dataset's __getitem__"):
+        with seeded(self._seed, epoch, index), blaming(where, "correct the dataset's __getitem__"):
             return Row(where, self._rows[index])
 
 
-def _instantiate(name: str, args: dict[str, Any]) -> Any:
+def instantiate(name: str, args: dict[str, Any]) -> Any:
     target = find_target("data._target_", name)
     with blaming("data._target_", f"check {name}, and the arguments for it in data.args"):
         rows = target(**args)
@@ -86,7 +86,7 @@ def _holds_token_ids(row: Row) -> bool:
 
 
 @contextmanager
-def _seeded(*key: int) -> Iterator[None]:
+def seeded(*key: int) -> Iterator[None]:
     """Ranks that share a sample must draw the same augmentation, and leave dropout's generator as it was."""
     import torch
 

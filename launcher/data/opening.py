@@ -9,6 +9,7 @@ from launcher.data.custom import CustomSource
 from launcher.data.cutting import CutCorpus
 from launcher.data.dataset import Dataset, Source
 from launcher.data.mixture import read_part
+from launcher.data.pairs import Pairs
 from launcher.data.sources import DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
 
@@ -19,6 +20,8 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
     if len(named := [key for key in ("path", "mixture", "_target_") if getattr(data, key)]) > 1:
         cause = f"data.{named[0]} and data.{named[1]} both say where the data is"
         raise RequestError(Problem(f"data.{named[1]}", cause, "set only one of them"))
+    if config.model.input_shape:
+        return Pairs(config)
     if data.mixture:
         sources, weights = _open_mixture(config, vocab_size)
     elif data._target_:

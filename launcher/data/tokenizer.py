@@ -23,7 +23,7 @@ class Tokenizer:
         name = model.tokenizer or model.path
         if name is None:
             raise RequestError(Problem("model.tokenizer", f"the model {model.name} has no tokenizer", _FIX))
-        self.name = name
+        self.name, self._trusted = name, model.trust_remote_code
         self.is_bytes = model.tokenizer == "bytes"
 
     def identity(self) -> object:
@@ -39,7 +39,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self._folder() or self.name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self._folder() or self.name, trust_remote_code=self._trusted)
         except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
             reason = str(error).strip().partition("\n")[0]
             cause = f"no tokenizer could be loaded from {self.name}: {reason}"

@@ -2,13 +2,15 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 Attend = Callable[..., tuple[Tensor, Any]]
@@ -27,6 +29,21 @@ def wrap_attention(module: Any, wrapper: Attend) -> None:
         module.config = copy.copy(module.config)
         module.config._attn_implementation = _IMPLEMENTATION
     module.launcher_attend = partial(wrapper, module.launcher_attend)
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    """The transformers configs that the model's modules read. A composite model has several."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+
+
+@contextmanager
+def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for config in configs_of(model):
+            # Private, tried on transformers 5.27. The public setter would also overwrite each inner config's.
+            stack.enter_context(mock.patch.dict(vars(config), _attn_implementation_internal=implementation))
+        yield
 
 
 def follow_queries(heads: Tensor, key_of_query: list[int] | None) -> Tensor:

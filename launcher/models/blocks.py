@@ -1,181 +1,195 @@
-"""Where mp can cut a model: from a plan of name patterns and styles, checked against the model's trace."""
+"""Finding the blocks that mp can split. The trace proposes each, with ways to slice it, and a rehearsal decides."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from importlib.resources import files
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, product
+from os.path import commonprefix
 from typing import Any
 
-import yaml
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from launcher.errors import Problem
+from launcher.models.heads import Heads, find_heads
 from launcher.models.layout import Cut, Section
-from launcher.models.parts import Parts, is_inside
+from launcher.models.parts import Parts
+from launcher.models.plan import LINEAR, Plan, is_inside, parents
+from launcher.models.rehearsal import Block, Rehearsal, Sections
 from launcher.models.trace import AttentionCall, Trace
 
-_COLUMN_STYLES = ("column", "qkv", "gate_up")
-_STYLES = (*_COLUMN_STYLES, "row", "replicated")
-_HF_STYLES = {
-    "colwise": "column",
-    "rowwise": "row",
-    # These make a whole tensor again, which says that the code around them cannot work on a slice.
-    "colwise_gather_output": "replicated",
-    "rowwise_split_input": "replicated",
-    "replicate": "replicated",
-    "replicated_with_grad_allreduce": "replicated",
-    "mla_kv_a_proj": "replicated",
-    "embedding_rowwise": "replicated",
-    "embedding_colwise": "replicated",
-}
-# Grouped matmuls need rows that start at multiples of 16 bytes.
-EXPERT_ALIGNMENT = 8
+_MOST_TRIES = 64
 
 
 @dataclass(frozen=True)
-class Block:
-    """A module whose output is a sum over its heads or its width, which `row` takes."""
+class Found:
+    block: Block
+    sections: dict[str, Sections]
+    """How its linear layers and per-head weights are sliced."""
+    parameters: set[str]
+    """All that it uses."""
+    is_first: bool
+    """False if an earlier block is built just like it."""
 
-    name: str
-    row: str
-    attention: str | None = None
-
-
-@dataclass
-class Splits:
-    """All that mp splits."""
-
-    blocks: list[Block] = field(default_factory=list)
-    experts: list[str] = field(default_factory=list)
-    vocabulary: bool = False
-    cuts: dict[str, Cut] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-
-
-def find_splits(model: Any, parts: Parts, trace: Trace) -> Splits:
-    splits = Splits()
-    members: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, style in _styles(model, parts, splits.problems).items():
-        members[name.rpartition(".")[0]][name] = style
-    for name, styles in members.items():
-        rows = [member for member, style in styles.items() if style == "row"]
-        attention = [module for module in trace.attention if is_inside(module, name)]
-        if len(rows) == 1 and len(attention) <= 1 and len(styles) > 1:
-            block = Block(name, rows[0], *attention)
-            if _is_a_sum(block, styles, trace) and (cuts := _block_cuts(model, block, styles, trace)):
-                splits.blocks.append(block)
-                splits.cuts |= cuts
-    for name in parts.experts:
-        if cuts := _expert_cuts(name, model.get_submodule(name)):
-            splits.experts.append(name)
-            splits.cuts |= cuts
-    if cuts := _vocabulary_cuts(model, parts, trace):
-        splits.vocabulary = True
-        splits.cuts |= cuts
-    return splits
+    def cuts(self, model: nn.Module) -> dict[str, Cut]:
+        cuts = {name: Cut(in_block=True) for name in self.parameters}
+        for name, sections in self.sections.items():
+            if name in self.parameters:
+                cuts[name] = Cut(dim=0, sections=sections)
+                continue
+            linear, is_row = model.get_submodule(name), name == self.block.row
+            cuts[f"{name}.weight"] = Cut(dim=int(is_row != isinstance(linear, Conv1D)), sections=sections)
+            if linear.bias is not None:
+                cuts[f"{name}.bias"] = Cut(first_rank_only=True) if is_row else Cut(dim=0, sections=sections)
+        return cuts
 
 
-def _styles(model: Any, parts: Parts, problems: list[Problem]) -> dict[str, str]:
-    """The style of each linear layer that the family's plan, or else the model's own, splits."""
-    plan = {pattern: _HF_STYLES.get(style, style) for pattern, style in (model.config.base_model_tp_plan or {}).items()}
-    own_plan = files("launcher.conf") / "plans" / f"{model.config.model_type}.yaml"
-    if own_plan.is_file():
-        plan |= yaml.safe_load(own_plan.read_text())
-    styles = {}
-    for name, module in model.named_modules():
-        if type(module) in (nn.Linear, Conv1D) and any(is_inside(name, layer) for layer in parts.layers):
-            for pattern, style in plan.items():
-                if fnmatchcase(name, "*." + pattern):
-                    styles[name] = style
-    for style in sorted(set(styles.values()) - set(_STYLES)):
-        cause = f"the plan of {model.config.model_type} models uses the unknown style {style!r}"
-        problems.append(Problem("parallel.mp", cause, "use parallel.sharding or parallel.pp instead"))
-    return {name: style for name, style in styles.items() if style in _STYLES and style != "replicated"}
+def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> list[Found]:
+    layers, routed = set(parts.layers), set(parts.routed)
+    linears = {
+        name: trace.calls[name][0].output.grad_fn
+        for name, module in model.named_modules()
+        if type(module) in LINEAR and len(trace.calls.get(name, ())) == 1
+        if layers.intersection(parents(name)) and not routed.intersection(parents(name))
+    }
+    linear_at = {node: name for name, node in linears.items()}
+    known: dict[str, dict[str, Sections] | None] = {}
+    found: list[Found] = []
+    taken: set[str] = set()
+    # Last to first, so that of a chain of linear layers the last two are tried first.
+    for row in reversed([name for name in trace.calls if name in linears]):
+        if f"{row}.weight" in taken or plan.keeps_whole(row):
+            continue
+        if not (proposal := _propose(model, trace, plan, row, linear_at)):
+            continue
+        block, columns, parameters = proposal
+        if parameters & taken:
+            continue
+        kind = _kind(model, trace, plan, block, parameters)
+        if is_first := kind not in known:
+            chosen = _choose(model, trace, plan, block, columns, parameters)
+            known[kind] = chosen and {name.removeprefix(block.home): one for name, one in chosen.items()}
+        if sections := known[kind]:
+            taken |= parameters
+            found.append(Found(block, {block.home + name: one for name, one in sections.items()}, parameters, is_first))
+    return found[::-1]
 
 
-def _is_a_sum(block: Block, styles: dict[str, str], trace: Trace) -> bool:
-    """Whether all that enters the block comes by its first argument, and all that leaves it through `row`."""
-    if any(len(trace.calls.get(name, ())) != 1 for name in (block.name, *styles)):
-        return False
-    whole, row = trace.calls[block.name][0], trace.calls[block.row][0]
-    columns = [trace.calls[name][0].output for name in styles if name != block.row]
-    return (
-        not trace.sources(whole.output, until=[row.output])
-        and all(is_inside(name, block.name) for name in trace.sources(row.output, until=[whole.input]))
-        # Without a known attention call, nothing but the columns may feed the row: there may be heads in there.
-        and (block.attention is not None or not trace.sources(row.input, until=columns))  # type: ignore[arg-type]
+def _propose(
+    model: nn.Module, trace: Trace, plan: Plan, row: str, linear_at: dict[Any, str]
+) -> tuple[Block, list[str], set[str]] | None:
+    """The block that ends in `row`, the linear layers that feed the row, and all the block's parameters."""
+    call = trace.calls[row][0]
+    layer = list(_stops(trace, row))
+    columns = sorted(linear_at[node] for node in trace.graph.edge(call.input, linear_at.keys(), layer))
+    if not columns:
+        return None
+    home = _holder([*columns, row])
+    for entry in dict.fromkeys((home, _holder(columns))):
+        if home and (parameters := _sealed(trace, entry, row, home)):
+            attending = [name for name in trace.attention if is_inside(name, entry)]
+            attention = attending[0] if attending else entry
+            width = call.input.shape[-1]  # type: ignore[union-attr]
+            heads = find_heads(model.get_submodule(attention), trace.attention.get(attention), width, plan)
+            if len(attending) <= bool(heads):
+                return Block(entry, row, home, attention if heads else None, heads), columns, parameters
+    return None
+
+
+def _stops(trace: Trace, name: str) -> Iterator[Tensor | None]:
+    """The input of the outermost layer around `name`, so that a search does not run through the whole model."""
+    yield from (
+        trace.calls[parent][0].input for parent in parents(name) if parent[-1].isdigit() and parent in trace.calls
     )
 
 
-def _block_cuts(model: Any, block: Block, styles: dict[str, str], trace: Trace) -> dict[str, Cut] | None:
-    module = model.get_submodule(block.name)
-    if block.attention is None and any(hasattr(module, name) for name in ("head_dim", "num_heads", "head_size")):
+def _holder(names: list[str]) -> str:
+    return ".".join(commonprefix([name.split(".") for name in names]))
+
+
+def _sealed(trace: Trace, entry: str, row: str, home: str) -> set[str] | None:
+    """The parameters on the way, if all comes in by `entry`'s first argument and all goes out through `row`."""
+    if len(trace.calls.get(entry, ())) != 1 or len(trace.calls.get(home, ())) != 1:
         return None
-    cuts = {name: Cut(in_block=True) for name, _ in module.named_parameters(block.name)}
-    inner = trace.calls[block.row][0].input.shape[-1]  # type: ignore[union-attr]
-    for name, style in styles.items():
-        linear = model.get_submodule(name)
-        out_dim = 1 if isinstance(linear, Conv1D) else 0
-        dim = 1 - out_dim if style == "row" else out_dim
-        length = linear.weight.shape[dim]
-        if block.attention is None:
-            sections = [Section(units=inner, width=1)] * (2 if style == "gate_up" else 1)
-        else:
-            sections = _head_sections(name, style, length, trace.attention[block.attention], block, trace)
-        if sum(section["units"] * section["width"] for section in sections) != length:
-            return None
-        cuts[f"{name}.weight"] = Cut(dim=dim, sections=sections)
-        if linear.bias is not None:
-            cuts[f"{name}.bias"] = Cut(first_rank_only=True) if style == "row" else Cut(dim=0, sections=sections)
-    return cuts
+    start, end, graph = trace.calls[entry][0], trace.calls[row][0].output, trace.graph
+    others = [one for one in start.args if isinstance(one, Tensor)][1:]
+    if start.input is None or start.input.grad_fn is None:
+        return None
+    fence = [start.input, trace.calls[home][0].input]
+    inside = graph.nodes(end, fence)
+    parameters = graph.parameters(inside)
+    if is_inside(row, entry):
+        bypassed = start.input.grad_fn in graph.edge(start.output, {start.input.grad_fn}, [end, *others])
+    else:
+        bypassed = graph.edge(end, {one.grad_fn for one in fence if one is not None}, [start.output])
+    sealed = (
+        not bypassed
+        and graph.edge(end, {one.grad_fn for one in fence if one is not None}) == {start.input.grad_fn}
+        and all(is_inside(name, home) for name in parameters)
+        and not any(one is start.input or one.grad_fn in inside for one in others)
+        and graph.exits(inside) == {end.grad_fn}
+    )
+    return parameters if sealed else None
 
 
-def _head_sections(
-    name: str, style: str, length: int, call: AttentionCall, block: Block, trace: Trace
-) -> list[Section]:
-    queries, keys = call.query.shape[1], call.key.shape[1]
-    if style == "qkv":
-        shared = [Section(units=keys, width=tensor.shape[-1], queries=queries) for tensor in (call.key, call.value)]
-        return [Section(units=queries, width=call.query.shape[-1]), *shared]
+def _kind(model: nn.Module, trace: Trace, plan: Plan, block: Block, parameters: set[str]) -> str:
+    """Equal for blocks that differ in nothing but their place."""
+    home, simple = model.get_submodule(block.home), (bool, int, float, str, type(None))
+    settings = [
+        (name, type(module), plan.styles.get(name), plan.keeps_whole(name), [p.shape for p in module.parameters(False)])
+        + tuple(item for item in vars(module).items() if isinstance(item[1], simple) and item[0] != "layer_idx")
+        for name, module in home.named_modules(prefix=block.home)
+    ]
+    arguments = [getattr(argument, "shape", type(argument)) for argument in trace.calls[block.home][0].args]
+    return repr((block, sorted(parameters), settings, arguments)).replace(block.home, "")
+
+
+def _choose(
+    model: nn.Module, trace: Trace, plan: Plan, block: Block, columns: list[str], parameters: set[str]
+) -> dict[str, Sections] | None:
+    heads, width = block.heads, trace.calls[block.row][0].input.shape[-1]  # type: ignore[union-attr]
+    units = heads.queries if heads else width
+    ways: dict[str, list[Sections | None]] = {block.row: [[Section(units=units, width=width // units)]]}
+    for name in columns:
+        length = trace.calls[name][0].output.shape[-1]
+        split = _by_heads(length, heads, width, _feeds(trace, block, name)) if heads else _by_width(length, width)
+        fitting = [way for way in split if sum(part["units"] * part["width"] for part in way) == length]
+        ways[name] = [None] if plan.keeps_whole(name) else [*fitting, None]
+    for name in sorted(parameters) if heads else ():
+        weight, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        if heads and not isinstance(module, LINEAR) and weight.ndim and len(weight) in (heads.queries, heads.keys):
+            ways[name] = [None, [Section(units=len(weight), width=1, queries=heads.queries)]]
+    rehearsal = Rehearsal(model, trace, block)
+    for choice in islice(product(*ways.values()), _MOST_TRIES):
+        sections = {name: way for name, way in zip(ways, choice, strict=True) if way}
+        if sections.keys() & set(columns) and rehearsal.passes(sections, min(2, units)):
+            return sections
+    return None
+
+
+def _by_width(length: int, width: int) -> list[Sections]:
+    """One projection; or several fused, end to end or interleaved."""
+    fused = length // width
+    return [[Section(units=width, width=1)] * fused] + [[Section(units=width, width=fused)]] * (fused > 1)
+
+
+def _feeds(trace: Trace, block: Block, column: str) -> tuple[AttentionCall | None, bool, bool]:
+    """The block's attention call, and whether `column` may feed its queries, and its keys or values."""
+    if not (call := trace.attention.get(block.attention or "")):
+        return None, True, True
     entry = [trace.calls[block.name][0].input]
-    feeds_query, *feeds_shared = (
-        f"{name}.weight" in trace.sources(tensor, entry) for tensor in (call.query, call.key, call.value)
-    )
-    if not any(feeds_shared):
-        return [Section(units=queries, width=length // queries)]
-    return [] if feeds_query and keys != queries else [Section(units=keys, width=length // keys, queries=queries)]
+    query, key, value = (f"{column}.weight" in trace.sources(one, entry) for one in (call.query, call.key, call.value))
+    return call, query or not (key or value), key or value
 
 
-def _expert_cuts(name: str, experts: Any) -> dict[str, Cut] | None:
-    shapes = {key: parameter.shape for key, parameter in experts.named_parameters()}
-    if set(shapes) != {"gate_up_proj", "down_proj"} or not experts.is_concatenated or experts.has_post_expert_norm:
-        return None
-    out_dim, in_dim = (2, 1) if experts.is_transposed else (1, 2)
-    inner = shapes["down_proj"][in_dim]
-    width = 1 if inner % EXPERT_ALIGNMENT else EXPERT_ALIGNMENT
-    section = Section(units=inner // width, width=width)
-    return {
-        f"{name}.gate_up_proj": Cut(dim=out_dim, sections=[section, section]),
-        f"{name}.down_proj": Cut(dim=in_dim, sections=[section]),
-    }
+def _by_heads(length: int, heads: Heads, width: int, feeds: tuple[AttentionCall | None, bool, bool]) -> list[Sections]:
+    call, feeds_queries, feeds_keys = feeds
+    sizes = [one.shape[-1] for one in (call.query, call.key, call.value)] if call else [width // heads.queries] * 3
 
+    def queries(size: int) -> Section:
+        return Section(units=heads.queries, width=size)
 
-def _vocabulary_cuts(model: Any, parts: Parts, trace: Trace) -> dict[str, Cut] | None:
-    if any(len(trace.calls.get(name or "?", ())) != 1 for name in (parts.embedding, parts.head)):
-        return None
-    embedding, head = model.get_submodule(parts.embedding), model.get_submodule(parts.head)
-    logits = trace.calls[parts.head or ""][0].output
-    if (
-        not isinstance(embedding, nn.Embedding)
-        or len(list(embedding.parameters())) != 1
-        or type(head) is not nn.Linear
-        or logits.shape != trace.logits.shape
-        or trace.sources(trace.logits, until=[logits])
-    ):
-        return None
-    return {
-        name: Cut(dim=0, sections=[Section(units=len(parameter), width=1)])
-        for prefix, module in ((parts.embedding, embedding), (parts.head, head))
-        for name, parameter in module.named_parameters(prefix or "")
-    }
+    def keys(size: int) -> Section:
+        return Section(units=heads.keys, width=size, queries=heads.queries)
+
+    ways = [[queries(sizes[0]), keys(sizes[1]), keys(sizes[2])]] * (feeds_queries and feeds_keys)
+    ways += [[queries(length // heads.queries)], [queries(sizes[0])] * 2] * feeds_queries
+    return ways + [[keys(length // heads.keys)], [keys(sizes[1]), keys(sizes[2])]] * feeds_keys

@@ -1,28 +1,29 @@
 """The unsplit model on the meta device, and all that can be known of it without weights."""
 
-import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from math import prod
 from typing import Any
 
-import torch
-from torch import nn
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
 
 from launcher.config.schema.model import ModelConfig
-from launcher.errors import Problem, RequestError, refuse
-from launcher.models.architecture import load_architecture
-from launcher.models.blocks import EXPERT_ALIGNMENT, find_splits
+from launcher.errors import Problem, RequestError
+from launcher.models.architecture import load_architecture, random_settings
+from launcher.models.behaviour import Behaviour
+from launcher.models.building import build_model
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
 from launcher.models.made import adopt
-from launcher.models.parts import find_parts, is_inside
+from launcher.models.parts import find_parts
+from launcher.models.plan import Plan, is_inside, parents
 from launcher.models.recipes import Recorder
-from launcher.models.trace import Trace, is_experts, trace_model
+from launcher.models.rehearsal import Rehearsal
+from launcher.models.splits import EXPERT_ALIGNMENT, find_splits
+from launcher.models.trace import is_experts, trace_model
+from launcher.models.tuning import adapted_cuts, add_adapters, freeze, lora_targets, plain_name
+from launcher.shards import Box
 
-_RANDOM_KEY = re.compile(r"^(?!summary_|classifier_).*(dropout|pdrop|layerdrop|drop_path|jitter)")
 # A cost is the multiplications that a token takes. An embedding has none, but a dense gradient and an update.
 _EMBEDDING_DISCOUNT = 8
 
@@ -32,17 +33,32 @@ class Blueprint:
 
     def __init__(self, config: ModelConfig, seed: int = 0, made: Any = None) -> None:
         """`made` is a model that a script has made, in place of the config's."""
+        self.config, self._seed = config, seed
         self.hf_config = load_architecture(config) if made is None else made.config
         recorder = Recorder(seed)
         try:
-            self.model = _build(self.hf_config, recorder, made)
-            self.trace = trace_model(self.model)
+            self.model = _build(config, self.hf_config, recorder, made)
+            self.plan = Plan(config.plan, self.model, self.hf_config.model_type)
+            self.trace = trace_model(self.model, config.input_shape)
+        except RequestError:
+            raise
         except Exception as error:
-            cause = f"this {self.hf_config.model_type} model does not run: {type(error).__name__}: {error}"
-            raise RequestError(Problem("model.config", cause, "check that its sizes fit each other")) from error
-        refuse(_head_problems(self.trace))
-        self.parts = find_parts(self.model, self.trace)
-        self.splits = find_splits(self.model, self.parts, self.trace)
+            raise RequestError(_does_not_run(config, self.hf_config.model_type, error)) from error
+        self.parts = find_parts(self.model, self.trace, self.plan)
+        self.splits = find_splits(self.model, self.parts, self.trace, self.plan)
+        table = self.model.get_submodule(self.parts.embedding or "")
+        self.vocab_size: int = min(getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1])
+
+        self.adapted = lora_targets(self.model, config.lora, self.parts, self.trace)
+        """The linear layers that have a LoRA adapter. The trace shows them without."""
+        if self.adapted:
+            with recorder.recording():
+                add_adapters(self.model, config.lora, self.adapted)
+            rows = {block.row for block in self.splits.blocks}
+            self.splits.cuts = adapted_cuts(self.model, self.splits.cuts, self.adapted, rows)
+        # Text never reaches the other towers of a composite model, and weight decay would wear them away.
+        self.idle = self.parts.idle if self.hf_config.get_text_config() is not self.hf_config else ()
+        freeze(self.model, config, self.idle)
 
         tensors = self.model.state_dict(keep_vars=True)
         stored_as = {id(tensor): name for name, tensor in reversed(tensors.items())}
@@ -51,30 +67,51 @@ class Blueprint:
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items() if name not in self.aliases}
         """The shape of every saved tensor."""
         self.buffers = {name for name in self.shapes if not isinstance(tensors[name], nn.Parameter)}
+        self.frozen = {name for name in self.shapes if not tensors[name].requires_grad} - self.buffers
         self.recipes = {name: recorder.recipe(tensors[name].detach()) for name in self.shapes}
-        self.vocab_size: int = min(self.model.get_input_embeddings().weight.shape[0], self.trace.logits.shape[-1])
+        self._unsplittable: dict[int, str | None] = {}
+
+    def initial_values(self, name: str, box: Box) -> Tensor:
+        return self.recipes[name].make(box, self._seed, plain_name(name))
 
     @cached_property
     def randomness(self) -> list[str]:
-        """The keys of the model's config that make its forward pass random."""
-        values = self.hf_config.to_dict().items()
-        return [key for key, value in values if _RANDOM_KEY.search(key) and isinstance(value, float) and value > 0]
+        """What makes the forward pass random: keys of the model's config, or else the names of its dropout modules."""
+        keys = random_settings(self.hf_config) + ["model.lora.dropout"] * bool(self.config.lora.dropout)
+        if keys or not self.config._target_ or not self.trace.is_random:
+            return keys
+        names = (name for name, module in self.model.named_modules() if getattr(module, "p", 0))
+        return list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)) or ["its forward pass"]
+
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        return Behaviour(self.model, self.trace, self.parts, self.vocab_size)
+
+    @cached_property
+    def looks_ahead(self) -> str | None:
+        return self.behaviour.looks_ahead() if self.trace.reads_tokens else None
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
-        """How tokens may meet other than in transformers' attention interface under a mask of transformers' making."""
-        for name, module in self.model.named_modules():
-            if name in self.trace.calls and isinstance(module, nn.Conv1d | nn.RNNBase):
-                return f"{name} is a recurrent or convolutional layer"
-        for layer in self.parts.layers or ("the model",):
-            calls = [call for name, call in self.trace.attention.items() if is_inside(name, layer)]
-            if not calls:
-                return f"{layer} is recurrent, or has its own attention code (as models with ALiBi do)"
-            if any(call.mask is None for call in calls):
-                return f"{layer} makes its own attention mask"
-        if "position_ids" not in inspect.signature(self.model.forward).parameters:
-            return "the model takes no position_ids"
-        return None
+        """Why a token's output may depend on more than its position and what attention shows it."""
+        return self.behaviour.mixes_tokens_itself() if self.trace.reads_tokens else "the model does not read tokens"
+
+    @cached_property
+    def needs_whole_sequences(self) -> str | None:
+        """Why mp ranks cannot each keep some of the tokens between blocks."""
+        if not self.trace.reads_tokens:
+            return "the model does not read tokens"
+        return self.parts.side_channel or self.behaviour.mixes_tokens_between(self.splits.blocks)
+
+    def unsplittable_by(self, ranks: int) -> str | None:
+        """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
+        if ranks not in self._unsplittable:
+            kinds = self.splits.kinds if ranks > 2 else []
+            failing = (
+                one for one in kinds if not Rehearsal(self.model, self.trace, one.block).passes(one.sections, ranks)
+            )
+            self._unsplittable[ranks] = next((one.block.home for one in failing), None)
+        return self._unsplittable[ranks]
 
     def cuts(self) -> Cuts:
         """How each tensor is cut, as plain JSON."""
@@ -90,8 +127,10 @@ class Blueprint:
         for name in (*self.shapes, *self.aliases):
             stored = self.aliases.get(name, name)
             cut, shape = tensors[stored], self.shapes[stored]
-            modules = [name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1)]
+            modules = list(parents(name))
             cost = prod(shape)
+            if stored in self.frozen:
+                cut["frozen"] = True
             if stored in self.buffers:
                 cut["buffer"], cost = True, 0
             elif modules and modules[0] in parts.experts:
@@ -106,22 +145,27 @@ class Blueprint:
         return Cuts(tensors=tensors, layer_costs=layer_costs, first_cost=costs[FIRST], last_cost=costs[LAST])
 
 
-def _head_problems(trace: Trace) -> Iterator[Problem]:
-    for call in trace.attention.values():
-        if (queries := call.query.shape[1]) % (keys := call.key.shape[1]):
-            cause = f"{queries} query heads cannot share {keys} key/value heads equally"
-            yield Problem("model.config", cause, "use a number of key/value heads that divides the query heads")
-
-
-def _build(hf_config: Any, recorder: Recorder, made: Any) -> Any:
+def _build(config: ModelConfig, hf_config: Any, recorder: Recorder, made: Any) -> Any:
     if made is not None:
         model = adopt(made, recorder)
     else:
         with recorder.recording():
-            model = AutoModelForCausalLM.from_config(hf_config, dtype=torch.float32)
+            model = build_model(config, hf_config)
+            recorder.adopt_copies(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))
         if is_experts(module) and any(n % EXPERT_ALIGNMENT for weight in module.parameters() for n in weight.shape[1:]):
             module.config._experts_implementation = "eager"
-    return model.train()
+    return model
+
+
+def _does_not_run(config: ModelConfig, model_type: str, error: Exception) -> Problem:
+    what = f"{type(error).__name__}: {error}"
+    if not config._target_:
+        return Problem(
+            "model.config", f"this {model_type} model does not run: {what}", "check that its sizes fit each other"
+        )
+    given = f"floats of shape {[1, *config.input_shape]}" if config.input_shape else "token ids of shape [1, tokens]"
+    fix = "give it a forward(inputs) that returns a tensor, and set model.input_shape unless it reads tokens"
+    return Problem("model._target_", f"{config._target_} does not run on {given}: {what}", fix)

@@ -35,6 +35,9 @@ class Cut(TypedDict, total=False):
     """Whole on every mp rank, but used on that rank's heads or width only."""
     expert: bool
     buffer: bool
+    frozen: bool
+    in_by_out: bool
+    """For a LoRA adapter: the weight that it adapts is stored [in, out]."""
 
 
 class Cuts(TypedDict):

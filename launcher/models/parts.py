@@ -1,11 +1,20 @@
 """A model's parts by name, as its trace shows them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from launcher.errors import Problem, RequestError
+from launcher.models.plan import Plan, is_inside, parents
 from launcher.models.trace import Trace, is_experts
+
+__all__ = ["Parts", "find_parts", "is_inside"]
+
+# How the trace makes a weight, which the head may share with the embedding.
+_OF_A_WEIGHT = ("ExpandBackward0", "torch::autograd::AccumulateGrad")
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,8 @@ class Parts:
     """Modules with parameters that run ahead of the layers."""
     after: tuple[str, ...]
     """Modules with parameters that run behind the layers."""
+    idle: tuple[str, ...]
+    """Modules with parameters beside the layers that do not run at all."""
     embedding: str | None
     head: str | None
     body: str | None
@@ -25,59 +36,96 @@ class Parts:
     experts: tuple[str, ...]
     routers: tuple[str, ...]
     """Modules that return (logits, weights, indices) for the experts beside them."""
+    routed: tuple[str, ...]
+    """Lists of modules that get different tokens, as experts that are not stacked do."""
     side_channel: str | None
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
 
 
-def is_inside(name: str, module: str) -> bool:
-    return name == module or name.startswith(module + ".")
-
-
-def find_parts(model: Any, trace: Trace) -> Parts:
+def find_parts(model: Any, trace: Trace, plan: Plan) -> Parts:
     names = {module: name for name, module in model.named_modules()}
-    stack = _layer_stack(model, trace)
-    layers = tuple(name for name in trace.calls if name.rpartition(".")[0] == stack) if stack else ()
+    wanted = set(plan.layers or _largest_stack(model, trace))
+    layers = tuple(name for name in trace.calls if name in wanted)
+    if plan.layers and not layers:
+        raise RequestError(Problem("model.plan.layers", "none of these modules is called", "end the pattern in `.*`"))
     order = {name: index for index, name in enumerate(trace.calls)}
-    outside = [name for name in _outermost_beside(model, stack) if name in order] if layers else []
+    beside = list(_beside(model, "", wanted, {name for layer in wanted for name in parents(layer)})) if layers else []
+    ran = order.keys() | {parent for name in order for parent in parents(name)}
+    outside = [name for name in beside if name in order]
     experts = tuple(name for module, name in names.items() if is_experts(module) and name in order)
+    embedding, head = _ends(model, names, trace)
     return Parts(
         layers=layers,
-        before=tuple(name for name in outside if order[name] < order[layers[0]] and len(trace.calls[name]) == 1),
+        before=tuple(name for name in outside if order[name] < order[layers[0]] and _runs_once_alone(trace, name)),
         after=tuple(name for name in outside if order[name] > order[layers[-1]]),
-        embedding=names.get(model.get_input_embeddings()),
-        head=names.get(model.get_output_embeddings()),
-        body=_body(model, trace, stack),
+        idle=tuple(name for name in beside if name not in ran),
+        embedding=next(iter(plan.named("embedding")), embedding),
+        head=next(iter(plan.named("head")), head),
+        body=_body(trace, layers),
         experts=experts,
         routers=tuple(router for name in experts if (router := _router(trace, name))),
+        routed=tuple(name for module, name in names.items() if _is_routed(trace, name, module, wanted)),
         side_channel=_side_channel(trace, layers),
     )
 
 
-def _layer_stack(model: nn.Module, trace: Trace) -> str | None:
-    stacks = {
-        name: sum(parameter.numel() for parameter in module.parameters())
+def _largest_stack(model: nn.Module, trace: Trace) -> list[str]:
+    stacks = [
+        {f"{name}.{key}".lstrip("."): child for key, child in module.named_children()}
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and f"{name}.0" in trace.calls
-    }
-    return max(stacks, key=stacks.__getitem__, default=None)
+        if isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(set(map(type, module))) == 1)
+    ]
+    return list(
+        max(
+            (stack for stack in stacks if next(iter(stack), None) in trace.calls),
+            key=lambda stack: sum(weight.numel() for child in stack.values() for weight in child.parameters()),
+            default={},
+        )
+    )
 
 
-def _outermost_beside(model: nn.Module, stack: str | None) -> list[str]:
-    found, path = [], (stack or "").split(".")
-    for depth, step in enumerate(path):
-        for name, child in model.get_submodule(".".join(path[:depth])).named_children():
-            if name != step and any(True for _ in child.parameters()):
-                found.append(".".join([*path[:depth], name]))
-    return found
+def _beside(module: nn.Module, prefix: str, layers: set[str], holders: set[str]) -> Iterator[str]:
+    for key, child in module.named_children():
+        if (name := prefix + key) in holders:
+            yield from _beside(child, name + ".", layers, holders)
+        elif name not in layers and any(True for _ in child.parameters()):
+            yield name
 
 
-def _body(model: nn.Module, trace: Trace, stack: str | None) -> str | None:
-    body = (stack or "").rpartition(".")[0]
-    hidden = getattr(trace.calls[body][0].result, "last_hidden_state", None) if body in trace.calls else None
-    if not body or hidden is None:
+def _runs_once_alone(trace: Trace, name: str) -> bool:
+    """Whether zeros can stand in for the module on later stages: it gives one tensor with a row for each token."""
+    call, *again = trace.calls[name]
+    return not again and call.input is not None and isinstance(call.output, Tensor)
+
+
+def _ends(model: Any, names: dict[nn.Module, str], trace: Trace) -> tuple[str | None, str | None]:
+    """The embedding and the head."""
+    if not trace.reads_tokens:
+        return None, None
+    if hasattr(model, "get_output_embeddings"):
+        return names.get(model.get_input_embeddings()), names.get(model.get_output_embeddings())
+    ran = [(module, name) for module, name in names.items() if name in trace.calls]
+    words = trace.logits.shape[-1]
+    embeddings = [name for module, name in ran if getattr(module, "num_embeddings", None) == words]
+    ids = trace.calls[""][0].input
+    heads = [name for module, name in ran if getattr(module, "out_features", None) == words]
+    return (
+        next((name for name in embeddings if trace.calls[name][0].input is ids), None),
+        max(heads, key=trace.returned.index, default=None),
+    )
+
+
+def _body(trace: Trace, layers: tuple[str, ...]) -> str | None:
+    body = next((name for name in parents(layers[0]) if name in trace.calls), None) if layers else None
+    hidden = getattr(trace.calls[body][0].result, "last_hidden_state", None) if body else None
+    if hidden is None or hidden.shape[:-1] != trace.logits.shape[:-1]:
         return None
     # The head may be tied to the embedding, so the test is that no layer reaches the logits another way.
-    return None if any(is_inside(name, stack or "") for name in trace.sources(trace.logits, [hidden])) else body
+    return None if _in_layers(trace.sources(trace.logits, [hidden]), layers) else body
+
+
+def _in_layers(parameters: set[str], layers: tuple[str, ...]) -> set[str]:
+    return {name for name in parameters if any(is_inside(name, layer) for layer in layers)}
 
 
 def _router(trace: Trace, experts: str) -> str | None:
@@ -91,23 +139,43 @@ def _router(trace: Trace, experts: str) -> str | None:
     return None
 
 
+def _is_routed(trace: Trace, name: str, module: nn.Module, layers: set[str]) -> bool:
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict) or not layers.intersection(parents(name)):
+        return False
+    calls = [trace.calls.get(f"{name}.{key}") for key, _ in module.named_children()]
+    return len({call and getattr(call[0].input, "shape", (0,))[:-1] for call in calls}) > 1
+
+
 def _side_channel(trace: Trace, layers: tuple[str, ...]) -> str | None:
     if not layers:
-        return "the model has no list of layers"
+        return "the model has no list of layers; model.plan.layers can name them"
     previous = None
+    extras: set[int] = set()
     for name in layers:
         call, *again = trace.calls[name]
         if again:
             return f"{name} runs more than once"
         if call.input is None or not isinstance(call.output, Tensor) or call.output.shape != call.input.shape:
             return f"{name} does not return a tensor shaped like its first argument"
-        if call.input.shape[:2] != trace.logits.shape[:2] or call.input.ndim != 3:
+        if trace.reads_tokens and call.input.shape[:-1] != trace.logits.shape[:2]:
             return f"the input of {name} is not shaped (batch, sequence, width)"
-        if previous is not None and call.input is not previous:
+        if len(call.input) != 1:
+            return f"the input of {name} does not have the batch as its first dim"
+        if previous and (call.input is not previous.output or call.input.grad_fn is not previous.made_by):
             return f"the model changes the hidden state ahead of {name}"
         if foreign := {source for source in trace.sources(call.output, [call.input]) if not is_inside(source, name)}:
             return f"{name} depends on {min(foreign)} other than through the hidden state"
-        previous = call.output
-    if bypass := {name for name in trace.sources(trace.logits, [previous]) if any(is_inside(name, n) for n in layers)}:
+        # What carries no gradient, such as a choice of tokens, does not show in the graph.
+        if call.leaves_notes or any(id(one) in extras for one in tree_leaves(call.args) if one is not call.input):
+            return f"the layers hand on more than the hidden state, at {name}"
+        made = (one for one in tree_leaves(call.result) if isinstance(one, Tensor))
+        extras |= set(map(id, made)) - set(map(id, tree_leaves(call.args))) - {id(call.output)}
+        previous = call
+    if bypass := _in_layers(trace.sources(trace.logits, [previous and previous.output]), layers):
         return f"the logits depend on {min(bypass)} other than through the last layer"
+    # Later stages see zeros in place of what ran ahead of the layers.
+    early = trace.graph.nodes(trace.calls[layers[0]][0].input)  # type: ignore[arg-type]
+    late = trace.graph.nodes(trace.logits, [previous and previous.output])
+    if any(node.name() not in _OF_A_WEIGHT for node in early & late):
+        return "the logits depend on the model's input other than through the layers"
     return None

@@ -11,11 +11,13 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.errors import Problem, RequestError
 from launcher.models.blueprint import Blueprint
 from launcher.models.recipes import locate_view
+from launcher.models.tuning import is_adapter, plain_name
 from launcher.shards import Box
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -51,8 +53,10 @@ def saved_parts(blueprint: Blueprint) -> dict[str, list[SavedPart]]:
     A tensor that it stores as anything but boxes of itself has no parts.
     """
     blanks = {name: torch.empty(shape, device="meta") for name, shape in blueprint.shapes.items()}
-    with _KeepViews():
-        saved = revert_weight_conversion(blueprint.model, dict(blanks))
+    saved = {plain_name(name): blank for name, blank in blanks.items() if not is_adapter(name)}
+    if isinstance(blueprint.model, PreTrainedModel):
+        with _KeepViews():
+            saved = revert_weight_conversion(blueprint.model, saved)
     names = {id(blank): name for name, blank in blanks.items()}
     parts: dict[str, list[SavedPart]] = {name: [] for name in blanks}
     for saved_name, view in saved.items():
@@ -83,6 +87,9 @@ class PretrainedWeights:
     """The weights at `path`, checked against the model's tensors."""
 
     def __init__(self, path: str, blueprint: Blueprint) -> None:
+        if getattr(blueprint.hf_config, "quantization_config", None):
+            cause = f"the weights at {path} are quantised, and would be read without their scales"
+            raise RequestError(Problem("model.path", cause, f"use the model's bf16 weights, {_RANDOM_START}"))
         self._files: dict[str, Any] = {}
         for file in _weight_files(fetch_weights(path)):
             try:
@@ -91,16 +98,16 @@ class PretrainedWeights:
                 fix = f"save or download the model again, as safetensors, {_RANDOM_START}"
                 raise RequestError(Problem(str(file), f"cannot read the weights: {error}", fix)) from error
             self._files |= dict.fromkeys(opened.keys(), opened)
-        self._prefix = blueprint.model.base_model_prefix + "."
+        self._prefix = getattr(blueprint.model, "base_model_prefix", "") + "."
         self._parts: dict[str, list[SavedPart]] = {}
         faults = []
         for name, converted in saved_parts(blueprint).items():
             shape = blueprint.shapes[name]
-            names = [name, *(alias for alias, stored in blueprint.aliases.items() if stored == name)]
+            names = [plain_name(name), *(alias for alias, stored in blueprint.aliases.items() if stored == name)]
             as_is = ([SavedPart(key, Box.whole(shape), tuple(range(len(shape))))] for key in names)
             parts = next(filter(None, map(self._find, (converted, *as_is))), [])
             self._parts[name] = parts
-            if not parts and name not in blueprint.buffers:
+            if not parts and name not in blueprint.buffers and not is_adapter(name):
                 faults.append(f"{name} is missing")
             for part in parts:
                 if (found := tuple(self._files[part.name].get_slice(part.name).get_shape())) != part.shape:

@@ -91,6 +91,14 @@ class Recorder(TorchDispatchMode):
             stack.enter_context(self)
             yield
 
+    def adopt_copies(self, model: nn.Module) -> None:
+        """Move to the meta device the parameters that were never registered, as those of a deep copy."""
+        moved: dict[nn.Parameter, nn.Parameter] = {}
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if not parameter.is_meta:
+                    setattr(module, name, moved.setdefault(parameter, self._to_meta(module, name, parameter)))
+
     def recipe(self, tensor: Tensor) -> Recipe:
         """The recipe of a tensor that was made while recording."""
         if tensor.is_meta and tensor.is_contiguous() and self._of(tensor).blank.shape == tensor.shape:

@@ -4,7 +4,7 @@ It runs the model's own code on real tensors, so data-dependent branches work, b
 number stretched to its shape and every matmul is skipped, so the size of the model hardly matters.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
-_TOKENS = 6
+from launcher.errors import Problem, RequestError
+from launcher.models.attention import attending_with
+from launcher.models.graph import Graph
+
+_TOKENS = 7
 _IMPLEMENTATION = "launcher_trace"
 
 
@@ -26,11 +30,17 @@ class Call:
 
     input: Tensor | None
     args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    """Those of the arguments that came by name."""
     result: Any = None
+    made_by: Any = None
+    """The operation that made the output. An in-place change later on replaces the tensor's own."""
+    leaves_notes: bool = False
+    """Whether it added to a list or a dict that it was given."""
 
     @property
     def output(self) -> Any:
-        return self.result[0] if isinstance(self.result, tuple | list) else self.result
+        return self.result[0] if isinstance(self.result, tuple | list) and self.result else self.result
 
 
 @dataclass
@@ -54,20 +64,16 @@ class Trace:
     returned: list[str] = field(default_factory=list)
     """The modules in the order in which they returned."""
     logits: Any = None
-    _leaves: dict[int, str] = field(default_factory=dict)
+    graph: Graph = None  # type: ignore[assignment]
+    reads_tokens: bool = True
+    counting: set[str] = field(default_factory=set)
+    """The modules that number the tokens themselves."""
+    changed_buffers: list[str] = field(default_factory=list)
+    is_random: bool = False
 
     def sources(self, tensor: Tensor, until: Iterable[Tensor | None] = ()) -> set[str]:
         """The parameters that `tensor` depends on, other than through the tensors in `until`."""
-        seen = {None} | {stop.grad_fn for stop in until if stop is not None}
-        found: set[str] = set()
-        nodes: list[Any] = [tensor.grad_fn]
-        while nodes:
-            if (node := nodes.pop()) not in seen:
-                seen.add(node)
-                nodes += [parent for parent, _ in node.next_functions]
-                if name := self._leaves.get(id(getattr(node, "variable", None))):
-                    found.add(name)
-        return found
+        return self.graph.parameters(self.graph.nodes(tensor, until))
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -86,22 +92,27 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def trace_model(model: Any) -> Trace:
-    trace = Trace()
+def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
+    """Run one sample: a few tokens, or floats of `input_shape`."""
+    trace = Trace(reads_tokens=not input_shape)
+    running: list[tuple[str, int]] = []
     names = {module: name for name, module in model.named_modules()}
     masks: dict[int, tuple[Tensor, dict[str, Any]]] = {}
 
     def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         values = (*args, *kwargs.values())
         first = next((value for value in values if isinstance(value, Tensor)), None)
-        trace.calls.setdefault(names[module], []).append(Call(first, values))
+        trace.calls.setdefault(names[module], []).append(Call(first, values, dict(kwargs)))
+        running.append((names[module], _notes(values)))
 
     def leave(module: nn.Module, args: Any, result: Any) -> None:
-        trace.calls[names[module]][-1].result = result
+        done = trace.calls[names[module]][-1]
+        done.result, done.leaves_notes = result, running.pop()[1] != _notes(done.args)
+        done.made_by = getattr(done.output, "grad_fn", None)
         trace.returned.append(names[module])
         for child in module.children():
             for call in trace.calls.get(names[child], ()):
-                _drop_values((call.input, call.output), keep=(trace.calls[names[module]][-1].input, result))
+                _drop_values((call.input, call.output), keep=(done.input, result))
 
     def make_mask(**arguments: Any) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)
@@ -111,6 +122,10 @@ def trace_model(model: Any) -> Trace:
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
     ) -> Any:
+        if (queries := query.shape[1]) % (keys := key.shape[1]):
+            cause = f"{queries} query heads cannot share {keys} key/value heads equally"
+            fix = "use a number of key/value heads that divides the query heads"
+            raise RequestError(Problem("model.config", cause, fix))
         made_from = masks.get(id(attention_mask), (None, None))[1]
         trace.attention[names[module]] = AttentionCall(query, key, value, options, made_from)
         return _depending_on((1, query.shape[2], query.shape[1], value.shape[-1]), query, key, value), None
@@ -118,14 +133,12 @@ def trace_model(model: Any) -> Trace:
     AttentionInterface.register(_IMPLEMENTATION, attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, make_mask)
     numbers = {name: torch.full((), 1e-3, requires_grad=True) for name, _ in model.named_parameters()}
-    trace._leaves = {id(number): name for name, number in numbers.items()}
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(one_thread())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0)))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)
-        model.config._attn_implementation = _IMPLEMENTATION
+        stack.enter_context(attending_with(model, _IMPLEMENTATION))
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave))
@@ -133,10 +146,23 @@ def trace_model(model: Any) -> Trace:
                 stack.enter_context(mock.patch.object(module, "forward", partial(_skip_experts, module)))
         weights = {name: numbers[name].expand(parameter.shape) for name, parameter in model.named_parameters()}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        inputs = {"input_ids": torch.ones(1, _TOKENS, dtype=torch.long), "use_cache": False}
-        with _SkipMatmuls():
-            trace.logits = torch.func.functional_call(model, weights | buffers, (), inputs).logits
+        floats = torch.ones(1, *input_shape, requires_grad=True).clone()
+        inputs = {"input_ids": floats if input_shape else torch.ones(1, _TOKENS, dtype=torch.long), "use_cache": False}
+        tensors, chance = weights | buffers, torch.get_rng_state()
+        with _SkipMatmuls(lambda: trace.counting.update(name for name, _ in running[-1:])):
+            trace.logits = torch.func.functional_call(model, tensors, (), inputs).logits
+        trace.is_random = not torch.equal(chance, torch.get_rng_state())
+    trace.graph = Graph(trace.logits, numbers)
+    trace.changed_buffers = [name for name, old in model.named_buffers() if not _same(old, tensors[name])]
     return trace
+
+
+def _notes(arguments: tuple[Any, ...]) -> int:
+    return sum(len(argument) for argument in arguments if isinstance(argument, list | MutableMapping))
+
+
+def _same(old: Tensor, new: Tensor | None) -> bool:
+    return new is not None and old.shape == new.shape and bool(((old == new) | (old != old)).all())
 
 
 def _drop_values(tensors: tuple[Any, ...], keep: tuple[Any, ...]) -> None:
@@ -160,6 +186,10 @@ def _skip_experts(module: nn.Module, hidden_states: Tensor, *routing: Tensor, **
 
 
 class _SkipMatmuls(TorchFunctionMode):
+    def __init__(self, on_count: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_count = on_count
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.linear and len(args) > 1:
@@ -168,4 +198,7 @@ class _SkipMatmuls(TorchFunctionMode):
             return _depending_on((args[1].shape[0], args[2].shape[1]), *args)
         if func is nn.functional.embedding:
             return _depending_on((*args[0].shape, args[1].shape[1]), args[1])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is torch.arange and len(result) == _TOKENS:
+            self._on_count()
+        return result

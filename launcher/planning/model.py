@@ -67,6 +67,8 @@ class Model:
         self.blueprint = blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
         self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
+        if config.model.input_shape:
+            raise RequestError(Problem("model.input_shape", "plans are made only for models of tokens", "train it"))
         if not blueprint.parts.layers:
             raise RequestError(Problem("model", "it has no list of layers, which a plan is made from", "train it"))
         self.width: int = blueprint.trace.calls[blueprint.parts.layers[0]][0].output.shape[-1]

@@ -50,6 +50,9 @@ class Batch:
 
 
 def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Batch:
+    if samples.input_ids.dtype.kind == "f":  # Not tokens: inputs and targets stay as they are.
+        inputs, targets = (torch.from_numpy(array).to(device) for array in (samples.input_ids, samples.labels))
+        return Batch(inputs, targets, None, torch.from_numpy(samples.lengths[:, None] > 0).to(device), None)
     rows, length = samples.input_ids.shape
     padded = share.padded(length)
     mine = slice(None) if share.select is None else share.select(padded)

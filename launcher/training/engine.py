@@ -75,7 +75,10 @@ class TorchEngine(Engine):
         self._job = job
         self._sync = job.make_sync(job)
         offload = job.config.parallel.offload
-        self._masters = {shard.name: _master(tensor, offload) for shard, tensor in self._sync.held}
+        self._masters = {
+            shard.name: tensor if shard.name in job.blueprint.frozen else _master(tensor, offload)
+            for shard, tensor in self._sync.held
+        }
         self.trained = [shard for shard, _ in self._sync.held if job.tensor(shard.name).requires_grad]
         weights = [self._masters[shard.name] for shard in self.trained]
         self.optimizer = make_optimizer(job.config.optim, weights)

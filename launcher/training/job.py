@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from launcher.comm.groups import Groups
 from launcher.config import Config
 from launcher.models.blueprint import Blueprint
+from launcher.models.hooks import map_input
 from launcher.shards import Shard
 from launcher.training.batch import Batch, TokenShare
 from launcher.training.engine import Engine, GradientSync, TorchEngine
+from launcher.training.loss import make_loss
 from launcher.training.replicas import Replicas
 from launcher.training.task import Task
 
@@ -29,7 +31,10 @@ class Job:
         self.config, self.groups, self.blueprint = config, groups, blueprint
         self.dtype = compute_dtype(config.train.precision, groups.device.type)
         self.model = blueprint.model
-        self.task = Task(self.model, blueprint.parts.body, blueprint.vocab_size, groups.device)
+        loss = make_loss(config.loss, blueprint.trace.reads_tokens, groups.device)
+        self.task = Task(self.model, blueprint.parts.body, blueprint.vocab_size, groups.device, loss)
+        if not blueprint.trace.reads_tokens:
+            map_input(self.model, lambda inputs: inputs.to(self.dtype))
         self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]
         """All layers, also those that other ranks run."""
         self.stages: list[list[nn.Module]] = [self.layers]

@@ -13,6 +13,8 @@ class Mfu(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         config, groups = trainer.config, trainer.groups
+        if config.model.input_shape:
+            return  # FLOPs are counted by the token.
         if peak := find_hardware(config, groups.device).peak_flops(trainer.job.dtype, self._ranks_per_node):
             tokens = config.train.global_batch * config.data.seq_len
             flops = tokens * flops_per_token(trainer.blueprint, config.data.seq_len)

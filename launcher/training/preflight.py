@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator
+from math import prod
 
 from launcher.config import Config
 from launcher.data import open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.models.pretrained import PretrainedWeights
+from launcher.models.soundness import soundness_problems
 from launcher.topology import Degrees, Topology
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.custom_optimizer import optimizer_problems
 from launcher.training.evaluation import check_validation
+from launcher.training.loss import loss_problems
 from launcher.training.plugin import plugins_for
 from launcher.training.tracking import tracking_problems
 
@@ -31,15 +34,23 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
             dataset = open_dataset(config, blueprint.vocab_size)
             for note in dataset.notes:
                 log.info("%s", note)
+            if config.loss._target_ or config.model.input_shape:
+                problems += loss_problems(config.loss, blueprint, dataset.take(0, 4))
             resumes = check_resume(config, blueprint, dataset.fingerprint)
         with collect(problems):
             check_validation(config, blueprint.vocab_size)
         # A download can take hours, so it waits until all else is right.
         if not problems and not resumes and config.model.path and config.model.pretrained:
             PretrainedWeights(config.model.path, blueprint)
+        if blueprint.idle:
+            log.info("text does not reach these parts of the model, so they are frozen: %s", ", ".join(blueprint.idle))
+        if blueprint.frozen:
+            sizes = {name: prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers}
+            trained = sum(size for name, size in sizes.items() if name not in blueprint.frozen)
+            log.info("training %s of %s parameters", f"{trained:,}", f"{sum(sizes.values()):,}")
         if not problems and blueprint.randomness:
             log.warning(
-                "The model has dropout (%s), whose masks depend on the layout. Set these to 0 under model.config "
+                "The model has dropout (%s), whose masks depend on the layout. Set these to 0 (under model.config) "
                 "to get the same weights on every layout.",
                 ", ".join(blueprint.randomness),
             )
@@ -57,10 +68,13 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
     if learned and positions and config.data.seq_len > positions:
         cause = f"{config.data.seq_len} tokens are more than the model's {positions} learned positions"
         yield Problem("data.seq_len", cause, f"use data.seq_len={positions} or less")
-    if config.data.pack and (reason := blueprint.mixes_tokens_itself):
-        yield Problem("data.pack", f"packed rows would see each other: {reason}", "use data.pack=false")
+    yield from soundness_problems(config, degrees, blueprint)
     if config.train.router_aux_weight and not blueprint.parts.routers:
         yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
-    if len(blueprint.parts.routers) < len(blueprint.parts.experts) and config.train.router_aux_weight != 0:
+    text_config, parts = blueprint.hf_config.get_text_config(), blueprint.parts
+    unstacked = parts.routed or (not parts.experts and getattr(text_config, "output_router_logits", False))
+    if (
+        len(parts.routers) < len(parts.experts) or (unstacked and not config.model._target_)
+    ) and config.train.router_aux_weight != 0:
         cause = f"the balance loss of {blueprint.hf_config.model_type}'s routers cannot be computed"
         yield Problem("train.router_aux_weight", cause, "train without it: train.router_aux_weight=0")

@@ -19,7 +19,11 @@ class RouterLoss:
     def __init__(self, job: Job) -> None:
         self._task, groups, routers = job.task, job.groups, job.blueprint.parts.routers
         chosen = job.config.train.router_aux_weight
-        self._weight = getattr(job.blueprint.hf_config, "router_aux_loss_coef", 0.0) if chosen is None else chosen
+        self._weight = (
+            getattr(job.blueprint.hf_config.get_text_config(), "router_aux_loss_coef", 0.0)
+            if chosen is None
+            else chosen
+        )
         self._terms = job.config.train.global_batch * len(routers)
         self._mp = groups["mp"] if groups.degrees.mp > 1 and job.config.parallel.sequence_parallel else None
         self._sequence_groups = [groups[axis] for axis in ("sep", "cp") if getattr(groups.degrees, axis) > 1]

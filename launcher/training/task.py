@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.data import IGNORED
 from launcher.training.batch import Batch
+from launcher.training.loss import Loss
 
 # Logits that exist at once. A GPU needs larger matmuls to be busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -32,14 +32,14 @@ class Task(nn.Module):
     totals: dict[str, Tensor]
     """This rank's terms of the step's metrics, which are summed over all ranks."""
 
-    def __init__(self, model: Any, body: str | None, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, model: Any, body: str | None, vocab_size: int, device: torch.device, loss: Loss) -> None:
         super().__init__()
         self.model = model
         self.body = body
         """The module whose output the loss is taken from in chunks; None to take it whole."""
         self.local_vocab = vocab_size
         """The most logits of a token that any rank makes."""
-        self.cross_entropy: Callable[[Tensor, Tensor], Tensor] = _cross_entropy
+        self.cross_entropy = loss
         self.compute: Callable[..., Tensor] = self.loss
         """What a call runs. A pipeline puts one of its stages here."""
         self.reports_loss = True
@@ -52,9 +52,11 @@ class Task(nn.Module):
 
     def loss(self) -> Tensor:
         inputs, targets = self.batch.model_inputs(), self.batch.targets.flatten()
+        if self.batch.input_ids.is_floating_point():
+            return self._weighted(self.model(**inputs).logits, self.batch.targets)
         chunks = -(-len(targets) * self.local_vocab // self.chunk_logits)
         if chunks == 1 or self.body is None:
-            return self._weighted(self.model(**inputs).logits, targets)
+            return self._weighted(self.model(**inputs).logits.flatten(0, 1), targets)
         return self._loss_in_chunks(self.model.get_submodule(self.body), inputs, targets, chunks)
 
     def _loss_in_chunks(self, body: nn.Module, inputs: dict[str, Any], targets: Tensor, chunks: int) -> Tensor:
@@ -69,14 +71,14 @@ class Task(nn.Module):
             part = part.requires_grad_()
             # The causal LM's own code turns hidden states into logits, with its scaling and its softcap.
             with _returning(body, type(output)(last_hidden_state=part[None])):
-                loss = self._weighted(self.model(input_ids=ids[None], use_cache=False).logits, part_targets)
+                loss = self._weighted(self.model(input_ids=ids[None], use_cache=False).logits[0], part_targets)
             if loss.requires_grad:
                 loss.backward()
                 grads.append(part.grad)
         return _WithGradient.apply(hidden, torch.cat(grads)) if grads else hidden.new_zeros((), dtype=torch.float32)
 
     def _weighted(self, logits: Tensor, targets: Tensor) -> Tensor:
-        total = self.cross_entropy(logits.flatten(0, -2), targets)
+        total = self.cross_entropy(logits, targets)
         if self.reports_loss:
             self.totals["loss"] += total.detach()
         return total * self.token_weight
@@ -88,10 +90,6 @@ def run_until_reached(model: nn.Module, inputs: dict[str, Any]) -> Any:
     except Reached as reached:
         return reached.value
     raise RuntimeError("the model's forward pass skipped a module that its trace ran")
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
 
 
 def _leave_with_output(module: nn.Module, args: Any, output: Any) -> None:

@@ -94,7 +94,7 @@ class Trainer:
                 if pretrained and shard.name in pretrained:
                     pretrained.read_into(shard.name, piece.box, view)
                 else:
-                    view.copy_(self.blueprint.recipes[shard.name].make(piece.box, self.config.train.seed, shard.name))
+                    view.copy_(self.blueprint.initial_values(shard.name, piece.box))
         self.engine.publish()
 
     def state(self) -> list[Held]:

@@ -106,7 +106,8 @@ def _check_step(trial: Trial, folder: Path, reference: Reference, step: int, see
 
 def _assemble(trial: Trial, folder: Path, slot: str, step: int) -> tuple[dict[str, Tensor], list[Finding]]:
     """Whole tensors from their owners, and how far the other copies are from those."""
-    shapes = {name: shape for name, shape in trial.blueprint.shapes.items() if name not in trial.blueprint.buffers}
+    absent = trial.blueprint.buffers | (trial.blueprint.frozen if slot == "grad" else set())
+    shapes = {name: shape for name, shape in trial.blueprint.shapes.items() if name not in absent}
     tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
     owners = {name: torch.zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
     for name, box, owned, values in read_pieces(folder, slot, step):

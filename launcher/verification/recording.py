@@ -33,6 +33,8 @@ def record(
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
         trainer = Trainer(config, groups)
         trainer.fill_weights()
+        if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
+            trainer.job.task.eval()
         if tamper:
             tamper(trainer)
         seen: Activations = defaultdict(list)
@@ -71,7 +73,9 @@ def read_pieces(folder: Path, slot: str, step: int) -> Iterator[tuple[str, Box, 
 def comparable_modules(blueprint: Blueprint) -> list[str]:
     """Modules whose output is a hidden state on every layout, in the order in which they return."""
     calls, parts = blueprint.trace.calls, blueprint.parts
-    whole = [block.name for block in blueprint.splits.blocks] + list(blueprint.trace.attention)
+    if not blueprint.trace.reads_tokens:
+        return []
+    whole = [block.home for block in blueprint.splits.blocks] + list(blueprint.trace.attention)
     width = calls[parts.layers[0]][0].output.shape if parts.layers else None
     return [
         name

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from launcher.data import IGNORED, Samples, open_dataset
+from launcher.models.building import build_model
+from launcher.models.plan import Plan
 from launcher.models.pretrained import PretrainedWeights
+from launcher.models.tuning import add_adapters
 from launcher.shards import Box
 from launcher.training.custom_optimizer import build_target
+from launcher.training.loss import make_loss
 from launcher.training.optimizer import learning_rate
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial
@@ -26,11 +29,19 @@ _ROUTER_TIE = 2e-6
 class Reference:
     def __init__(self, trial: Trial) -> None:
         self._config, self._blueprint = config, blueprint = trial.config, trial.blueprint
-        self.model = AutoModelForCausalLM.from_config(copy.deepcopy(blueprint.hf_config), dtype=torch.float32).train()
+        self.model = build_model(config.model, copy.deepcopy(blueprint.hf_config))
+        Plan(config.model.plan, self.model, blueprint.hf_config.model_type)
+        if blueprint.adapted:
+            add_adapters(self.model, config.model.lora, blueprint.adapted)
+        self.model.train(not blueprint.randomness)
+        self._loss = make_loss(config.loss, blueprint.trace.reads_tokens)
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
+        self._trained = {name: one for name, one in self.parameters.items() if name not in blueprint.frozen}
+        for name, parameter in self.parameters.items():
+            parameter.requires_grad = name in self._trained
         self._dataset = open_dataset(config, blueprint.vocab_size)
         self._fill()
-        optim, weights = config.optim, self.parameters.values()
+        optim, weights = config.optim, self._trained.values()
         options: dict[str, Any] = {} if optim.weight_decay is None else {"weight_decay": optim.weight_decay}
         self._optimizer = (
             build_target(optim, weights)
@@ -51,9 +62,14 @@ class Reference:
     def gradients(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and the gradients of a step, at the present weights."""
         size, chosen = self._config.train.global_batch, self._config.train.router_aux_weight
-        weight = getattr(self.model.config, "router_aux_loss_coef", 0.0) if chosen is None else chosen
+        weight = (
+            getattr(self._blueprint.hf_config.get_text_config(), "router_aux_loss_coef", 0.0)
+            if chosen is None
+            else chosen
+        )
         samples = self._dataset.take((step - 1) * size, size)
-        predicted = max(1, int((samples.labels[:, 1:] != IGNORED).sum()))
+        targets = samples.labels[:, 1:] if self._blueprint.trace.reads_tokens else samples.labels
+        predicted = max(1, int((targets != IGNORED).sum()))
         metrics: dict[str, float] = defaultdict(float)
         self.model.zero_grad()
         self.router_is_tied = False
@@ -66,7 +82,7 @@ class Reference:
                 metrics["router_loss"] += balance.item()
                 loss = loss + weight * balance
             loss.backward()
-        grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters.items()}
+        grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
         return metrics | {"grad_norm": norm_of(grads)}, grads
 
     def update(self, step: int, grads: dict[str, Tensor]) -> None:
@@ -103,6 +119,9 @@ class Reference:
         return seen
 
     def _summed_loss(self, samples: Samples, row: int) -> Tensor:
+        if not self._blueprint.trace.reads_tokens:
+            inputs, target = (torch.tensor(array[row : row + 1]) for array in (samples.input_ids, samples.labels))
+            return self._loss(self.model(input_ids=inputs).logits, target)
         length = int(samples.lengths[row])
         starts = [0] if samples.positions is None else np.flatnonzero(samples.positions[row, :length] == 0).tolist()
         total = torch.zeros(())
@@ -112,7 +131,7 @@ class Reference:
                 input_ids=torch.tensor(samples.input_ids[None, row, start:stop]), use_cache=False
             ).logits
             targets = torch.tensor(samples.labels[row, start + 1 : stop])
-            total = total + torch.nn.functional.cross_entropy(logits[0, :-1], targets, reduction="sum")
+            total = total + self._loss(logits[0, :-1], targets)
         return total
 
     def _balance(self, calls: list[Any]) -> Tensor:
@@ -133,7 +152,7 @@ class Reference:
             if pretrained and name in pretrained:
                 pretrained.read_into(name, Box.whole(shape), tensors[name])
             else:
-                tensors[name].copy_(blueprint.recipes[name].make(Box.whole(shape), self._config.train.seed, name))
+                tensors[name].copy_(blueprint.initial_values(name, Box.whole(shape)))
 
 
 def norm_of(tensors: dict[str, Tensor]) -> float:

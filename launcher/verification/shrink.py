@@ -21,7 +21,7 @@ def smaller_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> 
     """The least degrees with all the difficulties of `degrees`. Plain replicas are dropped if that is too many."""
     heads = {(call.query.shape[1], call.key.shape[1]) for call in blueprint.trace.attention.values()}
     experts = {blueprint.model.get_submodule(name).num_experts for name in blueprint.parts.experts}
-    hidden = blueprint.hf_config.get_text_config().hidden_size
+    hidden = max((shape[-1] for shape in list(blueprint.shapes.values())[:1] if shape), default=1)
 
     def head_trouble(ranks: int) -> Iterator[str]:
         for queries, keys in heads:
@@ -47,7 +47,24 @@ def smaller_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> 
 
 def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stages: tuple[int, int]) -> dict[str, Any]:
     """The config values to change. Heads and experts keep their numbers. `stages` is (before, after)."""
-    hf_config = blueprint.hf_config
+    whole, text = blueprint.hf_config, blueprint.hf_config.get_text_config()
+    changes = _smaller_text_model(text, blueprint, old, new, stages)
+    if text is whole:
+        return changes
+    inner = {key: getattr(whole, key, None) for key in whole.sub_configs}
+    name = next(key for key, config in inner.items() if config is text)
+    # The other towers never run. One layer of each shows that they are kept.
+    towers = {
+        f"{key}.{config.attribute_map.get('num_hidden_layers', 'num_hidden_layers')}": 1
+        for key, config in inner.items()
+        if hasattr(config, "num_hidden_layers") and config is not text
+    }
+    return {f"{name}.{key}": value for key, value in changes.items()} | towers
+
+
+def _smaller_text_model(
+    hf_config: Any, blueprint: Blueprint, old: Degrees, new: Degrees, stages: tuple[int, int]
+) -> dict[str, Any]:
     values = hf_config.to_dict()
 
     def key_of(name: str) -> str:

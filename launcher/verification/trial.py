@@ -17,6 +17,7 @@ from launcher.config.schema.data import DataConfig
 from launcher.config.schema.model import ModelConfig
 from launcher.data import IGNORED
 from launcher.errors import Problem, RequestError, refuse
+from launcher.models.architecture import random_settings
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import stage_ranks
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
@@ -44,7 +45,8 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     problems = [*model_problems(request, asked, blueprint), *batch_problems(request, asked.readers)]
     if blueprint.randomness:
         # Dropout is about to be switched off, but training would still refuse it where it does now.
-        request = replace(request, model=_with_values(request.model, dict.fromkeys(blueprint.randomness, 0.0)))
+        model = _with_values(request.model, dict.fromkeys(random_settings(blueprint.hf_config), 0.0))
+        request = replace(request, model=replace(model, lora=replace(model.lora, dropout=0.0)))
     refuse(problem for problem in problems if problem.key != "train.global_batch")
 
     trial = Trial(copy.deepcopy(request), topology, blueprint)
@@ -92,10 +94,13 @@ def _too_large(trial: Trial) -> bool:
 
 def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     blueprint, config = trial.blueprint, trial.config
+    if config.model._target_:
+        cause, fix = "the model is too large for this machine", "give smaller sizes, with model.pretrained=false"
+        raise RequestError(Problem("model.args", cause, fix))
     changes = smaller_architecture(
         blueprint, asked, trial.topology.degrees, (stages, len(stage_ranks(config.parallel)))
     )
-    before = blueprint.hf_config.to_dict()
+    before = blueprint.hf_config.get_text_config().to_dict()
     config.model = replace(_with_values(config.model, changes), pretrained=False)
     config.parallel.stage_layers = None
     try:
@@ -107,7 +112,7 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     shown = [key for key, value in changes.items() if isinstance(value, int) and not key.endswith("_token_id")]
     trial.notes.append(
         "the model is scaled down, with random weights: "
-        + ", ".join(f"{key} {before.get(key)} -> {changes[key]}" for key in shown)
+        + ", ".join(f"{key} {before.get(key.removeprefix('text_config.'), 'more')} -> {changes[key]}" for key in shown)
     )
 
 

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from launcher.errors import Problem
-from launcher.models.attention import wrap_attention
+from launcher.models.attention import configs_of, wrap_attention
+from launcher.models.behaviour import window_of
 from launcher.models.blueprint import Blueprint
 from launcher.training.batch import TokenShare
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin
 
-from .features import unsupported, window_of
+from .features import unsupported
 from .ring import ring_attention
 from .spans import zigzag
 from .ulysses import ulysses_attention, with_whole_mask
@@ -53,4 +54,5 @@ class ContextPlugin(Plugin):
             if sep > 1:
                 wrap_attention(module, partial(ulysses_attention, job.groups["sep"]))
         # No mask is registered under this name, so the model makes none: it would be for the wrong tokens.
-        job.model.config._attn_implementation = "launcher"
+        for config in configs_of(job.model):
+            config._attn_implementation = "launcher"

@@ -113,7 +113,7 @@ class DeepSpeedEngine(Engine):
             Held(slot, shard, tensor[place])
             for slot, tensor in state_slots(self.optimizer, self._master).items()
             for shard, place in zip(self.trained, self._places, strict=True)
-        ]
+        ] + [self._frozen(name) for name in self._job.parameter_names() if name in self._job.blueprint.frozen]
 
     def publish(self) -> None:
         zero = self._zero
@@ -132,6 +132,16 @@ class DeepSpeedEngine(Engine):
             zero.allgather_bucket_size,
         )
         zero._update_model_bit16_weights(0)
+
+    def _frozen(self, name: str) -> Held:
+        """A weight with no master: whole on every rank, or at stage 3 a run of its elements."""
+        parameter: Any = self._job.tensor(name)
+        shard = self._job.shards[name].replicated(not any(self._job.groups.at[axis] for axis in self.replica_axes))
+        if self._stage < 3:
+            return Held("weight", shard.replicated(self._group.rank() == 0), parameter.detach())
+        start = parameter.ds_tensor.numel() * self._group.rank()
+        length = max(0, min(parameter.ds_tensor.numel(), parameter.ds_numel - start))
+        return Held("weight", shard.flat(start, start + length), parameter.ds_tensor.detach()[:length])
 
     def _fragments(self, names: list[str]) -> Iterator[tuple[Shard, slice]]:
         """The run of each parameter's elements that this rank updates, and where it lies in the flat master."""

@@ -61,8 +61,12 @@ class Pipeline:
         """The shape of what passes between stages, so that torch need not run the model to find it."""
         job, degrees = self.job, self.job.groups.degrees
         ranks = degrees.sep * degrees.cp * (degrees.mp if job.config.parallel.sequence_parallel else 1)
-        width = job.blueprint.trace.calls[job.blueprint.parts.layers[0]][0].output.shape[-1]
-        shape = (job.config.train.micro_batch, job.tokens.padded(job.config.data.seq_len) // ranks, width)
+        shape = [
+            job.config.train.micro_batch,
+            *job.blueprint.trace.calls[job.blueprint.parts.layers[0]][0].output.shape[1:],
+        ]
+        if job.blueprint.trace.reads_tokens:
+            shape[1] = job.tokens.padded(job.config.data.seq_len) // ranks
         return torch.empty(shape, dtype=job.dtype, device="meta", requires_grad=True)
 
 

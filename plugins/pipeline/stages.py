@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.training.job import Job
+from launcher.training.layers import with_gradient
 from launcher.training.task import Reached, run_until_reached
 
 
@@ -31,11 +32,13 @@ class _Zeros(_StandIn):
     """For an embedding. Its shape is all that the rest of the forward pass uses."""
 
     dtype: torch.dtype
+    reads_tokens: bool
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         like = _first_tensor(args, kwargs)
         traced = self._traced_result if isinstance(self._traced_result, Tensor) else self._traced_result[0]
-        shape = (*like.shape[: min(2, traced.ndim - 1)], traced.shape[-1])
+        shared = min(2, traced.ndim - 1) if self.reads_tokens else 1
+        shape = (*like.shape[:shared], *traced.shape[shared:])
         return self._like_original(like.new_zeros((), dtype=self.dtype).expand(shape))
 
 
@@ -71,7 +74,7 @@ class Stage:
             name: kind(job.model.get_submodule(name), calls[name][0].result) for name, kind in kinds.items()
         }
         for stand_in in self.stand_ins.values():
-            stand_in.dtype = job.dtype
+            stand_in.dtype, stand_in.reads_tokens = job.dtype, job.blueprint.trace.reads_tokens
         self._entry = None if self.is_first else self.stand_ins[parts.layers[layers.start - 1]]
 
     def compute(self, received: Tensor | None = None) -> Tensor:
@@ -81,7 +84,9 @@ class Stage:
         with self._others_replaced():
             if self.is_last:
                 return self._task.loss()
-            return run_until_reached(self._model, self._task.batch.model_inputs()).contiguous()
+            hidden = run_until_reached(self._model, self._task.batch.model_inputs()).contiguous()
+        # The schedule runs a backward pass also on a stage that is all frozen.
+        return with_gradient(hidden)
 
     @contextmanager
     def _others_replaced(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard as ShardDim
 
 from launcher.comm.collectives import is_gloo, reduce_scatter_into
 from launcher.models.layout import FIRST, Cut, cut_by_data, data_axes, sharding_dim
+from launcher.models.plan import is_inside
 from launcher.training.engine import GradientSync
 from launcher.training.job import Job
 from launcher.training.replicas import replica_kind
@@ -28,7 +29,10 @@ class ShardedSync(GradientSync):
         cuts, groups = job.blueprint.cuts()["tensors"], job.groups
         self._meshes: dict[str, DeviceMesh] = {}
         self._stages = [[unit for layer in layers for unit in self._shard_layer(layer)] for layers in job.stages]
-        embedding = job.blueprint.parts.embedding
+        embedding, before = job.blueprint.parts.embedding, job.blueprint.parts.before
+        for name in job.blueprint.plan.units if job.groups.at["pp"] == 0 else ():
+            if name != embedding and any(is_inside(name, module) for module in before):
+                self._stages[0].append(self._shard(job.model.get_submodule(name), Cut()))
         if f"{embedding}.weight" in job.shards and cuts[f"{embedding}.weight"].get("place") == [FIRST]:
             self._stages[0].append(self._shard(job.model.get_submodule(embedding), Cut()))
         self._root = self._shard(job.task, Cut())
@@ -87,6 +91,10 @@ class ShardedSync(GradientSync):
             layer_name = job.blueprint.parts.layers[job.layers.index(layer)]
             if name.startswith(layer_name + "."):
                 yield self._shard(job.model.get_submodule(name), Cut(expert=True))
+        for name in job.blueprint.plan.units:
+            if name.startswith(job.blueprint.parts.layers[job.layers.index(layer)] + "."):
+                if name not in job.blueprint.parts.experts or job.groups.degrees.ep == 1:
+                    yield self._shard(job.model.get_submodule(name), Cut())
         yield self._shard(layer, Cut())
 
     def _shard(self, module: nn.Module, kind: Cut) -> Any:
@@ -106,6 +114,8 @@ class ShardedSync(GradientSync):
         # The loss is already divided by the tokens of the global batch, so gradients are summed, not averaged.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        # Which parameters a microbatch uses may depend on its samples, and all ranks must reduce the same ones.
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
         if is_gloo(job.groups[axis]):
             unit.set_custom_reduce_scatter(_GlooReduceScatter())
         return unit

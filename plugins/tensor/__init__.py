@@ -8,6 +8,7 @@ from dataclasses import replace
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_mp
+from launcher.models.tuning import is_adapter
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin
 
@@ -34,10 +35,7 @@ class TensorPlugin(Plugin):
             cause = f"no part of a {blueprint.hf_config.model_type} layer is known to be safe to split"
             yield Problem("parallel.mp", cause, "use parallel.sharding or parallel.pp instead")
             return
-        heads = [
-            blueprint.trace.attention[block.attention].query.shape[1] for block in splits.blocks if block.attention
-        ]
-        limits = [(count, "query heads") for count in heads] + [
+        limits = [(block.heads.queries, "query heads") for block in splits.blocks if block.heads] + [
             (section.get("queries", section["units"]), f"slices of {name}")
             for name, cut in cuts.items()
             if not (cut.get("expert") and self.degrees.ep > 1)
@@ -47,9 +45,10 @@ class TensorPlugin(Plugin):
         if mp > limit:
             fix = f"use parallel.mp={limit} or less, and give the other ranks to parallel.sharding or parallel.pp"
             yield Problem("parallel.mp", f"mp={mp} is more than the model's {limit} {what}", fix)
-        if self.config.parallel.sequence_parallel and (
-            reason := blueprint.mixes_tokens_itself or blueprint.parts.side_channel
-        ):
+        elif block := blueprint.unsplittable_by(mp):
+            fix = f"use an mp that divides its heads, or give {block} the style replicated in model.plan.styles"
+            yield Problem("parallel.mp", f"the code of {block} does not compute the same on {mp} ranks' slices", fix)
+        if self.config.parallel.sequence_parallel and (reason := blueprint.needs_whole_sequences):
             cause = f"the sequence cannot be split between the layers: {reason}"
             yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
         whole = {
@@ -58,6 +57,8 @@ class TensorPlugin(Plugin):
             if not cut.keys() & {"sections", "buffer", "in_block"}
             and not (cut.get("expert") and self.degrees.ep > 1)
             and len(blueprint.shapes[name]) > 1
+            and not is_adapter(name)
+            and not any(name.startswith(f"{tower}.") for tower in blueprint.idle)
             and min(blueprint.shapes[name]) > 1
             and name.rpartition(".")[0] not in blueprint.parts.routers
             and not (splits.vocabulary and name.rpartition(".")[0] in blueprint.parts.before)

@@ -1,6 +1,5 @@
 """Hooks that run each block on this rank's slices: one collective where it starts, and one after its row linear."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,15 +8,10 @@ from torch import Tensor, nn
 
 from launcher.comm.collectives import all_gather
 from launcher.comm.differentiable import copy_to, gather, join, own_part, scatter_sum, split, sum_from
-from launcher.models.attention import follow_queries, wrap_attention
 from launcher.models.hooks import map_input, map_output
-from launcher.models.layout import HeadShare, deal_heads
 from launcher.training.job import Job
 
 from .randomness import own_randomness
-
-_QUERY_COUNTS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
-_KEY_COUNTS = ("num_key_value_heads", "num_kv_heads")
 
 
 def split_layers(job: Job) -> None:
@@ -37,10 +31,8 @@ def split_layers(job: Job) -> None:
         module, row = model.get_submodule(block.name), model.get_submodule(block.row)
         map_input(module, enter)
         map_output(row, leave)
-        if block.attention:
-            call = job.blueprint.trace.attention[block.attention]
-            share = deal_heads(call.query.shape[1], call.key.shape[1], group.size())[group.rank()]
-            _use_heads(model.get_submodule(block.attention), share)
+        if block.attention and block.heads:
+            block.heads.keep_share(model.get_submodule(block.attention), group.rank(), group.size())
         if job.blueprint.randomness and not by_sequence:
             own_randomness(module, row, job.groups)
     for name in splits.experts if job.groups.degrees.ep == 1 else ():
@@ -59,25 +51,6 @@ def split_layers(job: Job) -> None:
             map_output(model.get_submodule(name), lambda hidden: own_part(hidden, group, 1))
         for layer in job.layers if job.blueprint.randomness else ():
             own_randomness(layer, layer, job.groups)
-
-
-def _use_heads(attention: Any, share: HeadShare) -> None:
-    """Tell the model's own code how many heads it now has."""
-    attention.config = copy.copy(attention.config)
-    if hasattr(attention, "split_size"):
-        attention.split_size = len(share.queries) * attention.head_dim
-    for names, heads in ((_QUERY_COUNTS, share.queries), (_KEY_COUNTS, share.keys)):
-        for holder in (attention, attention.config):
-            for name in names:
-                if name in vars(holder):
-                    vars(holder)[name] = len(heads)
-    wrap_attention(attention, partial(_attend, share.key_of_query))
-
-
-def _attend(key_of_query: list[int] | None, inner: Any, module: Any, query: Tensor, *rest: Any, **options: Any) -> Any:
-    key, value, mask = rest
-    key, value = follow_queries(key, key_of_query), follow_queries(value, key_of_query)
-    return inner(module, query, key, value, mask, **options)
 
 
 def _update_sizes(module: Any) -> None:

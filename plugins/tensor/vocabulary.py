@@ -1,4 +1,4 @@
-"""The embedding, the head and the loss, each on this rank's words. Full logits are never gathered."""
+"""The embedding, the head and the loss, each on this rank's words. Cross-entropy never gathers full logits."""
 
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm.collectives import all_gather
-from launcher.comm.differentiable import copy_to, sum_from
+from launcher.comm.differentiable import copy_to, join, sum_from
 from launcher.data import IGNORED
 from launcher.models.hooks import map_input
 from launcher.shards import even_ranges
@@ -26,6 +26,9 @@ def split_vocabulary(job: Job) -> None:
 
     map_input(job.model.get_submodule(job.blueprint.parts.head), lambda hidden: copy_to(hidden, group))
     shares = even_ranges(job.blueprint.trace.logits.shape[-1], group.size())
+    if job.config.loss._target_:
+        job.task.cross_entropy = partial(_on_all_words, job.task.cross_entropy, shares, group)
+        return
     job.task.local_vocab = len(shares[0])
     job.task.cross_entropy = lambda logits, targets: _CrossEntropy.apply(logits, targets, shares[group.rank()], group)
 
@@ -33,6 +36,13 @@ def split_vocabulary(job: Job) -> None:
 def _embed(forward: Any, words: range, group: ProcessGroup, input_ids: Tensor) -> Tensor:
     local, foreign = _local_ids(input_ids, words)
     return sum_from(forward(local).masked_fill(foreign[..., None], 0), group)
+
+
+def _on_all_words(loss: Any, shares: list[range], group: ProcessGroup, logits: Tensor, targets: Tensor) -> Tensor:
+    """The user's own loss may need any logit, so it gets them all, a chunk of tokens at a time."""
+    most = len(shares[0])
+    parts = join(torch.nn.functional.pad(logits, (0, most - logits.shape[1])), group, 1).split(most, dim=1)
+    return loss(torch.cat([part[:, : len(share)] for part, share in zip(parts, shares, strict=True)], dim=1), targets)
 
 
 def _local_ids(ids: Tensor, words: range) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 from launcher.config.schema.checkpoint import CheckpointConfig
 from launcher.config.schema.cluster import ClusterConfig, RunConfig
 from launcher.config.schema.data import DataConfig
-from launcher.config.schema.model import ModelConfig
+from launcher.config.schema.model import LossConfig, ModelConfig
 from launcher.config.schema.nccl import NCCL_GROUPS, NcclSettings
 from launcher.config.schema.parallel import EngineConfig, ParallelConfig
 from launcher.config.schema.planning import BenchConfig, HardwareConfig, ProfileConfig, TuneConfig
@@ -21,6 +21,8 @@ class Config:
     """What to train."""
     data: DataConfig = field(default_factory=DataConfig)
     """What to train it on."""
+    loss: LossConfig = field(default_factory=LossConfig)
+    """What training makes small."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     """The layout."""
     nccl: dict[str, NcclSettings] = field(default_factory=dict, metadata={"keys": NCCL_GROUPS})

@@ -1,10 +1,48 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher.config.schema.fields import number
+
+
+@dataclass
+class PlanConfig:
+    """What to do with the modules that name patterns match. All that it leaves open is inferred."""
+
+    styles: dict[str, str] = field(default_factory=dict)
+    """Pattern -> `column`, `row`, `fused`, `embedding`, `head` or `replicated`: how mp splits those modules."""
+    layers: str | None = None
+    """The repeated layers. Pipelines are cut between them, and sequence parallelism runs from the first to the last."""
+    units: list[str] = field(default_factory=list)
+    """Modules that sharding gathers on their own, beside the layers."""
+    head_counts: list[str] = field(default_factory=list)
+    """Attributes of an attention module that count its heads, if their names are unusual."""
+    head_widths: list[str] = field(default_factory=list)
+    """Attributes of an attention module that hold the width of all its heads, if their names are unusual."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Pattern -> the dotted name of a function that changes those modules' first tensor argument."""
+    outputs: dict[str, str] = field(default_factory=dict)
+    """Pattern -> the dotted name of a function that changes those modules' first result."""
+    _target_: str | None = None
+    """The dotted name of a function from the model to a dict with the keys above."""
+
+
+@dataclass
+class LoraConfig:
+    """LoRA through peft. Only the adapters are trained."""
+
+    r: int = number(0, least=0)
+    """The adapters' rank. 0: no LoRA."""
+    alpha: float | None = number(None, above=0)
+    """An adapter's output is multiplied by `alpha / r`. Default: `2 * r`."""
+    dropout: float = number(0.0, least=0, most=1)
+    """Dropout on an adapter's input."""
+    target_modules: list[str] = field(default_factory=list)
+    """Patterns for the linear layers to adapt, such as `[q_proj,v_proj]`. Default: all inside the layers."""
+
 
 @dataclass
 class ModelConfig:
-    """A Hugging Face causal language model: a preset's architecture, or whatever `path` holds."""
+    """A Hugging Face causal language model, from a preset or from `path`; or a module of your own."""
 
     name: str = "hf"
     """The preset's name."""
@@ -18,3 +56,29 @@ class ModelConfig:
     """A hub id, a folder, or `bytes` for one token a UTF-8 byte. Default: the tokenizer at `path`."""
     config: dict[str, Any] = field(default_factory=dict)
     """Values of the model's own config, such as `model.config.num_hidden_layers=4`."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model or its tokenizer."""
+    _target_: str | None = None
+    """In place of `type` and `config`: the dotted name of a class or function that makes any `nn.Module`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `_target_`."""
+    input_shape: list[int] = field(default_factory=list)
+    """The shape of one sample's float input, for a `_target_` that does not read tokens."""
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    """Where the model may be cut."""
+    freeze: list[str] = field(default_factory=list)
+    """Patterns for the modules or parameters that are not trained, such as `[embed_tokens,norm]`."""
+    trainable: list[str] = field(default_factory=list)
+    """Patterns for those that are trained in spite of `freeze` or LoRA."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    """Train low-rank adapters in place of the weights."""
+
+
+@dataclass
+class LossConfig:
+    """The loss. Default: cross-entropy."""
+
+    _target_: str | None = None
+    """The dotted name of a function or class that gives the sum of the loss from `(outputs, targets)`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `_target_`."""

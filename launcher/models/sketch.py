@@ -1,0 +1,87 @@
+"""Running a model's own code at its real size with made-up weights, for next to nothing.
+
+Unlike in the trace, the values vary, so results can be compared. Every matmul with a weight is replaced by one of low
+rank, and every weight by one row stretched to its shape.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from launcher.models.recipes import derive_seed
+from launcher.models.trace import is_experts, one_thread
+
+_RANK = 8
+_SMALL = 2**14
+# Rounding stays near 1e-6, and code that treats a part differently from the whole is off by percents.
+_TOLERANCE = 1e-3
+
+
+def noise(*shape: int, key: object = None) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(key)))
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def made_up_weights(module: nn.Module) -> dict[str, Tensor]:
+    weights = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    for name, parameter in module.named_parameters():
+        shape = parameter.shape
+        values = noise(*(shape if parameter.numel() <= _SMALL else shape[-1:]), key=name)
+        weights[name] = (1 + values / 4 if len(shape) < 2 else values / shape[-1] ** 0.5).expand(shape)
+    return weights
+
+
+@contextmanager
+def sketching(module: nn.Module) -> Iterator[None]:
+    """Inside, call `module` with `torch.func.functional_call` and its `made_up_weights`. Dropout is off."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(one_thread())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for part in module.modules():
+            stack.callback(setattr, part, "training", part.training)
+            part.training = False
+            if is_experts(part):
+                stack.enter_context(mock.patch.object(part, "forward", partial(_experts, part)))
+        stack.enter_context(_LowRank())
+        yield
+
+
+def _experts(module: nn.Module, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+    # The choices are left out, since rounding alone may change one.
+    weights = next(tensor for tensor in (*routing, *named.values()) if tensor.is_floating_point())
+    return hidden_states.roll(1, -1) * weights.square().sum(dim=-1, keepdim=True).tanh()
+
+
+@lru_cache(maxsize=16)
+def _basis(width: int, key: str) -> Tensor:
+    return noise(width, _RANK, key=key)
+
+
+def _product(hidden: Tensor, row: Tensor, width: int, bias: Tensor | None) -> Tensor:
+    """`row` is a row of the weight. It turns the result, so that two weights of one shape differ."""
+    turn = row.flatten()[torch.arange(_RANK) % row.numel()].sign()
+    narrow = hidden @ _basis(hidden.shape[-1], "in") * turn / (hidden.shape[-1] * _RANK) ** 0.5
+    wide = narrow @ _basis(width, "out").T
+    return wide if bias is None else wide + bias / 4
+
+
+class _LowRank(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear and len(args) > 1:
+            return _product(args[0], args[1][0], len(args[1]), args[2] if len(args) > 2 else kwargs.get("bias"))
+        if func is torch.addmm and len(args) == 3:
+            return _product(args[1], args[2][0], args[2].shape[1], args[0])
+        if func is nn.functional.embedding:
+            return torch.sin((args[0][..., None] + 1) * _basis(args[1].shape[1], "in")[:, 0] + args[1][0])
+        return func(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""The user's own loss, from `loss._target_`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.config.schema.model import LossConfig
+from launcher.config.targets import blaming, find_target
+from launcher.data import IGNORED, Samples
+from launcher.errors import Problem, RequestError
+from launcher.models.blueprint import Blueprint
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From outputs and targets, with samples or tokens on dim 0, to the sum of their losses."""
+
+_KEY = "loss._target_"
+
+
+def make_loss(config: LossConfig, reads_tokens: bool, device: torch.device | str = "cpu") -> Loss:
+    if not config._target_:
+        return _cross_entropy
+    target = find_target(_KEY, config._target_)
+    with blaming(_KEY, f"check {config._target_}, and the arguments for it in loss.args"):
+        function = target(**config.args) if isinstance(target, type) else partial(target, **config.args)
+    if isinstance(function, nn.Module) and any(True for _ in function.to(device).parameters()):
+        raise RequestError(
+            Problem(_KEY, "the loss has parameters, which nothing would train", "move them to the model")
+        )
+    return partial(_summed, function, reads_tokens)
+
+
+def loss_problems(config: LossConfig, blueprint: Blueprint, samples: Samples) -> Iterator[Problem]:
+    """Ranks and microbatches add their losses up, which is right only for a loss that is itself a sum."""
+    reads_tokens, shape = blueprint.trace.reads_tokens, blueprint.trace.logits.shape
+    loss = make_loss(config, reads_tokens)
+    targets = torch.arange(4) % shape[-1] if reads_tokens else torch.from_numpy(samples.labels)
+    outputs = torch.rand(len(targets), *shape[2 if reads_tokens else 1 :], generator=torch.Generator().manual_seed(0))
+    given = f"outputs {list(outputs.shape)} and {targets.dtype} targets {list(targets.shape)}"
+    with blaming(_KEY, f"name a loss that takes {given}"):
+        whole, parts = loss(outputs, targets), sum(map(loss, outputs.split(1), targets.split(1)))
+    if not torch.isclose(whole, torch.as_tensor(parts), rtol=1e-3, equal_nan=True):
+        cause = f"it gives {whole:.4g} on {len(targets)} samples together, and {parts:.4g} on them one by one"
+        yield Problem(_KEY, cause, "return a sum over samples, not a mean; for torch's losses: loss.args.reduction=sum")
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+
+
+def _summed(function: Any, reads_tokens: bool, outputs: Tensor, targets: Tensor) -> Tensor:
+    if reads_tokens:
+        outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
+    # With nothing to predict, the backward pass must still run: other ranks wait in it.
+    return function(outputs.float(), targets).sum() if len(targets) else outputs.float().sum()

@@ -1,0 +1,75 @@
+"""A tiny config for any causal-LM type of transformers, made by shrinking its default one."""
+
+import re
+from typing import Any
+
+import transformers
+
+VOCAB, LAYERS, HEADS, HEAD_DIM, EXPERTS = 101, 4, 4, 16, 4
+WIDTH = HEADS * HEAD_DIM
+
+# The first pattern that matches a key gives its value.
+_SIZES = {
+    r"vocab_size(_per_layer_input)?$": VOCAB,
+    r"^(num_hidden_layers|n_layers?|num_layers|(num_)?(de|en)coder_layers|num_blocks|depth)$": LAYERS,
+    r"(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)$": HEADS // 2,
+    r"(heads|n_head)$": HEADS,
+    r"^(qk_rope_head_dim|qk_nope_head_dim|rotary_dim)$": HEAD_DIM // 2,
+    r"(head_dim|head_size|d_head|dim_head|kv_channels|query_pre_attn_scalar|lora_rank|d_state|state_size)$": HEAD_DIM,
+    r"(intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_inner|d_?ff|dim_ff|feed_forward_size|mlp_dim)": 48,
+    r"^(hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width)$": WIDTH,
+    r"^(attention_hidden_size|(in|out)put_embedding_size|out_hidden_size)$": WIDTH,
+    r"(experts_per_tok|moe_topk|moe_k|top_k_experts)$": 2,
+    r"(num_experts|local_experts|routed_experts|zero_expert_num)$": EXPERTS,
+    r"^(n_group|topk_group|first_k_dense_replace|num_dense_layers)$": 1,
+    r"^(sliding_window|sliding_window_size|window_size|attention_window_size|local_attention)$": 6,
+    r"(chunk_size|_per_layer_input|_rank)$": 8,
+    r"^num_kv_shared_layers$": 2,
+    r"_token_(id|index)$": VOCAB - 2,
+}
+_MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_PARTICULAR: dict[str, dict[str, Any]] = {
+    "bamba": _MAMBA_2 | {"attn_layer_indices": [1]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def tiny_values(model_type: str) -> dict[str, Any]:
+    """Values for `model.config`. Dropout is off, and encoders that can be decoders are."""
+    return _shrunk(transformers.CONFIG_MAPPING[model_type]().to_dict()) | _PARTICULAR.get(model_type, {})
+
+
+def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
+    layers = next((values[key] for key in values if _size_for(key) is LAYERS and re.search("layer", key)), None)
+    changes: dict[str, Any] = {}
+    for key, value in values.items():
+        size = _size_for(key)
+        if isinstance(value, dict) and "model_type" in value:
+            changes[key] = value | _shrunk(value)
+        elif isinstance(value, list | tuple) and len(value) == layers and key != "attention_types":
+            changes[key] = [size] * LAYERS if size else _each_kind(list(value))
+        elif key.endswith("_token_id") and isinstance(value, list):
+            changes[key] = size
+        elif type(value) is int and size:
+            changes[key] = min(value, size) if key.endswith("_token_id") or "layers" in key else size
+        elif isinstance(value, float) and re.search("dropout|pdrop|layerdrop|drop_path|jitter", key):
+            changes[key] = 0.0
+        elif key in ("is_decoder", "causal"):
+            changes[key] = True
+    if "kv_lora_rank" in values and values.get("num_key_value_heads") == values.get("num_attention_heads"):
+        changes["num_key_value_heads"] = HEADS
+    if values.get("qk_rope_head_dim") and values.get("head_dim") == values["qk_rope_head_dim"]:
+        changes["head_dim"] = HEAD_DIM // 2
+    return changes
+
+
+def _size_for(key: str) -> int | None:
+    return next((size for pattern, size in _SIZES.items() if re.search(pattern, key)), None)
+
+
+def _each_kind(per_layer: list[Any]) -> list[Any]:
+    kinds = list({str(kind): kind for kind in per_layer}.values())
+    return (kinds * LAYERS)[:LAYERS]
