@@ -1,5 +1,6 @@
 """A model that is cut over the ranks, as a script drives it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -10,21 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from launcher.api.batches import OwnData, as_samples, as_tensors
+from launcher.api.batches import OwnData, as_samples, as_tensors, twice_over
 from launcher.api.sameness import check_same_batch, check_same_model
 from launcher.api.script import Preempted, Rank
 from launcher.checkpoint import folders
 from launcher.comm.groups import Groups
 from launcher.config import Config
-from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
 from launcher.training.loop import Loop
+from launcher.training.loss import loss_problems
 from launcher.training.preflight import model_problems
 from launcher.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 class ParallelModel:
@@ -34,8 +38,9 @@ class ParallelModel:
         config, made = _config_for(rank.config, model), model if isinstance(model, nn.Module) else None
         if made is not None:
             check_same_model(made, groups)
+            made.to("cpu", torch.float32)
         blueprint = Blueprint(config.model, config.train.seed, made)
-        refuse(model_problems(config, groups.degrees, blueprint))
+        refuse(_problems(config, groups, blueprint))
         names_data = config.data.path or config.data.mixture or config.data._target_
         own_data: Any = None if names_data else OwnData(config, blueprint.vocab_size)
         self._trainer = Trainer(config, groups, blueprint=blueprint, dataset=own_data)
@@ -82,6 +87,8 @@ class ParallelModel:
         if not all(value is None or 0 <= value < float("inf") for value in (lr, clip_norm)):
             raise ValueError(f"lr is {lr} and clip_norm is {clip_norm}: each must be a finite number from 0 up")
         samples = as_samples(batch, trainer, may_be_short=False)
+        if trainer.config.model.input_shape and trainer.step == self._resumed_at:
+            refuse(loss_problems(trainer.config.loss, trainer.blueprint, twice_over(samples)))
         check_same_batch(samples, (lr, clip_norm), trainer.groups)
         with self._own_randomness():
             self._unrecorded = self._loop.step(partial(trainer.train_step, samples=samples, lr=lr, clip=clip_norm))
@@ -138,10 +145,25 @@ class ParallelModel:
 
 
 def _config_for(config: Config, model: nn.Module | str | None) -> Config:
+    """With `model` in place of the config's. How it is cut, frozen and adapted stays."""
     if model is None:
         return config
     path = model if isinstance(model, str) else getattr(model, "name_or_path", None) or None
     # The default preset reads bytes, which a model with a tokenizer of its own must not.
     tokenizer = None if path and config.model.tokenizer == "bytes" else config.model.tokenizer
-    named = ModelConfig("script", path=path, pretrained=isinstance(model, str), tokenizer=tokenizer)
-    return replace(config, model=named)
+    target = None if isinstance(model, str | PreTrainedModel) else type(model).__qualname__
+    given = replace(config.model, name="script", type=None, config={}, args={}, _target_=target, tokenizer=tokenizer)
+    pretrained = isinstance(model, str) and config.model.pretrained
+    return replace(config, model=replace(given, path=path, pretrained=pretrained))
+
+
+def _problems(config: Config, groups: Groups, blueprint: Blueprint) -> Iterator[Problem]:
+    """What the checks before launch would have found, had they known the model."""
+    yield from model_problems(config, groups.degrees, blueprint)
+    if config.loss._target_ and blueprint.trace.reads_tokens:
+        yield from loss_problems(config.loss, blueprint, None)  # type: ignore[arg-type]
+    for key in blueprint.randomness:
+        if key.endswith("layerdrop"):
+            yield Problem("parallelize", f"with {key}, each rank would skip other layers", "set it to 0")
+    if blueprint.randomness:
+        log.warning("The model has dropout (%s), whose masks depend on the layout.", ", ".join(blueprint.randomness))

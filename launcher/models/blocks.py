@@ -1,9 +1,7 @@
 """Finding the blocks that mp can split. The trace proposes each, with ways to slice it, and a rehearsal decides."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, product
-from os.path import commonprefix
 from typing import Any
 
 from torch import Tensor, nn
@@ -58,7 +56,8 @@ def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> lis
     for row in reversed([name for name in trace.calls if name in linears]):
         if f"{row}.weight" in taken or plan.keeps_whole(row):
             continue
-        if not (proposal := _propose(model, trace, plan, row, linear_at)):
+        (layer,) = layers.intersection(parents(row))
+        if not (proposal := _propose(model, trace, plan, layer, row, linear_at)):
             continue
         block, columns, parameters = proposal
         if parameters & taken:
@@ -74,12 +73,12 @@ def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> lis
 
 
 def _propose(
-    model: nn.Module, trace: Trace, plan: Plan, row: str, linear_at: dict[Any, str]
+    model: nn.Module, trace: Trace, plan: Plan, layer: str, row: str, linear_at: dict[Any, str]
 ) -> tuple[Block, list[str], set[str]] | None:
     """The block that ends in `row`, the linear layers that feed the row, and all the block's parameters."""
     call = trace.calls[row][0]
-    layer = list(_stops(trace, row))
-    columns = sorted(linear_at[node] for node in trace.graph.edge(call.input, linear_at.keys(), layer))
+    layer_input = trace.calls[layer][0].input
+    columns = sorted(linear_at[node] for node in trace.graph.edge(call.input, linear_at.keys(), [layer_input]))
     if not columns:
         return None
     home = _holder([*columns, row])
@@ -94,15 +93,9 @@ def _propose(
     return None
 
 
-def _stops(trace: Trace, name: str) -> Iterator[Tensor | None]:
-    """The input of the outermost layer around `name`, so that a search does not run through the whole model."""
-    yield from (
-        trace.calls[parent][0].input for parent in parents(name) if parent[-1].isdigit() and parent in trace.calls
-    )
-
-
 def _holder(names: list[str]) -> str:
-    return ".".join(commonprefix([name.split(".") for name in names]))
+    around = (names[0], *parents(names[0]))
+    return next((module for module in around if all(is_inside(name, module) for name in names)), "")
 
 
 def _sealed(trace: Trace, entry: str, row: str, home: str) -> set[str] | None:
@@ -134,8 +127,10 @@ def _kind(model: nn.Module, trace: Trace, plan: Plan, block: Block, parameters: 
     """Equal for blocks that differ in nothing but their place."""
     home, simple = model.get_submodule(block.home), (bool, int, float, str, type(None))
     settings = [
-        (name, type(module), plan.styles.get(name), plan.keeps_whole(name), [p.shape for p in module.parameters(False)])
-        + tuple(item for item in vars(module).items() if isinstance(item[1], simple) and item[0] != "layer_idx")
+        (
+            (name, type(module), plan.keeps_whole(name), [weight.shape for weight in module.parameters(False)]),
+            [item for item in vars(module).items() if isinstance(item[1], simple) and item[0] != "layer_idx"],
+        )
         for name, module in home.named_modules(prefix=block.home)
     ]
     arguments = [getattr(argument, "shape", type(argument)) for argument in trace.calls[block.home][0].args]

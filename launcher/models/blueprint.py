@@ -12,9 +12,8 @@ from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.behaviour import Behaviour
-from launcher.models.building import build_model
+from launcher.models.building import as_causal_lm, build_model
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
-from launcher.models.made import adopt
 from launcher.models.parts import find_parts
 from launcher.models.plan import Plan, is_inside, parents
 from launcher.models.recipes import Recorder
@@ -34,7 +33,7 @@ class Blueprint:
     def __init__(self, config: ModelConfig, seed: int = 0, made: Any = None) -> None:
         """`made` is a model that a script has made, in place of the config's."""
         self.config, self._seed = config, seed
-        self.hf_config = load_architecture(config) if made is None else made.config
+        self.hf_config = load_architecture(config) if made is None or config._target_ else made.config
         recorder = Recorder(seed)
         try:
             self.model = _build(config, self.hf_config, recorder, made)
@@ -146,12 +145,9 @@ class Blueprint:
 
 
 def _build(config: ModelConfig, hf_config: Any, recorder: Recorder, made: Any) -> Any:
-    if made is not None:
-        model = adopt(made, recorder)
-    else:
-        with recorder.recording():
-            model = build_model(config, hf_config)
-            recorder.adopt_copies(model)
+    with recorder.recording():
+        model = build_model(config, hf_config) if made is None else as_causal_lm(made)
+        recorder.adopt_copies(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))

@@ -27,6 +27,10 @@ def build_model(config: ModelConfig, hf_config: Any) -> Any:
         raise RequestError(
             Problem("model._target_", cause, "name a subclass of nn.Module, or a function that makes one")
         )
+    return as_causal_lm(model)
+
+
+def as_causal_lm(model: nn.Module) -> Any:
     if not isinstance(model, PreTrainedModel):
         model.forward = partial(_like_a_causal_lm, model.forward)
     return model.float().train()

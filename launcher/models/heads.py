@@ -44,7 +44,7 @@ class Heads:
 
 
 def find_heads(module: nn.Module, call: AttentionCall | None, width: int, plan: Plan) -> Heads | None:
-    """From the module's attention call if it made one, else from its attributes. All heads together are `width` wide."""
+    """From the module's attention call if it made one, else from its attributes. `width` is that of all heads."""
     values, counts = vars(module), (*plan.head_counts, *_QUERY_COUNTS)
     if call:
         queries, keys = call.query.shape[1], call.key.shape[1]

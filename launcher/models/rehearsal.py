@@ -39,7 +39,7 @@ class Rehearsal:
         self._whole: tuple[Tensor, Tensor] | None = None
 
     def passes(self, sections: dict[str, Sections], ranks: int) -> bool:
-        """`sections` has the row's input, the outputs of the other linear layers that are split, and per-head weights."""
+        """`sections` has the row's input, the outputs of the split columns, and per-head weights."""
         try:
             self._whole = whole_input, whole_output = self._whole or self._run({}, 0, 1)
             for rank in range(ranks):

@@ -68,7 +68,7 @@ def add_adapters(model: Any, lora: LoraConfig, targets: list[str]) -> None:
 
 
 def adapted_cuts(model: Any, cuts: dict[str, Cut], targets: list[str], rows: set[str]) -> dict[str, Cut]:
-    """The matrix on the split side of a layer is split with it. The other is whole, and each rank adds to its gradient."""
+    """The matrix on the split side of a layer is split with it. The other is whole, with a summed gradient."""
     cuts = dict(cuts)
     for name in targets:
         weight = cuts.get(f"{name}.weight")

@@ -62,13 +62,8 @@ def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper 
         preflight(trial.config, trial.topology)
         arguments = (trial.config, folder, tamper)
         ranks = run_ranks(record, *arguments, None, ranks=trial.topology.world, log_dir=folder)
-        verdict, reference = Verdict(trial), Reference(trial)
-        start, verdict.findings = _assemble(trial, folder, "weight", 0)
-        verdict.findings += _errors(0, "initial value", start, reference.parameters)
-        for step in range(1, steps + 1):
-            if verdict.ok:
-                metrics = [steps_seen[step - 1] for steps_seen, _ in ranks]
-                verdict.findings += _check_step(trial, folder, reference, step, metrics)
+        reference = Reference(trial)
+        verdict = judge(trial, folder, reference, [metrics for metrics, _ in ranks])
         if not verdict.ok:
             step, seen, expected = verdict.failures[0].step, [], {}
             if step:
@@ -78,6 +73,17 @@ def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper 
             failed = [(finding.kind, finding.name) for finding in verdict.failures]
             verdict.departure = first_departure(trial.blueprint, seen, expected, failed, TOLERANCE)
         return verdict
+
+
+def judge(trial: Trial, folder: Path, reference: Reference, metrics: list[list[Metrics]]) -> Verdict:
+    """Compare what the ranks recorded in `folder`, and each rank's metrics, up to the first step that differs."""
+    verdict = Verdict(trial)
+    start, verdict.findings = _assemble(trial, folder, "weight", 0)
+    verdict.findings += _errors(0, "initial value", start, reference.parameters)
+    for step, seen in enumerate(zip(*metrics, strict=True), 1):
+        if verdict.ok:
+            verdict.findings += _check_step(trial, folder, reference, step, list(seen))
+    return verdict
 
 
 def _check_step(trial: Trial, folder: Path, reference: Reference, step: int, seen: list[Metrics]) -> list[Finding]:

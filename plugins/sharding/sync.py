@@ -87,14 +87,12 @@ class ShardedSync(GradientSync):
 
     def _shard_layer(self, layer: nn.Module) -> Iterator[Any]:
         job = self._job
-        for name in job.blueprint.parts.experts if job.groups.degrees.ep > 1 else ():
-            layer_name = job.blueprint.parts.layers[job.layers.index(layer)]
-            if name.startswith(layer_name + "."):
-                yield self._shard(job.model.get_submodule(name), Cut(expert=True))
-        for name in job.blueprint.plan.units:
-            if name.startswith(job.blueprint.parts.layers[job.layers.index(layer)] + "."):
-                if name not in job.blueprint.parts.experts or job.groups.degrees.ep == 1:
-                    yield self._shard(job.model.get_submodule(name), Cut())
+        prefix = job.blueprint.parts.layers[job.layers.index(layer)] + "."
+        experts = job.blueprint.parts.experts if job.groups.degrees.ep > 1 else ()
+        # Inner units come first, since a unit takes all parameters that are still free.
+        for name in sorted({*experts, *job.blueprint.plan.units}, key=lambda name: (-name.count("."), name)):
+            if name.startswith(prefix):
+                yield self._shard(job.model.get_submodule(name), Cut(expert=name in experts))
         yield self._shard(layer, Cut())
 
     def _shard(self, module: nn.Module, kind: Cut) -> Any:
