@@ -1,6 +1,7 @@
 """Between a script's batches, named as a tokenizer names them, and `Samples`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +34,8 @@ class OwnData:
 
 
 def as_tensors(samples: Samples) -> dict[str, Tensor]:
+    if samples.input_ids.dtype.kind == "f":
+        return {"inputs": torch.from_numpy(samples.input_ids), "targets": torch.from_numpy(samples.labels)}
     mask = (np.arange(samples.input_ids.shape[1]) < samples.lengths[:, None]).astype(np.int64)
     arrays = zip(_KEYS, (samples.input_ids, samples.labels, mask, samples.positions), strict=True)
     return {key: torch.from_numpy(array) for key, array in arrays if array is not None}
@@ -41,6 +44,8 @@ def as_tensors(samples: Samples) -> dict[str, Tensor]:
 def as_samples(batch: Mapping[str, Any], trainer: Trainer, may_be_short: bool) -> Samples:
     """The batch, padded to the one shape that the layout was built for."""
     rows, data, vocab = len(trainer.my_rows), trainer.config.data, trainer.blueprint.vocab_size
+    if shape := trainer.config.model.input_shape:
+        return _pairs(batch, [rows, *shape])
     arrays = _arrays(batch)
     ids = arrays["input_ids"]
     if len(ids) > rows or (len(ids) < rows and not may_be_short):
@@ -70,6 +75,22 @@ def as_samples(batch: Mapping[str, Any], trainer: Trainer, may_be_short: bool) -
     elif (real & (positions != counting)).any():
         raise _wrong("its position_ids restart within a row", "set data.pack=true")
     return Samples(padded(ids, 0), labels, lengths, positions if data.pack else None)
+
+
+def twice_over(pairs: Samples) -> Samples:
+    """Two rows or more, on which a loss that is a mean differs from a sum."""
+    return replace(pairs, labels=np.concatenate([pairs.labels, pairs.labels]))
+
+
+def _pairs(batch: Mapping[str, Any], shape: list[int]) -> Samples:
+    if not isinstance(batch, Mapping) or batch.keys() != {"inputs", "targets"}:
+        raise _wrong("the model does not read tokens", "pass a dict of inputs and targets")
+    inputs, targets = (torch.as_tensor(batch[key]).detach().cpu() for key in ("inputs", "targets"))
+    if list(inputs.shape) != shape or list(targets.shape[:1]) != shape[:1]:
+        cause = f"its inputs are {list(inputs.shape)} and its targets {list(targets.shape)}, and this rank runs {shape}"
+        raise _wrong(cause, "make train.global_batch rows of model.input_shape, and pass run.my_slice(batch)")
+    targets = targets.float() if targets.is_floating_point() else targets.long()
+    return Samples(inputs.float().contiguous().numpy(), targets.contiguous().numpy(), np.ones(shape[0], np.int64), None)
 
 
 def _arrays(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -105,12 +105,6 @@ class Recorder(TorchDispatchMode):
             return self._of(tensor)
         return Recipe(tensor, self.real(tensor))
 
-    def blank_for(self, values: Tensor) -> Tensor:
-        """An fp32 tensor on the meta device whose recipe gives `values`."""
-        blank = self._new(torch.empty(values.shape, device="meta"))
-        self._of(blank).values = values
-        return blank
-
     def real(self, tensor: Tensor) -> Tensor:
         """The tensor's values. A scheme that is not elementwise needs them, and so builds that tensor whole."""
         if not tensor.is_meta:
