@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.utils import all_gather_dp_groups
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -61,9 +63,11 @@ class DeepSpeedEngine(Engine):
                 deepspeed.zero.Init(module, self._group, config_dict_or_path=settings, dtype=job.dtype, mpu=mpu)
         names = [name for name in job.parameter_names() if job.tensor(name).requires_grad]
         self.optimizer = make_optimizer(config.optim, [job.tensor(name) for name in names])
-        self._engine = deepspeed.initialize(
-            model=job.task, optimizer=self.optimizer, config=settings, mpu=mpu, dist_init_required=False
-        )[0]
+        # For bf16 at stage 1 it would choose an optimizer with other partitions, though ZeRO's own can sum in fp32.
+        with mock.patch.object(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", return_value=ZERO_OPTIMIZATION):
+            self._engine = deepspeed.initialize(
+                model=job.task, optimizer=self.optimizer, config=settings, mpu=mpu, dist_init_required=False
+            )[0]
         self._zero = self._engine.optimizer
 
         zero = self._zero
