@@ -1,0 +1,21 @@
+"""Run the commands that an example gives in its own text."""
+
+import shlex
+from pathlib import Path
+
+from launcher.cli.main import main
+from tests.jobs.runs import metrics
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def commands_in(path):
+    lines = (line.lstrip("# ") for line in (EXAMPLES / path).read_text().replace("\\\n", " ").splitlines())
+    return [shlex.split(line)[1:] for line in lines if line.startswith("launch ")]
+
+
+def launch(monkeypatch, path, run, *more):
+    """The metrics of the file's first command, run in the example's folder."""
+    monkeypatch.chdir(EXAMPLES / Path(path).parts[0])
+    assert main([*commands_in(path)[0], f"run.dir={run}", "cluster.device=cpu", *more]) == 0
+    return metrics(run)
