@@ -12,6 +12,7 @@ WIDTH = HEADS * HEAD_DIM
 _SIZES = {
     r"vocab_size(_per_layer_input)?$": VOCAB,
     r"^(num_hidden_layers|n_layers?|num_layers|(num_)?(de|en)coder_layers|num_blocks|depth)$": LAYERS,
+    r"^indexer_kv_heads$": 1,
     r"(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)$": HEADS // 2,
     r"(heads|n_head)$": HEADS,
     r"^(qk_rope_head_dim|qk_nope_head_dim|rotary_dim)$": HEAD_DIM // 2,
@@ -19,7 +20,7 @@ _SIZES = {
     r"(intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_inner|d_?ff|dim_ff|feed_forward_size|mlp_dim)": 48,
     r"^(hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width)$": WIDTH,
     r"^(attention_hidden_size|(in|out)put_embedding_size|out_hidden_size)$": WIDTH,
-    r"(experts_per_tok|moe_topk|moe_k|top_k_experts)$": 2,
+    r"(experts_per_tok|experts_per_token|moe_topk|moe_k|top_k_experts)$": 2,
     r"(num_experts|local_experts|routed_experts|zero_expert_num)$": EXPERTS,
     r"^(n_group|topk_group|first_k_dense_replace|num_dense_layers)$": 1,
     r"^(sliding_window|sliding_window_size|window_size|attention_window_size|local_attention)$": 6,
@@ -28,12 +29,20 @@ _SIZES = {
     r"_token_(id|index)$": VOCAB - 2,
 }
 _MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA_2 | {"attn_layer_indices": [1]},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": _MAMBA_2 | {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": _MAMBA_2 | _HYBRID,
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
+    "nemotron_h": {"n_groups": 1},
+    "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -51,9 +60,13 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
             changes[key] = value | _shrunk(value)
         elif isinstance(value, list | tuple) and len(value) == layers and key != "attention_types":
             changes[key] = [size] * LAYERS if size else _each_kind(list(value))
-        elif key.endswith("_token_id") and isinstance(value, list):
+        elif key.endswith("_token_id") and isinstance(value, list | tuple):
             changes[key] = size
-        elif type(value) is int and size:
+        elif key == "per_layer_config":
+            changes[key] = None
+        elif value is None and re.search("^head_dim|key_value_heads|experts_per_tok|routed_experts", key):
+            changes[key] = size
+        elif type(value) is int and value and size:
             changes[key] = min(value, size) if key.endswith("_token_id") or "layers" in key else size
         elif isinstance(value, float) and re.search("dropout|pdrop|layerdrop|drop_path|jitter", key):
             changes[key] = 0.0

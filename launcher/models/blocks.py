@@ -45,7 +45,9 @@ def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> lis
     linears = {
         name: trace.calls[name][0].output.grad_fn
         for name, module in model.named_modules()
-        if type(module) in LINEAR and len(trace.calls.get(name, ())) == 1
+        # A subclass may do more with its weight than multiply, unless the plan vouches for it.
+        if type(module) in LINEAR or plan.styles.get(name) in ("column", "row", "fused")
+        if len(trace.calls.get(name, ())) == 1
         if layers.intersection(parents(name)) and not routed.intersection(parents(name))
     }
     linear_at = {node: name for name, node in linears.items()}

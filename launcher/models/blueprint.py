@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -88,12 +89,14 @@ class Blueprint:
 
     @cached_property
     def looks_ahead(self) -> str | None:
-        return self.behaviour.looks_ahead() if self.trace.reads_tokens else None
+        return _tried(self.behaviour.looks_ahead) if self.trace.reads_tokens else None
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
         """Why a token's output may depend on more than its position and what attention shows it."""
-        return self.behaviour.mixes_tokens_itself() if self.trace.reads_tokens else "the model does not read tokens"
+        return (
+            _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else "the model does not read tokens"
+        )
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
@@ -121,7 +124,8 @@ class Blueprint:
         parts = self.parts
         place_of: dict[str, int | str] = {name: index for index, name in enumerate(parts.layers)}
         place_of |= dict.fromkeys(parts.before, FIRST) | dict.fromkeys(parts.after, LAST)
-        tensors = {name: self.splits.cuts.get(name, Cut()).copy() for name in self.shapes}
+        by_mp = {self.aliases.get(name, name): cut for name, cut in self.splits.cuts.items()}
+        tensors = {name: by_mp.get(name, Cut()).copy() for name in self.shapes}
         costs: dict[int | str, int] = defaultdict(int)
         for name in (*self.shapes, *self.aliases):
             stored = self.aliases.get(name, name)
@@ -142,6 +146,13 @@ class Blueprint:
                 costs[place] += cost
         layer_costs = [costs[index] for index in range(len(parts.layers))]
         return Cuts(tensors=tensors, layer_costs=layer_costs, first_cost=costs[FIRST], last_cost=costs[LAST])
+
+
+def _tried(check: Callable[[], str | None]) -> str | None:
+    try:
+        return check()
+    except Exception as error:
+        return f"on a short batch it raises {type(error).__name__}: {error}"
 
 
 def _build(config: ModelConfig, hf_config: Any, recorder: Recorder, made: Any) -> Any:

@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.initialization import TORCH_INIT_FUNCTIONS
@@ -88,6 +89,7 @@ class Recorder(TorchDispatchMode):
             stack.enter_context(mock.patch.object(nn.init, "orthogonal_", orthogonal))
             stack.enter_context(mock.patch.dict(TORCH_INIT_FUNCTIONS, orthogonal_=orthogonal))
             stack.enter_context(mock.patch.object(nn.init, "_no_grad_trunc_normal_", self._trunc_normal))
+            stack.enter_context(_DataAssignments(self))
             stack.enter_context(self)
             yield
 
@@ -162,6 +164,19 @@ class Recorder(TorchDispatchMode):
 
     def _of(self, tensor: Tensor) -> Recipe:
         return self._recipes[_storage(tensor)]
+
+
+class _DataAssignments(TorchFunctionMode):
+    """`parameter.data = values` goes past the dispatcher, and cannot leave the meta device."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__ and args[0].is_meta and not args[1].is_meta:  # type: ignore[attr-defined]
+            args = (args[0], self._recorder._to_meta(nn.Module(), "", nn.Parameter(args[1])).detach())
+        return func(*args, **kwargs or {})
 
 
 def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]] | None:

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from launcher.errors import Problem, RequestError
@@ -112,7 +113,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         trace.returned.append(names[module])
         for child in module.children():
             for call in trace.calls.get(names[child], ()):
-                _drop_values((call.input, call.output), keep=(done.input, result))
+                _drop_values((call.input, call.output), keep=(done.args, result))
 
     def make_mask(**arguments: Any) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)
@@ -128,7 +129,8 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
             raise RequestError(Problem("model.config", cause, fix))
         made_from = masks.get(id(attention_mask), (None, None))[1]
         trace.attention[names[module]] = AttentionCall(query, key, value, options, made_from)
-        return _depending_on((1, query.shape[2], query.shape[1], value.shape[-1]), query, key, value), None
+        given = (one for one in (query, key, value, attention_mask, *options.values()) if isinstance(one, Tensor))
+        return _depending_on((1, query.shape[2], query.shape[1], value.shape[-1]), *given), None
 
     AttentionInterface.register(_IMPLEMENTATION, attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, make_mask)
@@ -167,7 +169,7 @@ def _same(old: Tensor, new: Tensor | None) -> bool:
 
 def _drop_values(tensors: tuple[Any, ...], keep: tuple[Any, ...]) -> None:
     """Shapes and the graph are all that is read later. The values would take a gigabyte on the largest models."""
-    kept = [part for one in keep for part in (one if isinstance(one, tuple) else (one,))]
+    kept = tree_leaves(keep)
     for tensor in tensors:
         if isinstance(tensor, Tensor) and tensor.grad_fn and not any(tensor is one for one in kept):
             tensor.data = tensor.new_full((), 1e-3).expand(tensor.shape)

@@ -42,7 +42,7 @@ def lora_targets(model: nn.Module, lora: LoraConfig, parts: Parts, trace: Trace)
     linears = [
         name
         for name, module in model.named_modules()
-        if type(module) in LINEAR and name in trace.calls
+        if isinstance(module, LINEAR) and name in trace.calls
         if not parts.layers or set(parts.layers).intersection(parents(name))
     ]
     key = "model.lora.target_modules"

@@ -1,0 +1,53 @@
+"""The comparison of `launch verify` for many models, on one set of ranks: starting ranks costs more than a trial."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.cluster import run_ranks
+from launcher.config import Config
+from launcher.errors import RequestError, RunError
+from launcher.placement import Placement
+from launcher.verification.compare import judge
+from launcher.verification.recording import record
+from launcher.verification.reference import Reference
+from launcher.verification.trial import Trial
+
+OK = "ok"
+_SECONDS_A_TRIAL = 120
+
+
+def verify_all(trials: dict[str, Trial], scratch: Path) -> Iterator[tuple[str, str]]:
+    """Each name with `OK`, or with what went wrong. All trials take equally many ranks."""
+    folders = {name: Path(tempfile.mkdtemp(dir=scratch)) for name in trials}
+    left, references = [], {}
+    for name, trial in trials.items():
+        try:
+            references[name] = Reference(trial)
+            left.append(name)
+        except RequestError as error:
+            yield name, f"refused: {error.problems[0].cause.replace(str(scratch) + '/', '')}"
+    while left:
+        world, failure = trials[left[0]].topology.world, ""
+        work = [(trials[name].config, folders[name]) for name in left]
+        try:
+            run_ranks(_record_each, work, ranks=world, timeout=_SECONDS_A_TRIAL * len(left), log_dir=folders[left[0]])
+        except (RunError, RequestError) as error:
+            failure = next(iter(re.findall(r"^\w*Error: .+", str(error), re.MULTILINE)), str(error))
+        while left:
+            name = left.pop(0)
+            metrics = [json.loads(file.read_text()) for file in folders[name].glob("metrics_*.json")]
+            if len(metrics) < world:
+                yield name, f"FAILS: {failure}"
+                break
+            verdict = judge(trials[name], folders[name], references[name], metrics)
+            worst = max(verdict.findings, key=lambda finding: finding.error)
+            yield name, OK if verdict.ok else f"WRONG: the {worst.kind} of {worst.name} is off by {worst.error:.1e}"
+
+
+def _record_each(placement: Placement, work: list[tuple[Config, Path]]) -> None:
+    for config, folder in work:
+        metrics, _ = record(placement, config, folder, None, None)
+        (folder / f"metrics_{placement.rank}.json").write_text(json.dumps(metrics))

@@ -1,0 +1,162 @@
+"""Verify a tiny model of every causal-LM type in the installed transformers, and write the table in docs/models.md.
+
+python -m scripts.support_table [--layouts N ...] [--results FILE] [TYPE ...]
+"""
+
+import json
+import logging
+import re
+import sys
+import tempfile
+import warnings
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from math import prod
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from launcher.cluster import warm_up
+from launcher.config import compose
+from launcher.config.schema.model import ModelConfig
+from launcher.errors import RequestError
+from launcher.models.blueprint import Blueprint
+from launcher.models.building import build_model
+from launcher.topology import resolve_topology
+from launcher.training.preflight import model_problems
+from launcher.verification.trial import Trial
+from scripts.many_trials import OK, verify_all
+from scripts.tiny_models import VOCAB, tiny_values
+
+# Each takes four ranks.
+LAYOUTS = {
+    "mp=2 x pp=2": "parallel.mp=2 parallel.pp=2",
+    "sep=2 x cp=2, packed": "parallel.sep=2 parallel.cp=2 data.pack=true",
+    "sharding=2 x mp=2 by sequence": (
+        "parallel.sharding=2 parallel.sharding_stage=3 parallel.mp=2 parallel.sequence_parallel=true"
+    ),
+}
+_PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+_MOST_PARAMETERS = 20_000_000
+_BATCH = 32
+
+
+def tiny_trial(model_type: str, overrides: str, folder: Path) -> Trial:
+    """One step from saved weights, on rows of uneven lengths. Raises what a launch would refuse."""
+    values = tiny_values(model_type)
+    blueprint = Blueprint(ModelConfig(type=model_type, config=values))
+    rows, weights = folder / "rows.jsonl", folder / model_type
+    if not rows.exists():
+        lengths = [21, 4, 13, 7, 18, 3, 9, 21]
+        tokens = (torch.randint(3, VOCAB - 2, (n,), generator=torch.Generator().manual_seed(n)) for n in lengths)
+        rows.write_text("".join(json.dumps({"input_ids": ids.tolist()}) + "\n" for ids in tokens))
+    common = f"model=hf data=tokens data.path={rows} data.cache_dir={folder} data.seq_len=21 data.shuffle=false"
+    common += " train.steps=1 train.global_batch=4 optim=sgd optim.lr=0.5 cluster.device=cpu cluster.timeout=120"
+    config = compose([*common.split(), *overrides.split()])
+    config.model = ModelConfig(type=model_type, config=values, path=str(weights))
+    if blueprint.parts.experts and config.parallel.sharding == 2:
+        config.parallel.ep = 2
+    topology = resolve_topology(config.parallel)
+    problems = list(model_problems(config, topology.degrees, blueprint))
+    if any(problem.key == "train.router_aux_weight" for problem in problems):
+        config.train.router_aux_weight = 0.0
+    if problems := [problem for problem in problems if problem.key != "train.router_aux_weight"]:
+        raise RequestError(*problems)
+    if sum(map(prod, blueprint.shapes.values())) > _MOST_PARAMETERS:
+        raise ValueError("its default config did not shrink")
+    if not weights.exists():
+        torch.manual_seed(0)
+        model = build_model(config.model, blueprint.hf_config)
+        with torch.no_grad():
+            # Biases of zero and norms of one would hide a bias added twice, or a norm's weight on the wrong head.
+            for parameter in model.parameters():
+                parameter.add_(0.05 * torch.randn_like(parameter))
+        model.save_pretrained(weights)
+    return Trial(config, topology, blueprint)
+
+
+def outcomes(types: Sequence[str], overrides: str, folder: Path) -> Iterator[tuple[str, str]]:
+    """Each type with `OK`, or with what stood in the way."""
+    for start in range(0, len(types), _BATCH):
+        trials = {}
+        for model_type in types[start : start + _BATCH]:
+            try:
+                trials[model_type] = tiny_trial(model_type, overrides, folder)
+            except RequestError as error:
+                problem = error.problems[0]
+                yield model_type, f"{'no tiny model' if problem.key == 'model.config' else 'refused'}: {problem.cause}"
+            except Exception as error:
+                yield model_type, f"no tiny model: {error}"
+        for model_type, outcome in verify_all(trials, folder):
+            whole = outcome == OK and "parallel.pp" in overrides and _kept_whole(trials[model_type].blueprint)
+            yield model_type, f"{OK}: {whole}" if whole else outcome
+
+
+def _kept_whole(blueprint: Blueprint) -> str:
+    cuts, layers = blueprint.cuts()["tensors"], "|".join(map(re.escape, blueprint.parts.layers))
+    names = (
+        match[1]
+        for name, shape in blueprint.shapes.items()
+        if (match := re.match(rf"(?:{layers})\.([^.]+)", name)) and len(shape) > 1 and min(shape) > 8
+        if not cuts[name].keys() & {"sections", "in_block", "buffer"}
+    )
+    return ", ".join(dict.fromkeys(names))
+
+
+def table(results: dict[str, dict[str, str]]) -> str:
+    def cell(outcome: str) -> str:
+        return outcome.partition(":")[0]
+
+    layouts = [layout for layout in LAYOUTS if layout in results]
+    types = sorted({model_type for column in results.values() for model_type in column})
+    unbuilt = [name for name in types if cell(results[layouts[0]].get(name, "")) == "no tiny model"]
+    lines = [
+        f"| transformers {transformers.__version__} | {' | '.join(layouts)} | Notes |",
+        "|---|---" + "|---" * len(layouts) + "|",
+    ]
+    counts = [sum(cell(outcome) == OK for outcome in results[layout].values()) for layout in layouts]
+    lines.append(f"| **Verified, of {len(types)} types** | {' | '.join(f'**{count}**' for count in counts)} | |")
+    for name in (name for name in types if name not in unbuilt):
+        seen = [results[layout].get(name, "not run") for layout in layouts]
+        notes = (
+            f"mp keeps {why} whole" if kind == OK else " ".join(why.split(": ")[-1].split()).replace("|", "/")
+            for kind, _, why in (outcome.partition(": ") for outcome in seen)
+            if why
+        )
+        lines.append(f"| `{name}` | {' | '.join(map(cell, seen))} | {'; '.join(dict.fromkeys(notes))} |")
+    if unbuilt:
+        lines += ["", f"The script makes no tiny model that runs of: {', '.join(f'`{name}`' for name in unbuilt)}."]
+    return "\n".join([*lines, ""])
+
+
+def main() -> int:
+    parser = ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("types", nargs="*", metavar="TYPE", help="only these, and leave the page alone")
+    parser.add_argument("--layouts", type=int, nargs="*", default=range(len(LAYOUTS)), help="columns, from 0")
+    parser.add_argument("--results", type=Path, help="a JSON file that keeps results, so that a later call goes on")
+    flags = parser.parse_args()
+    warm_up()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    results = json.loads(flags.results.read_text()) if flags.results and flags.results.exists() else {}
+    with tempfile.TemporaryDirectory(prefix="support-") as scratch:
+        for layout in (list(LAYOUTS)[index] for index in flags.layouts):
+            column = results.setdefault(layout, {})
+            types = flags.types or [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in column]
+            for model_type, outcome in outcomes(types, LAYOUTS[layout], Path(scratch)):
+                print(f"{layout:32}{model_type:28}{outcome}", flush=True)
+                column[model_type] = outcome
+                if flags.results:
+                    flags.results.write_text(json.dumps(results, indent=1))
+    if not flags.types:
+        before, start, rest = _PAGE.read_text().partition("<!-- support table -->\n")
+        _PAGE.write_text(before + start + table(results) + rest[rest.index("<!-- end -->") :])
+    return any(outcome.startswith(("WRONG", "FAILS")) for column in results.values() for outcome in column.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
