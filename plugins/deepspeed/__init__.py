@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from launcher.comm.device import device_type
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.training.job import Job
@@ -35,6 +36,9 @@ class DeepSpeedPlugin(Plugin):
         if hybrid:
             cause = f"DeepSpeed has no hybrid of dp={degrees.dp} and sharding={degrees.sharding} at ZeRO stage {stage}"
             yield Problem("parallel.dp", cause, f"use engine=torch, or parallel.sharding_stage=3, or {nearest}")
+        on_cpu = self.config.cluster.name == "local" and device_type(self.config.cluster) == "cpu"
+        if on_cpu and self.config.train.precision == "fp16":
+            yield Problem("train.precision", "DeepSpeed runs fp16 on GPUs only", "use bf16, or engine=torch")
         yield from override_problems(self.config)
 
     def apply(self, job: Job) -> None:

@@ -72,7 +72,6 @@ def test_the_loss_in_chunks_keeps_the_models_softcap_and_scaling(model, layout):
         slow("bf16", "sep=2 sharding=2 sharding_stage=2"),
         slow("fp16", "mp=2 pp=2"),
         *(slow("bf16", f"engine=deepspeed sharding=2 sharding_stage={stage} mp=2") for stage in (1, 2, 3)),
-        slow("fp16", "engine=deepspeed sharding=2 sharding_stage=2"),
     ],
 )
 def test_half_precision_follows_the_fp32_loop(precision, layout):
@@ -91,9 +90,15 @@ def _overflow_on_the_last_rank_once(trainer):
         norm.register_forward_hook(lambda module, args, output: output * (math.inf if trainer.step == 1 else 1))
 
 
-@pytest.mark.parametrize("layout", ["pp=2", slow("engine=deepspeed sep=2 sharding=2")])
-def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(layout):
-    config = parity_config(model_folder("qwen2"), f"{layout} train.precision=fp16", steps=3)
+@pytest.mark.slow
+def test_deepspeed_replicas_that_saw_no_overflow_stop_too():
+    config = parity_config(model_folder("qwen2"), "engine=deepspeed dp=2 sharding=2 sharding_stage=3")
+    with pytest.raises(RunError, match="step 2: the loss is"):
+        on_ranks(config, record_steps, _overflow_on_the_last_rank_once)
+
+
+def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all():
+    config = parity_config(model_folder("qwen2"), "pp=2 train.precision=fp16", steps=3)
     ranks = on_ranks(config, record_steps, _overflow_on_the_last_rank_once)
     assert {tuple(metrics["loss_scale"] for metrics, _, _ in steps) for steps in ranks} == {(256, 256, 128)}
     first, second, third = (assemble([steps[index][2] for steps in ranks]) for index in range(3))

@@ -1,0 +1,69 @@
+"""What sep, cp and ep save: a rank's activation memory at 8,192 tokens, and its expert state, over one rank's.
+
+    python -m benchmarks.splitting
+
+Activation memory is how far the resident set rises above its resting size during the second step (Linux only).
+"""
+
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.cluster import run_ranks
+from launcher.comm.groups import connect
+from launcher.config import Config, compose
+from launcher.placement import Placement
+from launcher.topology import resolve_degrees
+from launcher.training.trainer import Trainer, group_kinds
+
+LONG = "data.seq_len=8192 train.global_batch=1 model.config.hidden_size=256 model.config.intermediate_size=704"
+_M_MMAP_THRESHOLD = -3
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def activation_bytes(trainer: Trainer) -> int:
+    # Freed tensors then leave the resident set at once.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
+    trainer.train_step()
+    Path("/proc/self/clear_refs").write_text("5")
+    resting = _resident("VmRSS")
+    trainer.train_step()
+    return _resident("VmHWM") - resting
+
+
+def expert_bytes(trainer: Trainer) -> int:
+    trainer.train_step()
+    return sum(tensor.nbytes for _, shard, tensor in trainer.state() if ".experts." in shard.name)
+
+
+def _rank(placement: Placement, config: Config, measure: Callable[[Trainer], int]) -> int:
+    with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel))) as groups:
+        trainer = Trainer(config, groups)
+        trainer.fill_weights()
+        return measure(trainer)
+
+
+def main() -> None:
+    from benchmarks import splitting  # Ranks find functions by module, and do not run this one as a script.
+
+    for measure, common, layouts in (
+        (splitting.activation_bytes, LONG, ["cp=4", "sep=4"]),
+        (splitting.expert_bytes, "model=tiny_moe train.global_batch=8", ["ep=2", "ep=4", "ep=8"]),
+    ):
+        sizes = {}
+        for layout in ("dp=1", *layouts):
+            config = compose([*common.split(), f"parallel.{layout}", "cluster.device=cpu"])
+            sizes[layout] = max(
+                run_ranks(splitting._rank, config, measure, ranks=resolve_degrees(config.parallel).world)
+            )
+            print(
+                f"{measure.__name__:17}{layout:6}{sizes[layout] / 2**20:8.1f} MiB{sizes[layout] / sizes['dp=1']:7.3f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
