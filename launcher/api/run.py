@@ -135,5 +135,5 @@ def _with_degrees(config: Config, degrees: dict[str, int]) -> Config:
     )
     if not degrees:
         return config
-    defaults: dict[str, Any] = {axis: getattr(ParallelConfig(), axis) for axis in axes}
-    return replace(config, parallel=replace(config.parallel, **defaults | degrees))
+    chosen: dict[str, Any] = {axis: degrees.get(axis, getattr(ParallelConfig(), axis)) for axis in axes}
+    return replace(config, parallel=replace(config.parallel, **chosen))

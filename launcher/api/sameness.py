@@ -42,7 +42,7 @@ def check_same_batch(samples: Samples, settings: tuple[Any, ...], groups: Groups
 def _digest(values: object, tensors: Iterable[Tensor]) -> int:
     digest = xxhash.xxh3_64(repr(values).encode())
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.intdigest() >> 3
 
 

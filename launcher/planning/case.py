@@ -8,6 +8,7 @@ from launcher.config import Config
 from launcher.planning.microbatch import Microbatch
 from launcher.planning.model import Model, Stage, Unit
 from launcher.topology import Degrees
+from launcher.training.custom_optimizer import optimizer_slots
 from launcher.training.job import compute_dtype
 
 FP32 = 4
@@ -54,5 +55,4 @@ class Case:
 
     @cached_property
     def optimizer_slots(self) -> int:
-        optim = self.config.optim
-        return 2 if optim.name == "adamw" else int(optim.momentum > 0)
+        return len(optimizer_slots(self.config.optim))
