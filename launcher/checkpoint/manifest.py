@@ -137,7 +137,8 @@ def write_manifest(
             where = {"file": file.name, "key": label, "start": file.layout.starts[label]}
             chunks[chunk.key].append({**vars(chunk.box), **where, "xxh3": checksums[label]})
     entries = [tensors[key] | {"chunks": chunks[key]} for key in sorted(shapes)]
-    head = {"format_version": FORMAT_VERSION, **vars(about), "files": records}
+    # A user's config may hold a value that JSON lacks, which must not cost the checkpoint.
+    head = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(vars(about), default=str)), "files": records}
     lines = [f"{json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
     lines += ['"tensors": [', ",\n".join(map(json.dumps, entries)), "],"]
     lines += [f'"xxh3": "{_seal(head | {"tensors": entries})}"']

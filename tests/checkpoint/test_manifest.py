@@ -1,6 +1,7 @@
 """The format, and what every command does with a checkpoint that breaks it."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,6 +82,12 @@ def test_the_script_in_the_docs_rebuilds_every_tensor_and_the_seal_is_as_documen
     assert_equal(tensors_of(folder), sample_state())
     edited(lambda *_: None)(folder)
     assert launch("inspect", folder) == 0
+
+
+def test_a_config_value_that_json_lacks_is_saved_as_text(tmp_path):
+    about = About(config={"args": {"folder": Path("a"), 3: float("inf")}})
+    saved = open_checkpoint(write_checkpoint(tmp_path / "c", sample_state(), about))
+    assert saved.about.config == {"args": {"folder": "a", "3": float("inf")}}
 
 
 def test_a_run_folder_means_its_newest_whole_checkpoint(tmp_path, capsys):
