@@ -12,6 +12,11 @@ def is_gloo(group: ProcessGroup) -> bool:
     return dist.get_backend(group) == "gloo"
 
 
+def wire_device(group: ProcessGroup, device: torch.device) -> torch.device:
+    """Where a tensor must be for a send or a receive: gloo does those in host memory only."""
+    return torch.device("cpu") if is_gloo(group) else device
+
+
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum over the group, as a new tensor."""
     total = tensor.clone(memory_format=torch.contiguous_format)
@@ -59,8 +64,7 @@ def start_exchange(
 
     `like` gives the shape, dtype and device of what each will send, and `device` is the one the group runs on.
     """
-    # gloo sends from host memory only.
-    wire = torch.device("cpu") if is_gloo(group) else device
+    wire = wire_device(group, device)
     sent = {peer: tensor.to(wire).contiguous() for peer, tensor in outgoing.items()}
     received = {peer: torch.empty(tensor.shape, dtype=tensor.dtype, device=wire) for peer, tensor in like.items()}
     operations = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in received.items()]

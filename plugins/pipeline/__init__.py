@@ -27,7 +27,7 @@ class PipelinePlugin(Plugin):
         return ["pp"]
 
     def check(self, blueprint: Blueprint) -> Iterator[Problem]:
-        parallel, cluster = self.config.parallel, self.config.cluster
+        parallel = self.config.parallel
         stages, layers = len(stage_ranks(parallel)), len(blueprint.parts.layers)
         what = f"pp={parallel.pp} with schedule={parallel.schedule} makes {stages} stages"
         if blueprint.parts.side_channel:
@@ -42,8 +42,6 @@ class PipelinePlugin(Plugin):
             balanced = [len(span) for span in stage_layers(blueprint.cuts(), replace(parallel, stage_layers=None))]
             fix = f"give {stages} counts above 0 that add up to {layers}, such as {balanced}"
             yield Problem("parallel.stage_layers", f"{what} of the model's {layers} layers, not {counts}", fix)
-        if cluster.backend == "gloo" and cluster.device == "cuda":
-            yield Problem("parallel.pp", "gloo cannot send from GPU memory", "use cluster.device=cpu, or NCCL")
         yield from self._batch_problems(stages)
 
     def _batch_problems(self, stages: int) -> Iterator[Problem]:

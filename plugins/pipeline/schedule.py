@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
+from launcher.comm.collectives import wire_device
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.training.batch import Batch
 from launcher.training.engine import GradientSync
@@ -88,7 +89,7 @@ class _ScheduledStage(pipelining.PipelineStage):
             _Call(self._compute),
             stage.index,
             pipeline.stage_count,
-            pipeline.job.groups.device,
+            wire_device(pipeline.job.groups["pp"], pipeline.job.groups.device),
             input_args=(torch.empty(1) if stage.is_first else self._activation,),
             output_args=(torch.empty((), requires_grad=True) if stage.is_last else self._activation,),
             group=pipeline.job.groups["pp"],
@@ -122,8 +123,8 @@ class _ScheduledStage(pipelining.PipelineStage):
     def _compute(self, received: Tensor) -> Tensor:
         task = self._pipeline.job.task
         task.compute = self._stage.compute
-        output = task() if self.is_first else task(received)
+        output = task() if self.is_first else task(received.to(self._pipeline.job.groups.device))
         expected = self._activation
         if not self.is_last and (output.shape, output.dtype) != (expected.shape, expected.dtype):
             raise RuntimeError(f"stage {self.stage_index} made {output.dtype} {output.shape}, not {expected}")
-        return output
+        return output if self.is_last else output.to(self.device)
