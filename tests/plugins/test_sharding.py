@@ -55,9 +55,9 @@ def _copies_held_between_microbatches(trainer):
 @pytest.mark.parametrize(("stage", "whole", "halved"), [(1, 2, 3), (2, 1, 4), (3, 0, 4)])
 def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
     """Of weights, gradients, master weights and two moments: how many are held whole, and how many halved."""
-    sizes = "model.config.intermediate_size=1024 model.config.num_hidden_layers=16"
+    # FSDP keeps one layer's reduction buffer, and in a V also a prefetched layer. They must be a small part.
+    sizes = f"model.config.intermediate_size=1024 model.config.num_hidden_layers={32 if 'bubble' in pipeline else 16}"
     run = f"data.seq_len=2 train.global_batch=8 sharding=2 sharding_stage={stage} cluster.device=cpu"
     ranks = on_ranks(compose(expand(f"{sizes} {run} {pipeline}")), _copies_held_between_microbatches)
     promised = whole + halved / 2
-    # FSDP keeps the buffer of its last reduction, which is one layer: up to an eighth of a rank's weights.
     assert all(promised - 0.1 < copies < promised + 0.25 for copies in ranks), ranks
