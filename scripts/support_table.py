@@ -40,7 +40,7 @@ LAYOUTS = {
 }
 _PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _MOST_PARAMETERS = 20_000_000
-_BATCH = 32
+_BATCH = 16
 
 
 def tiny_trial(model_type: str, overrides: str, folder: Path) -> Trial:
