@@ -51,7 +51,7 @@ def find_parts(model: Any, trace: Trace, plan: Plan) -> Parts:
     order = {name: index for index, name in enumerate(trace.calls)}
     beside = list(_beside(model, "", wanted, {name for layer in wanted for name in parents(layer)})) if layers else []
     ran = order.keys() | {parent for name in order for parent in parents(name)}
-    outside = [name for name in beside if name in order]
+    outside = _on_one_side(model, trace, layers, [name for name in beside if name in order])
     experts = tuple(name for module, name in names.items() if is_experts(module) and name in order)
     embedding, head = _ends(model, names, trace)
     return Parts(
@@ -90,6 +90,20 @@ def _beside(module: nn.Module, prefix: str, layers: set[str], holders: set[str])
             yield from _beside(child, name + ".", layers, holders)
         elif name not in layers and any(True for _ in child.parameters()):
             yield name
+
+
+def _on_one_side(model: nn.Module, trace: Trace, layers: tuple[str, ...], modules: list[str]) -> list[str]:
+    """Without those whose weights the model also reads on the far side of the layers, as in `hidden @ table.weight.T`."""
+    if not layers:
+        return []
+    order, names = list(trace.calls), {parameter: name for name, parameter in model.named_parameters()}
+    early = trace.sources(trace.calls[layers[0]][0].input)  # type: ignore[arg-type]
+    late = trace.sources(trace.logits, [trace.calls[layers[-1]][-1].output])
+    holds = {module: {names[one] for one in model.get_submodule(module).parameters()} for module in modules}
+    ahead = {module for module in modules if order.index(module) < order.index(layers[0])}
+    for module in modules:
+        (early if module in ahead else late).difference_update(holds[module])
+    return [module for module in modules if not holds[module] & (early | late)]
 
 
 def _runs_once_alone(trace: Trace, name: str) -> bool:
