@@ -50,7 +50,7 @@ class Case:
         """What passes from one pipeline stage to the next."""
         degrees = self.degrees
         ranks = degrees.sep * degrees.cp * (degrees.mp if self.sequence_parallel else 1)
-        tokens = -(-self.config.data.seq_len // ranks)
+        tokens = -(-self.model.tokens // ranks)
         return self.config.train.micro_batch * tokens * self.model.width * self.itemsize
 
     @cached_property

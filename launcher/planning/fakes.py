@@ -138,6 +138,9 @@ class Ledger(TorchDispatchMode):
             named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
             pairs = prod(named["query"].shape[:3]) * named["key"].shape[2] / (2 if named.get("is_causal") else 1)
             cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is _ATTENTION else 10)
+        elif kind is aten.convolution:
+            # Its two gradients cost as much again each.
+            cost.matmul_flops += 6 * outputs[0].numel() * prod(args[1].shape[1:])
         elif kind not in _FREE:
             touched = outputs * 2 if kind in _GATHERS else inputs + outputs
             cost.moved_bytes += sum(min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from launcher.models.layout import FIRST, LAST
 from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
 from launcher.planning.microbatch import SHARED
-from launcher.planning.model import Stage
+from launcher.planning.model import Held, Stage
 from launcher.planning.pipeline import in_flight
+from launcher.planning.runtime import runtime_bytes
 from launcher.planning.traffic import shared_elements
 
 
@@ -41,23 +42,21 @@ class _Moment(NamedTuple):
 
 
 def stage_memory(case: Case, stage: Stage) -> Memory:
-    units, offload = case.units(stage), case.config.parallel.offload
-    whole, shard = (sum(getattr(unit, size) * count for unit, count in units) for size in ("whole", "shard"))
-    activations = _activations(case, stage)
+    held, offload = Held.of(case.units(stage)), case.config.parallel.offload
+    activations, updated = _activations(case, stage), held.trained_shard
     if case.sync == "replicas":
-        masters = int(case.itemsize != FP32 or offload)
-        most = max(activations.top, activations.in_layer, activations.bottom)
-        moments = [_Moment(whole * case.itemsize, whole * FP32, most, 0)]
-        moments.append(_Moment(whole * case.itemsize, whole * FP32, 0, _traded(case, stage)))
+        masters, state = int(case.itemsize != FP32 or offload), (held.whole * case.itemsize, held.trained * FP32)
+        moments = [_Moment(*state, max(activations[:3]), 0), _Moment(*state, 0, _traded(case, stage))]
     elif case.sync == "fsdp":
         masters, moments = int(offload), list(_fsdp_moments(case, stage, activations))
     else:
-        shard = -(-whole // getattr(case.degrees, case.zero_axis))
-        masters, moments = 1, list(_zero_moments(case, stage, activations, whole, shard))
-    state = 0 if offload and case.on_gpu else shard * FP32 * (masters + case.optimizer_slots)
+        ranks = getattr(case.degrees, case.zero_axis)
+        masters, updated, moments = 1, held.trained // ranks, list(_zero_moments(case, activations, held, ranks))
+    optimizer = 0 if offload and case.on_gpu else updated * FP32 * (masters + case.optimizer_slots)
     peak = max(moments, key=sum)
     buffers = peak.buffers + _pipeline_buffers(case, stage)
-    return Memory(peak.parameters, peak.gradients, state, peak.activations, buffers, case.hardware.runtime_mib * 2**20)
+    runtime = runtime_bytes(case, stage, max(activations[:3]))
+    return Memory(peak.parameters, peak.gradients, optimizer, peak.activations, buffers, runtime)
 
 
 def _activations(case: Case, stage: Stage) -> _Activations:
@@ -74,7 +73,8 @@ def _activations(case: Case, stage: Stage) -> _Activations:
     # Late in a step, weight gradients pile up on the ranks at the turn of a V.
     others = max(others, (parallel.pp - 2 - stage.index) * chunk + (waiting - 1) * deferred)
     top = others + first + chunk + (costs[LAST].peak_bytes if LAST in counts else 0)
-    in_layer = others + first + max(chunk, deferred) + max(cost.peak_bytes - cost.kept_bytes for cost, _ in layers)
+    passing = max((cost.peak_bytes - cost.kept_bytes for cost, _ in layers), default=0)
+    in_layer = others + first + max(chunk, deferred) + passing
     bottom = others + deferred + (costs[FIRST].peak_bytes if FIRST in counts else 0)
     return _Activations(top, in_layer, bottom, held < chunks * case.microbatches)
 
@@ -99,48 +99,50 @@ def _traded(case: Case, stage: Stage) -> float:
 
 def _fsdp_moments(case: Case, stage: Stage, activations: _Activations) -> Iterator[_Moment]:
     units, size, level = case.units(stage), case.itemsize, case.level
-    root, root_shard = (sum(getattr(u, name) for u, _ in units if u.is_root) for name in ("whole", "shard"))
-    whole, shard = (sum(getattr(u, name) * n for u, n in units if not u.is_root) for name in ("whole", "shard"))
-    embedding = sum(unit.whole for unit, _ in units if not unit.is_root and unit.places == (FIRST,))
-    layer = max(
-        sum(u.whole for u, _ in units if u.places == (place,))
+    root, rest = (Held.of([(unit, n) for unit, n in units if unit.is_root == is_root]) for is_root in (True, False))
+    at = {
+        place: Held.of([(u, 1) for u, _ in units if u.places == (place,) and not u.is_root])
         for place, _ in stage.places
-        if place not in (FIRST, LAST)
-    )
-    masters = (shard + root_shard) * FP32
+    }
+    embedding = at.pop(FIRST, Held())
+    layer = max(at.values(), default=Held())
+    masters, reduced = (rest.shard + root.shard) * FP32, (rest.trained_shard + root.trained_shard) * FP32
     accumulating = level == 1 and case.microbatches > 1
-    gradients = root * FP32 + (whole if accumulating else shard) * FP32
+    gradients = (root.trained + (rest.trained if accumulating else rest.trained_shard)) * FP32
     early = gradients if activations.after_a_backward else 0
-    # gloo's collectives work on a copy.
-    copies = 1 if case.on_gpu else 2
+    # The loss has made the head's gradient by then.
+    later = max(early, root.trained * FP32)
 
-    def gathered(count: int) -> float:
-        return masters + size * (root + (count if level == 3 else whole))
+    def gathered(elements: int) -> float:
+        return masters + size * (root.whole + (elements if level == 3 else rest.whole))
 
-    # The last unit's input to its reduce-scatter is kept until the next one's, and the next unit is gathered ahead.
-    behind = 0 if accumulating else FP32
-    ahead = size * copies * (level == 3)
-    yield _Moment(gathered(0), early, activations.top, ahead * layer + behind * max(embedding, layer) * bool(early))
-    yield _Moment(gathered(layer), early + layer * size, activations.in_layer, (ahead + behind) * layer)
-    yield _Moment(gathered(0), early, activations.in_layer, layer * (FP32 + max(size, FP32 * (copies - 1))))
-    last = max(embedding, layer)
-    reducing = last * (FP32 + max(size, FP32 * (copies - 1)))
-    if accumulating:
-        yield _Moment(gathered(0), gradients, activations.bottom, 0)
-    elif level == 3 or case.microbatches > 1:
-        yield _Moment(gathered(embedding), gradients, activations.bottom, behind * layer)
-        yield _Moment(gathered(0), gradients, 0, reducing)
-    done = (shard + root_shard) * FP32
-    yield _Moment(masters + root * size, done, activations.bottom if embedding else 0, reducing - last * size)
-    yield _Moment(masters, done, 0, max(2 * root * FP32, _traded(case, stage)))
+    def reducing(unit: Held) -> float:
+        """Its gradients and their flat copy. gloo then receives into a second one."""
+        return unit.trained * (FP32 + (size if case.on_gpu else FP32))
+
+    # A unit's flat gradients are kept until the next one's are made, and the next unit is gathered ahead.
+    behind = 0 if accumulating else layer.trained * FP32
+    ahead = layer.whole * size * (1 if case.on_gpu else 2) * (level == 3)
+    yield _Moment(gathered(0), early, activations.top, ahead)
+    yield _Moment(gathered(layer.whole), later + layer.trained * size, activations.in_layer, ahead + behind)
+    yield _Moment(gathered(0), later, activations.in_layer, reducing(layer))
+    # The step's last backward pass frees the gathered layers as it goes.
+    stay = gathered(embedding.whole) if case.microbatches > 1 else masters + size * (root.whole + embedding.whole)
+    yield _Moment(stay, gradients, activations.bottom, behind)
+    if not accumulating:
+        yield _Moment(
+            stay - size * embedding.whole * (level == 3), gradients, 0, max(map(reducing, (embedding, layer)))
+        )
+    yield _Moment(masters, reduced, 0, max(2 * root.trained * FP32, _traded(case, stage)))
 
 
-def _zero_moments(case: Case, stage: Stage, activations: _Activations, whole: int, shard: int) -> Iterator[_Moment]:
-    size, most = case.itemsize, max(activations.top, activations.in_layer, activations.bottom)
-    bucket = (ZERO_BUCKET * 2 if case.on_gpu else min(whole, ZERO_BUCKET)) * FP32
+def _zero_moments(case: Case, activations: _Activations, held: Held, ranks: int) -> Iterator[_Moment]:
+    size, most, shard = case.itemsize, max(activations[:3]), held.trained / ranks * FP32
+    # On CPUs only the pages that are written to count.
+    bucket = (ZERO_BUCKET * 2 if case.on_gpu else min(held.trained, ZERO_BUCKET)) * FP32
     if case.level == 3:
-        yield _Moment((shard + min(whole, ZERO_LIVE)) * size, 2 * shard * FP32, most, bucket)
+        yield _Moment((held.whole / ranks + min(held.whole, ZERO_LIVE)) * size, 2 * shard, most, bucket)
         return
-    gradients = (whole if case.level == 1 else shard) * FP32
-    yield _Moment(whole * size, gradients * activations.after_a_backward, most, bucket * (case.level == 2))
-    yield _Moment(whole * size, gradients + shard * FP32, 0, bucket)
+    gradients = held.trained * FP32 if case.level == 1 else shard
+    yield _Moment(held.whole * size, gradients * activations.after_a_backward, most, bucket * (case.level == 2))
+    yield _Moment(held.whole * size, gradients + shard, 0, bucket)

@@ -61,6 +61,8 @@ def trace_microbatch(
         task = job.task
         task.chunk_logits, task.body = CHUNK_LOGITS[device], None if whole_loss else task.body
         task.batch = make_batch(_samples(config), job.tokens, groups.device)
+        if config.model.input_shape:  # Without the data, the shape of the targets is not known.
+            task.cross_entropy = lambda outputs, _: outputs.float().sum()
         task.token_weight, task.loss_scale = torch.ones(()), 1.0
         if device == "cuda":
             fused = partial(_without_dropout, nn.functional.scaled_dot_product_attention)
@@ -166,6 +168,8 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _samples(config: Config) -> Samples:
     rows, length = config.train.micro_batch, config.data.seq_len
+    if config.model.input_shape:
+        return Samples(np.zeros((rows, *config.model.input_shape), np.float32), np.zeros(rows), np.ones(rows), None)
     ids = np.zeros((rows, length), dtype=np.int64)
     two_documents = ids + np.arange(length) % -(-length // 2)
     return Samples(ids, ids, np.full(rows, length), two_documents if config.data.pack else None)

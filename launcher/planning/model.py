@@ -1,9 +1,11 @@
 """A model as a plan sees it: kinds of layer, and what a rank holds of each, from the real shard records."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.config import Config
 from launcher.config.schema.parallel import ParallelConfig
@@ -43,9 +45,24 @@ class Unit:
     """What the rank computes with."""
     shard: int = 0
     """Its share of that along `axis`."""
-    largest: int = 0
+    trained: int = 0
+    trained_shard: int = 0
+    """The parts of `whole` and `shard` that are not frozen."""
     traded: float = 0
     """Gradient terms that it sends to other mp ranks, which hold the same elements."""
+
+
+class Held(NamedTuple):
+    """The sizes of some units together."""
+
+    whole: int = 0
+    shard: int = 0
+    trained: int = 0
+    trained_shard: int = 0
+
+    @staticmethod
+    def of(units: Sequence[tuple[Unit, int]]) -> "Held":
+        return Held(*(sum(getattr(unit, size) * count for unit, count in units) for size in Held._fields))
 
 
 @dataclass(frozen=True)
@@ -67,12 +84,13 @@ class Model:
         self.blueprint = blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
         self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
-        if config.model.input_shape:
-            raise RequestError(Problem("model.input_shape", "plans are made only for models of tokens", "train it"))
-        if not blueprint.parts.layers:
-            raise RequestError(Problem("model", "it has no list of layers, which a plan is made from", "train it"))
-        self.width: int = blueprint.trace.calls[blueprint.parts.layers[0]][0].output.shape[-1]
-        signatures = [self._signature(name) for name in blueprint.parts.layers]
+        layers, self.tokens = blueprint.parts.layers, config.data.seq_len if blueprint.trace.reads_tokens else 1
+        hidden = getattr(blueprint.trace.calls[layers[0]][0].output, "shape", ()) if layers else ()
+        self.width: int = prod(hidden[2 if blueprint.trace.reads_tokens else 1 :])
+        """The elements that a layer hands on for a token. A sample that is not text counts as one token."""
+        trained = (any(w.requires_grad for w in blueprint.model.get_submodule(name).parameters()) for name in layers)
+        # A frozen layer keeps activations only if a gradient must pass through it.
+        signatures = list(zip(map(self._signature, layers), accumulate(trained, max), strict=True))
         self.kinds = [signatures.index(signature) for signature in signatures]
         """For each layer, the first one that is like it."""
         self.widths = {kind: self._widths(blueprint.parts.layers[kind]) for kind in set(self.kinds)}
@@ -117,7 +135,8 @@ class Model:
 
     def _signature(self, layer: str) -> Any:
         prefix, blueprint = f"{layer}.", self.blueprint
-        shapes = [(name, weight.shape) for name, weight in blueprint.model.get_submodule(layer).named_parameters()]
+        weights = blueprint.model.get_submodule(layer).named_parameters()
+        shapes = [(name, weight.shape, weight.requires_grad) for name, weight in weights]
         calls = (call for name, call in blueprint.trace.attention.items() if name.startswith(prefix))
         return shapes, [(call.mask or {}).get("local_size") for call in calls]
 
@@ -153,10 +172,11 @@ class Model:
             unit = units.setdefault(
                 (places, is_root, axis), Unit(places, is_root, axis, replica_kind(degrees, replicas))
             )
-            whole = prod(shard.local_shape)
-            unit.whole += whole
-            unit.shard += prod(cut_by_data(shard, cut, degrees, at).local_shape)
-            unit.largest = max(unit.largest, whole)
+            whole, share = prod(shard.local_shape), prod(cut_by_data(shard, cut, degrees, at).local_shape)
+            unit.whole, unit.shard = unit.whole + whole, unit.shard + share
+            if cut.get("frozen"):
+                continue
+            unit.trained, unit.trained_shard = unit.trained + whole, unit.trained_shard + share
             if "mp" in shard.summed_over:
                 unit.traded += _traded(shard, cut, degrees.mp) / degrees.sharding
         return list(units.values())

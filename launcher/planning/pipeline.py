@@ -24,7 +24,7 @@ def in_flight(parallel: ParallelConfig, rank: int, microbatches: int) -> tuple[i
 def pipeline_seconds(parallel: ParallelConfig, seconds: Sequence[float], microbatches: int) -> float:
     """From each rank's time for a microbatch. The slowest sets the pace, and the others fill and drain the pipe."""
     slowest, others = max(seconds), sum(seconds) - max(seconds)
-    filling = {"interleaved": 1 / parallel.stages_per_rank, "dualpipe": 1 / 3, "zero_bubble": 1 / 6}
+    filling = {"interleaved": 1 / parallel.stages_per_rank, "dualpipe": 1 / 6, "zero_bubble": 1 / 6}
     share = filling.get(parallel.schedule, 1.0)
     if parallel.schedule == "zero_bubble":  # It needs 2 pp - 1 microbatches to fill its gaps.
         share += max(0, 2 * parallel.pp - 1 - microbatches) / max(1, parallel.pp - 1) / 6

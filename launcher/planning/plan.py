@@ -96,13 +96,14 @@ class Plan:
     @property
     def tokens_per_second(self) -> float:
         config = self.case.config
-        return config.train.global_batch * config.data.seq_len / self.seconds.total
+        return config.train.global_batch * self.case.model.tokens / self.seconds.total
 
     @property
     def mfu(self) -> float | None:
         case = self.case
         peak = case.hardware.peak_flops(case.dtype, case.ranks_per_node)
-        return peak and self.tokens_per_second * case.model.flops_per_token / (peak * case.degrees.world)
+        flops = case.model.flops_per_token
+        return peak and flops and self.tokens_per_second * flops / (peak * case.degrees.world)
 
     def document(self) -> dict[str, Any]:
         """Everything, as plain JSON."""

@@ -14,7 +14,7 @@ def scaled_costs(model: Model, config: Config, degrees: Degrees, device: str) ->
     """From the trace of one whole sequence under the same mp, with the traffic of sep, cp and ep added by formula."""
     traced = model.microbatch(changed(config, {"train.micro_batch": 1}), Degrees(mp=degrees.mp), device)
     scale = config.train.micro_batch / (degrees.sep * degrees.cp)
-    size = scale * config.data.seq_len * compute_dtype(config.train.precision, device).itemsize / degrees.mp
+    size = scale * model.tokens * compute_dtype(config.train.precision, device).itemsize / degrees.mp
     costs = {}
     for place, one in traced.items():
         # The loss is taken in chunks, and the embedding's gradient does not grow with the tokens.

@@ -7,7 +7,7 @@ import torch
 
 from launcher.planning.case import FP32, Case
 from launcher.planning.links import Link, find_link
-from launcher.planning.model import Stage
+from launcher.planning.model import Held, Stage
 from launcher.planning.pipeline import pipeline_seconds
 from launcher.planning.traffic import Transfer, stage_transfers
 
@@ -72,10 +72,10 @@ def _stage_time(case: Case, stage: Stage) -> _StageTime:
         attention += count * cost.attention_flops / attention_rate
         device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
         host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
-    units = case.units(stage)
-    whole, shard = (sum(getattr(unit, size) * count for unit, count in units) for size in ("whole", "shard"))
+    held = Held.of(case.units(stage))
+    shard = held.trained / getattr(case.degrees, case.zero_axis) if case.sync == "zero" else held.trained_shard
     # Each weight is read in both passes, and its gradient is written, read, and added to an fp32 sum.
-    device += attention + whole * (4 * case.itemsize + 2 * FP32) / memory_rate
+    device += attention + 2 * (held.whole * case.itemsize + held.trained * (case.itemsize + FP32)) / memory_rate
     compute = max(device, host) if case.on_gpu else device + host
 
     # The norm, the clipping, and the update of each weight and slot.

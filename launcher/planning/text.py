@@ -17,10 +17,11 @@ def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
     config, degrees = case.config, case.degrees
     ranks = f"{degrees.world:,} rank{'s' * (degrees.world > 1)}"
     nodes = f" over {-(-degrees.world // case.ranks_per_node):,} nodes" * (degrees.world > case.ranks_per_node)
+    name = config.model.name if config.model.type else config.model.path or config.model.name
+    samples = f"sequences of {config.data.seq_len:,} tokens" if case.model.tokens > 1 else "samples"
     lines = [
-        f"{config.model.name if config.model.type else config.model.path} ({case.model.parameters:,} parameters) "
-        f"as {degrees}, on {ranks}{nodes} of {case.hardware.name}",
-        f"a step is {case.microbatches} x {config.train.micro_batch} sequences of {config.data.seq_len:,} tokens on "
+        f"{name} ({case.model.parameters:,} parameters) as {degrees}, on {ranks}{nodes} of {case.hardware.name}",
+        f"a step is {case.microbatches} x {config.train.micro_batch} {samples} on "
         f"each rank, in {str(case.dtype).removeprefix('torch.')}",
         "",
         table(["stage", "layers", *Memory._fields, "peak"], _memory_rows(plan), left=2),
@@ -97,6 +98,7 @@ def notes(plan: Plan) -> list[str]:
             not case.on_gpu and config.hardware.matmul_tflops is None
         ),
         "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
+        "the optimizer is taken to keep two fp32 values for each weight": bool(config.optim._target_),
         "memory is that of uncompiled layers, which usually keep more": config.train.compile,
         "engine.config is not read, and its buckets or offloading may change the memory": bool(config.engine.config),
     }
@@ -107,7 +109,9 @@ def _memory_rows(plan: Plan) -> list[list[str]]:
     return [
         [
             str(stage.index),
-            ",".join(f"{span.start}-{span.stop - 1}" if len(span) > 1 else str(span.start) for span in stage.layers),
+            ",".join(
+                f"{span.start}-{span.stop - 1}" if len(span) > 1 else str(span.start) for span in stage.layers if span
+            ),
             *map(format_size, (*memory, sum(memory))),
         ]
         for stage, memory in zip(plan.case.stages, plan.memory, strict=True)

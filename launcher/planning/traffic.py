@@ -6,7 +6,7 @@ from typing import NamedTuple
 from launcher.comm.meter import bus_factor
 from launcher.models.layout import FIRST, LAST
 from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
-from launcher.planning.model import Stage
+from launcher.planning.model import Held, Stage
 
 # The counts of tokens, the loss and the norm, and the peak memory: three small all-reduces.
 _METRICS_BYTES, _METRICS_CALLS = 48, 3
@@ -42,7 +42,7 @@ def shared_elements(case: Case, stage: Stage) -> float:
     total = 0.0
     for unit, count in case.units(stage):
         peers = int(ends_apart) if {FIRST, LAST} <= set(unit.places) else 0 if unit.places else case.degrees.pp - 1
-        total += count * (unit.traded + peers * unit.shard)
+        total += count * (unit.traded + peers * unit.trained_shard)
     return total
 
 
@@ -57,37 +57,37 @@ def _share(case: Case, operation: str, kind: str) -> float:
 
 def _replicas(case: Case, stage: Stage) -> Iterator[Transfer]:
     for unit, count in case.units(stage):
-        sent = count * unit.whole * FP32 * _share(case, "all_reduce", unit.replicas)
+        sent = count * unit.trained * FP32 * _share(case, "all_reduce", unit.replicas)
         in_layer = any(isinstance(place, int) for place in unit.places)
         yield Transfer(unit.replicas, count * in_layer, sent, False, "backward" if in_layer else None)
 
 
 def _fsdp(case: Case, stage: Stage) -> Iterator[Transfer]:
     for unit, count in case.units(stage):
-        level, shards = 1 if unit.is_root else case.level, count * unit.shard
+        level, others = 1 if unit.is_root else case.level, group_size(case, unit.axis) - 1
         forward, backward = (None, None) if unit.is_root else ("forward", "backward")
-        to_others = shards * (group_size(case, unit.axis) - 1)
-        yield Transfer(unit.axis, count, to_others * case.itemsize, level == 3, forward)
-        if level == 3:
-            yield Transfer(unit.axis, count, to_others * case.itemsize, True, backward)
-        yield Transfer(unit.axis, count, to_others * FP32, level >= 2, backward)
-        yield Transfer(unit.replicas, count, shards * FP32 * _share(case, "all_reduce", unit.replicas), False, backward)
+        weights, gradients = count * unit.shard * case.itemsize, count * unit.trained_shard * FP32
+        yield Transfer(unit.axis, count, others * weights, level == 3, forward)
+        if level == 3 and (unit.trained or unit.places != (FIRST,)):
+            yield Transfer(unit.axis, count, others * weights, True, backward)
+        yield Transfer(unit.axis, count, others * gradients, level >= 2, backward)
+        yield Transfer(unit.replicas, count, gradients * _share(case, "all_reduce", unit.replicas), False, backward)
 
 
 def _zero(case: Case, stage: Stage) -> Iterator[Transfer]:
-    axis, units = case.zero_axis, case.units(stage)
-    whole = sum(unit.whole * count for unit, count in units)
-    buckets, gathered = 1 + whole // ZERO_BUCKET, whole * case.itemsize * _share(case, "all_gather", axis)
+    axis, held = case.zero_axis, Held.of(case.units(stage))
+    buckets, gradients = 1 + held.whole // ZERO_BUCKET, held.trained * FP32
+    gathered = (held.whole if case.level == 3 else held.trained) * case.itemsize * _share(case, "all_gather", axis)
     if case.level < 3:
         # It reduces with all-reduces, and each rank then keeps its own part.
         beside = "backward" if case.level == 2 else None
-        yield Transfer(axis, buckets, whole * FP32 * _share(case, "all_reduce", axis), case.level == 2, beside)
+        yield Transfer(axis, buckets, gradients * _share(case, "all_reduce", axis), case.level == 2, beside)
         yield Transfer(axis, 1, gathered, False)
     else:
         # Parameters that are used again soon enough stay gathered for the backward pass.
-        again = max(0.0, 1 - ZERO_LIVE / 2 / whole)
+        again = max(0.0, 1 - ZERO_LIVE / 2 / held.whole)
         yield Transfer(axis, buckets, gathered, True, "forward")
         yield Transfer(axis, buckets, gathered * again, True, "backward")
-        yield Transfer(axis, buckets, whole * FP32 * _share(case, "reduce_scatter", axis), True, "backward")
-    for other in {"dp", "sep"} - {axis}:
-        yield Transfer(other, 1, whole / group_size(case, axis) * FP32 * _share(case, "all_reduce", other), False)
+        yield Transfer(axis, buckets, gradients * _share(case, "reduce_scatter", axis), True, "backward")
+    for other in sorted({"dp", "sep"} - {axis}):
+        yield Transfer(other, 1, gradients / group_size(case, axis) * _share(case, "all_reduce", other), False)

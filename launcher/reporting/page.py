@@ -79,7 +79,7 @@ def _plans(runs: Sequence[Run]) -> list[Json | None]:
 def _figures(run: Run) -> dict[str, str]:
     figures = {"status": run.status}
     if run.config:
-        figures["model"] = run.config.model.name if run.config.model.type else str(run.config.model.path)
+        figures["model"] = (not run.config.model.type and run.config.model.path) or run.config.model.name
     if run.topology:
         figures["layout"] = str(run.topology.degrees)
     if run.metrics:

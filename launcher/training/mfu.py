@@ -15,10 +15,10 @@ class Mfu(Callback):
         config, groups = trainer.config, trainer.groups
         if config.model.input_shape:
             return  # FLOPs are counted by the token.
-        if peak := find_hardware(config, groups.device).peak_flops(trainer.job.dtype, self._ranks_per_node):
+        peak = find_hardware(config, groups.device).peak_flops(trainer.job.dtype, self._ranks_per_node)
+        if peak and (flops := flops_per_token(trainer.blueprint, config.data.seq_len)):
             tokens = config.train.global_batch * config.data.seq_len
-            flops = tokens * flops_per_token(trainer.blueprint, config.data.seq_len)
-            self._seconds_at_peak = flops / (peak * groups.topology.world)
+            self._seconds_at_peak = tokens * flops / (peak * groups.topology.world)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         if self._seconds_at_peak:
