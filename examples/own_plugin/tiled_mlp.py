@@ -23,7 +23,7 @@ class TiledMlp(launcher.Plugin):
         return self.config.plugins["tiled_mlp"].get("tiles", 2)
 
     def wanted(self) -> bool:
-        return "tiled_mlp" in self.config.plugins
+        return self.config.plugins.get("tiled_mlp") is not None
 
     def check(self, blueprint: launcher.Blueprint) -> Iterator[launcher.Problem]:
         if not isinstance(self.tiles, int) or self.tiles < 1:

@@ -34,3 +34,9 @@ def test_one_rank_stops_all_and_a_tensor_is_a_metric(tmp_path):
 def test_refusals(overrides, expected):
     (problem,) = callback_problems(compose(overrides))
     assert expected in str(problem)
+
+
+def test_null_switches_off_one_from_a_file(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\ncallbacks:\n  a: {_target_: nowhere.Y}\n")
+    flags = [f"--config-dir={tmp_path}", "--config-name=mine"]
+    assert [len(list(callback_problems(compose(flags + more)))) for more in ([], ["callbacks.a=null"])] == [1, 0]

@@ -1,16 +1,23 @@
 import json
+import signal
+import time
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
 import torch
 import transformers
 
+from launcher.checkpoint import open_checkpoint
+from launcher.cli.main import main
 from launcher.cluster import run_ranks
 from launcher.errors import RequestError
 from launcher.topology import resolve_topology
 from launcher.training.callback import Callback
 from launcher.training.loop import train
 from launcher.training.preflight import preflight
+from tests.jobs.runs import metrics as logged
+from tests.jobs.runs import overrides
 from tests.parity.harness import (
     SEQ_LEN,
     assemble,
@@ -51,29 +58,26 @@ def plain_loss(path, weights, rows=ROWS):
 
 
 class Watch(Callback):
-    def __init__(self, interrupt=False):
-        self.steps, self._interrupt = [], interrupt
-
-    def on_start(self, trainer):
-        trainer.interrupted = lambda: self._interrupt
+    def __init__(self):
+        self.steps = []
 
     def on_step(self, trainer, metrics):
         self.steps.append((metrics, pieces(trainer.state(), "weight")))
 
 
-def watched(placement, config, interrupt):
-    train(config, placement, [watch := Watch(interrupt)])
+def watched(placement, config):
+    train(config, placement, [watch := Watch()])
     return watch.steps
 
 
-def run(tmp_path, model, layout, validate=True, interrupt=False, **options):
+def run(tmp_path, model, layout, validate=True, **options):
     """Each step's metrics and weights."""
     extra = f"data.validation_path={validation_file()}" * validate
     config = parity_config(model_folder(model), f"eval.every=1 {layout} {extra} checkpoint.enabled=false", **options)
     config.run.dir = str(tmp_path)
     topology = resolve_topology(config.parallel)
     preflight(config, topology)
-    ranks = run_ranks(watched, config, interrupt, ranks=topology.world, timeout=240)
+    ranks = run_ranks(watched, config, ranks=topology.world, timeout=240)
     assert all([m.get("val_loss") for m, _ in rank] == [m.get("val_loss") for m, _ in ranks[0]] for rank in ranks)
     return [(step[0][0], assemble([weights for _, weights in step])) for step in zip(*ranks, strict=True)]
 
@@ -125,8 +129,37 @@ def test_packing_changes_nothing(tmp_path):
     assert (metrics["val_loss"], metrics["val_tokens"]) == (pytest.approx(loss, rel=1e-5), tokens)
 
 
+class Meddle(Callback):
+    """In step 2, signals the rank; or makes each batch of the validation take a second."""
+
+    def __init__(self, how):
+        self._how = how
+
+    def on_step(self, trainer, metrics):
+        if trainer.step == 1 and self._how == "slow":
+            trainer.job.task.register_forward_hook(lambda task, *_: None if task.training else time.sleep(1))
+
+    def around_step(self, trainer):
+        if trainer.step == 1 and self._how == "signal":
+            signal.raise_signal(signal.SIGTERM)
+        return nullcontext()
+
+
+def launch_with(how, run, *more):
+    meddle = [f"callbacks.meddle._target_={__name__}.Meddle", f"callbacks.meddle.how={how}"]
+    return main(overrides(3, f"data.validation_path={validation_file()}", *meddle, f"run.dir={run}", *more))
+
+
 def test_it_gives_way_to_a_stop(tmp_path):
-    assert ["val_loss" in metrics for metrics, _ in run(tmp_path, "llama", "", interrupt=True)] == [False, False]
+    assert launch_with("signal", tmp_path, "eval.every=1") == 143
+    assert ["val_loss" in line for line in logged(tmp_path)] == [True, False]
+    assert open_checkpoint(tmp_path).step == 2
+
+
+@pytest.mark.slow
+def test_a_long_one_is_not_taken_for_a_hang(tmp_path):
+    assert launch_with("slow", tmp_path, "cluster.timeout=5", "cluster.max_restarts=0") == 0
+    assert logged(tmp_path)[-1]["val_seconds"] > 2 * 5
 
 
 def test_a_missing_set_is_refused_before_launch(tmp_path):

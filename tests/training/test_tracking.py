@@ -1,10 +1,12 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.cli.main import main
+from launcher.config import Config
 from launcher.training import tracking
 from tests.jobs.runs import metrics
 
@@ -57,6 +59,26 @@ def test_wandb_gets_one_run_with_the_config_and_every_step(tmp_path, offline, re
     rows = [record.history.item for record in records if record.HasField("history")]
     logged = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in rows]
     assert [(row["step"], row["loss"]) for row in logged] == [(m["step"], m["loss"]) for m in metrics(run)]
+
+
+@pytest.mark.slow
+def test_wandb_goes_offline_where_it_cannot_log_in(tmp_path, offline, monkeypatch, caplog):
+    import wandb
+
+    def only_offline(mode=None, init=wandb.init, **options):
+        if mode != "offline":
+            raise wandb.errors.UsageError("no API key")
+        return init(mode=mode, **options)
+
+    monkeypatch.setattr(wandb, "init", only_offline)
+    tracker = tracking.WeightsAndBiases(tmp_path)
+    trainer = SimpleNamespace(config=Config(), groups=SimpleNamespace(rank=0), step=1)
+    tracker.on_start(trainer)
+    tracker.on_step(trainer, {"step": 1, "loss": 2.0})
+    tracker.close()
+    assert "wandb sync" in caplog.text
+    (log,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    assert sum(record.HasField("history") for record in wandb_records(log)) == 1
 
 
 def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, capsys):
