@@ -100,6 +100,7 @@ class _Agent(SimpleElasticAgent):
             rank, local = worker.global_rank, worker.local_rank
             environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(local)}
             seats.append(Seat(rank, self._world, local, task.ranks, address, prefix, task.startup_timeout, environment))
+        self._processes.close()
         self._processes = Processes()
         self._processes.start(seats, cloudpickle.dumps((task.entry, task.args)), task.log_dir)
         return dict(enumerate(self._processes.pids))

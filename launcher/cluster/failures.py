@@ -113,7 +113,8 @@ def _hang(running: Sequence[Failure], name: Callable[[int], str]) -> Verdict:
     # On GPUs the waiting ranks all stand at the same synchronisation, so the rarest stack is the telling one.
     stacks = sorted(alike.items(), key=lambda item: len(item[1]))
     headline = f"the run hung{_when(absent[0].step)}: {names([r for _, ranks in stacks for r in ranks])} did not arrive"
-    lines = [headline]
+    limit = "cluster.timeout" if absent[0].step else "cluster.startup_timeout"
+    lines = [headline, f"If it was only slow, raise {limit}."]
     for (state, stack), ranks in stacks[:_STACKS_SHOWN]:
         lines += [f"{names(ranks)}, {state or 'running'}, most recent call last:", stack or "  (it gave no stack)"]
     return Verdict(headline, RunError("\n".join(lines)), signature=f"hang {absent[0].step}")

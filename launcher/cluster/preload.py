@@ -1,6 +1,7 @@
 """What the forkserver imports once, so that no rank has to. Nothing here may touch CUDA."""
 
 import gc
+import os
 from contextlib import suppress
 from importlib import import_module
 
@@ -17,6 +18,9 @@ _MODULES = (
     "launcher.jobs.rank",
     "launcher.training.warm",
 )
+
+# Libraries ask `torch.cuda.is_available()` as they are imported. Without this, that breaks CUDA in every fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 for _module in _MODULES:
     # A rank that needs a broken module imports it again, and then has a way to report the error.

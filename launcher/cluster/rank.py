@@ -9,12 +9,13 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import cloudpickle
 import psutil
@@ -31,6 +32,7 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 _agent: Connection | None = None
 _telling = threading.RLock()
+_stack_log: TextIO | None = None
 _stop_requested = False
 
 
@@ -53,6 +55,20 @@ def tell(topic: str, content: Any = None) -> None:
     if _agent is not None:
         with _telling, suppress(OSError):
             _agent.send((topic, content))
+    elif topic == "progress" and _stack_log:
+        faulthandler.dump_traceback_later(content[1], file=_stack_log)
+
+
+@contextmanager
+def stacks_when_late(log: Path) -> Iterator[None]:
+    """For a rank with no agent of ours to ask for them: write its stacks to `log` when a step is overdue."""
+    global _stack_log
+    with log.open("a") as _stack_log:
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            _stack_log = None
 
 
 def stop_requested() -> bool:

@@ -17,7 +17,7 @@ from torch.distributed import PrefixStore, Store
 
 from launcher.cluster.failures import from_exception, judge
 from launcher.cluster.network import address_towards, interface_of, reach, serve
-from launcher.cluster.rank import LOG_FORMAT, listen_for_stop, share_cores
+from launcher.cluster.rank import LOG_FORMAT, listen_for_stop, share_cores, stacks_when_late
 from launcher.cluster.signals import Stopped, StopRequest
 from launcher.cluster.slurm.allocation import Step
 from launcher.errors import Problem, RequestError, RunError, refuse
@@ -91,13 +91,18 @@ def _train(layout: Layout, placement: Placement) -> None:
     _log_to(log)
     listen_for_stop()
     try:
-        stopped_early = train_rank(placement, layout)
+        with stacks_when_late(log):
+            stopped_early = train_rank(placement, layout)
     except (RequestError, RunError):
         raise
     except Exception as error:
         with log.open("a") as file:
             traceback.print_exc(file=file)
-        raise judge([from_exception(placement.rank, error)], layout.topology().describe).error from None
+        failure, describe = from_exception(placement.rank, error), layout.topology().describe
+        if failure.is_cause:
+            raise judge([failure], describe).error from None
+        how = "waited in vain for" if failure.kind == "timeout" else "was cut off by"
+        raise RunError(f"{describe(placement.rank)} {how} another rank, whose log tells why") from None
     if stopped_early:
         raise Stopped(signal.SIGTERM, saved=True) if placement.rank == 0 else SystemExit(128 + signal.SIGTERM)
 

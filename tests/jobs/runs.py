@@ -41,7 +41,12 @@ def overrides(steps, *more):
 def one_process(steps, lr):
     rows = uneven_rows(BATCH * MOST_STEPS, SEQ_LEN, VOCAB)
     batches = [rows[n * BATCH : (n + 1) * BATCH] for n in range(steps)]
-    return train_plainly(model_folder("llama"), batches, lambda weights: torch.optim.SGD(weights, lr, 0.5), 1.0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other make this crawl.
+    try:
+        return train_plainly(model_folder("llama"), batches, lambda weights: torch.optim.SGD(weights, lr, 0.5), 1.0)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def assert_matches_one_process(run, steps, lr=LR):

@@ -62,7 +62,9 @@ def test_ranks_that_cannot_save_are_killed_after_the_grace_or_a_second_ctrl_c(gr
     ("kills", "steps", "layout"),
     [
         (2, STEPS, ["parallel.mp=2"]),
-        pytest.param(20, MOST_STEPS, ["parallel.mp=2", "parallel.dp=2"], marks=pytest.mark.slow),
+        pytest.param(
+            20, MOST_STEPS, ["parallel.mp=2", "parallel.dp=2"], marks=[pytest.mark.slow, pytest.mark.timeout(900)]
+        ),
     ],
 )
 def test_killed_ranks_leave_no_trace_in_the_weights(kills, steps, layout, run, capfd):
