@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.shards import Held, Shard
 from launcher.training.optimizer import create_state, make_optimizer, state_slots
@@ -15,6 +15,9 @@ from launcher.training.optimizer import create_state, make_optimizer, state_slot
 if TYPE_CHECKING:
     from launcher.training.batch import Batch
     from launcher.training.job import Job
+
+Deferred = dict[nn.Module, Callable[[], None]]
+"""For each layer, what adds its remaining weight gradients."""
 
 
 class Engine(ABC):
@@ -52,11 +55,11 @@ class GradientSync(ABC):
 
     @abstractmethod
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
-        """A stage's backward pass is next. If `deferring`, `after_deferred` will follow with more gradients."""
+        """A stage's backward pass is next. If `deferring`, `run_deferred` will follow with more gradients."""
 
     @abstractmethod
-    def after_deferred(self, stage: int, last: bool) -> None:
-        """A stage's deferred weight gradients are in."""
+    def run_deferred(self, stage: int, last: bool, work: Deferred) -> None:
+        """Compute the weight gradients that a stage's backward pass left for later."""
 
     @abstractmethod
     def finish(self) -> dict[str, Tensor]:
@@ -83,13 +86,21 @@ class TorchEngine(Engine):
         weights = [self._masters[shard.name] for shard in self.trained]
         self.optimizer = make_optimizer(job.config.optim, weights)
         create_state(self.optimizer, weights)
+        self._host_grads = {
+            shard.name: torch.empty(weight.shape, pin_memory=True)
+            for shard, weight in zip(self.trained, weights, strict=True)
+            if weight.device != job.groups.device
+        }
 
     def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
         self._job.run_microbatches(batches, self._sync)
         grads = self._sync.finish()
         if prepare([grads[shard.name] for shard in self.trained]):
             for name, grad in grads.items():
-                self._masters[name].grad = grad.to(self._masters[name].device)
+                host = self._host_grads.get(name)
+                self._masters[name].grad = grad if host is None else host.copy_(grad, non_blocking=True)
+            if self._host_grads:
+                torch.accelerator.synchronize()
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.publish()

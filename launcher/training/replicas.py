@@ -13,7 +13,7 @@ from torch import Tensor
 
 from launcher.models.layout import cut_by_data, data_axes
 from launcher.topology import Degrees
-from launcher.training.engine import GradientSync
+from launcher.training.engine import Deferred, GradientSync
 
 if TYPE_CHECKING:
     from launcher.training.job import Job
@@ -59,7 +59,9 @@ class Replicas(GradientSync):
             for bucket in self._stages[stage]:
                 bucket.missing = set(bucket.names)
 
-    def after_deferred(self, stage: int, last: bool) -> None:
+    def run_deferred(self, stage: int, last: bool, work: Deferred) -> None:
+        for compute in work.values():
+            compute()
         if last:
             self._send(stage)
 

@@ -46,6 +46,8 @@ class Task(nn.Module):
         """False where another rank computes the same loss."""
         self.totals = {"loss": torch.zeros((), dtype=torch.float64, device=device)}
         self.chunk_logits = CHUNK_LOGITS[device.type]
+        self.after_chunk: Callable[[], None] = lambda: None
+        """Called when a chunk has added to the head's gradient."""
 
     def forward(self, *activations: Tensor) -> Tensor:
         return self.compute(*activations)
@@ -74,6 +76,7 @@ class Task(nn.Module):
                 loss = self._weighted(self.model(input_ids=ids[None], use_cache=False).logits[0], part_targets)
             if loss.requires_grad:
                 loss.backward()
+                self.after_chunk()
                 grads.append(part.grad)
         return _WithGradient.apply(hidden, torch.cat(grads)) if grads else hidden.new_zeros((), dtype=torch.float32)
 

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -11,16 +11,19 @@ from torch import Tensor
 
 from launcher.cluster import run_ranks
 from launcher.config import Config
+from launcher.errors import Problem, RequestError
 from launcher.training.callback import Metrics
 from launcher.training.preflight import preflight
 from launcher.verification.culprit import first_departure
-from launcher.verification.recording import Tamper, read_pieces, record
+from launcher.verification.recording import Tamper, first_step, read_pieces, record
 from launcher.verification.reference import Reference
 from launcher.verification.trial import Trial, plan_trial
 
 TOLERANCE = 1e-4
 # A gradient that is zero in exact arithmetic, such as a key bias's, is rounding noise on both sides.
 _SMALLEST_SHARE = 1e-3
+# For the loss and the gradient norm of a step in 16 bits, against fp32.
+_HALF_TOLERANCE = 5e-2
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Finding:
     kind: str
     name: str
     error: float
+    tolerance: float = TOLERANCE
 
 
 @dataclass
@@ -42,7 +46,7 @@ class Verdict:
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.error > TOLERANCE]
+        return [finding for finding in self.findings if finding.error > finding.tolerance]
 
     @property
     def ok(self) -> bool:
@@ -72,7 +76,23 @@ def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper 
                 seen, expected = [activations for _, activations in ranks], reference.activations(step)
             failed = [(finding.kind, finding.name) for finding in verdict.failures]
             verdict.departure = first_departure(trial.blueprint, seen, expected, failed, TOLERANCE)
+        elif not any(metrics["grad_norm"] for metrics in ranks[0][0]):
+            cause = f"the first samples have nothing to learn from in {trial.config.data.seq_len} tokens"
+            raise RequestError(Problem("data.path", cause, "leave it out, to check the layout on random tokens"))
+        elif trial.half_precision:
+            _check_half_precision(verdict, trial.half_precision, ranks[0][0][0], folder)
         return verdict
+
+
+def _check_half_precision(verdict: Verdict, precision: str, expected: Metrics, folder: Path) -> None:
+    config = verdict.trial.config
+    config = replace(config, train=replace(config.train, precision=precision))
+    seen = run_ranks(first_step, config, ranks=verdict.trial.topology.world, log_dir=folder)[0]
+    for name in ("loss", "grad_norm"):
+        error = _ratio(abs(seen[name] - expected[name]), abs(expected[name]))
+        verdict.findings.append(Finding(1, "metric", f"{name} in {precision}", error, _HALF_TOLERANCE))
+    if not verdict.ok:
+        verdict.departure = ("train.precision", f"fp32 agrees, but the {verdict.failures[0].name} is more than 5% off")
 
 
 def judge(trial: Trial, folder: Path, reference: Reference, metrics: list[list[Metrics]]) -> Verdict:
@@ -82,18 +102,20 @@ def judge(trial: Trial, folder: Path, reference: Reference, metrics: list[list[M
     verdict.findings += _errors(0, "initial value", start, reference.parameters)
     for step, seen in enumerate(zip(*metrics, strict=True), 1):
         if verdict.ok:
-            verdict.findings += _check_step(trial, folder, reference, step, list(seen))
+            verdict.findings += _check_step(verdict, folder, reference, step, list(seen))
     return verdict
 
 
-def _check_step(trial: Trial, folder: Path, reference: Reference, step: int, seen: list[Metrics]) -> list[Finding]:
+def _check_step(verdict: Verdict, folder: Path, reference: Reference, step: int, seen: list[Metrics]) -> list[Finding]:
+    trial = verdict.trial
     grads, findings = _assemble(trial, folder, "grad", step)
     metrics, expected = reference.gradients(step)
     errors = list(_errors(step, "gradient", grads, expected))
     for name, value in metrics.items():
         error = max(_ratio(abs(rank[name] - value), abs(value)) for rank in seen)
         errors.append(Finding(step, "metric", name, error))
-    if reference.router_is_tied and step > 1 and any(finding.error > TOLERANCE for finding in errors):
+    another_step_counts = step < trial.config.train.steps or any(one.kind == "gradient" for one in verdict.findings)
+    if reference.router_is_tied and another_step_counts and any(finding.error > TOLERANCE for finding in errors):
         trial.notes.append(f"step {step}'s gradients are not compared: a token lies on the border of two experts")
     else:
         findings += errors

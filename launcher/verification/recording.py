@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,7 @@ def record(
     placement: Placement, config: Config, folder: Path, tamper: Tamper | None, watch_step: int | None
 ) -> tuple[list[Metrics], Activations]:
     """Write each step's gradients and weights to `folder`; or, with `watch_step`, keep that step's activations."""
-    with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
-        trainer = Trainer(config, groups)
-        trainer.fill_weights()
-        if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
-            trainer.job.task.eval()
+    with _trainer(placement, config) as trainer:
         if tamper:
             tamper(trainer)
         seen: Activations = defaultdict(list)
@@ -52,14 +49,33 @@ def record(
                 if kind == slot
                 for piece, view in shard.views(tensor)
             }
-            save_file(pieces, folder / f"{slot}_{step}_rank_{groups.rank}.safetensors")
+            save_file(pieces, folder / f"{slot}_{step}_rank_{placement.rank}.safetensors")
 
+        # So few tokens would never need the loss in chunks, which real runs do.
+        trainer.job.task.chunk_logits = trainer.job.task.local_vocab * max(1, config.data.seq_len // 3)
         metrics = []
         write("weight", 0, trainer.state())
         for step in range(1, config.train.steps + 1):
             metrics.append(trainer.train_step(partial(write, "grad", step)))
             write("weight", step, trainer.state())
         return metrics, seen
+
+
+def first_step(placement: Placement, config: Config) -> Metrics:
+    with _trainer(placement, config) as trainer:
+        # fp16's first loss scale is meant to overflow.
+        trainer.restore({"loss_scale": 256.0})
+        return trainer.train_step()
+
+
+@contextmanager
+def _trainer(placement: Placement, config: Config) -> Iterator[Trainer]:
+    with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
+        trainer = Trainer(config, groups)
+        trainer.fill_weights()
+        if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
+            trainer.job.task.eval()
+        yield trainer
 
 
 def read_pieces(folder: Path, slot: str, step: int) -> Iterator[tuple[str, Box, bool, Tensor]]:

@@ -36,6 +36,8 @@ class Trial:
     topology: Topology
     blueprint: Blueprint
     notes: list[str] = field(default_factory=list)
+    half_precision: str | None = None
+    """What the request computes in, if that is not fp32 and this machine can."""
 
 
 def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Trial:
@@ -170,7 +172,12 @@ def _choose_devices(trial: Trial) -> None:
         trial.notes += ["the ranks run on CPUs with gloo, for lack of GPUs"] * (cluster.device == "cuda")
         cluster.device, cluster.backend = "cpu", "gloo"
     cluster.name, cluster.nodes, cluster.ranks_per_node, cluster.device = "local", 1, world, device_type(cluster)
-    if config.train.precision in ("bf16", "fp16") or (config.train.precision == "auto" and cluster.device == "cuda"):
-        trial.notes.append("it computes in fp32: rounding to 16 bits would hide a fault of a few percent")
+    if config.train.precision == "auto" and cluster.device == "cuda":
+        config.train.precision = "bf16"
+    if (precision := config.train.precision) in ("bf16", "fp16"):
+        runs_here = not any(model_problems(config, trial.topology.degrees, trial.blueprint))
+        trial.half_precision = precision if runs_here else None
+        then = f"; one more step then runs in {precision}" * runs_here
+        trial.notes.append(f"it compares in fp32, since rounding to 16 bits would hide a fault of a few percent{then}")
     config.train.precision = "fp32"
     config.run.dir = None

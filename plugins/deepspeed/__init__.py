@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO as the engine, on our process groups."""
 
+import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -42,6 +43,11 @@ class DeepSpeedPlugin(Plugin):
         yield from override_problems(self.config)
 
     def apply(self, job: Job) -> None:
+        # DeepSpeed reads these as it is imported, and would otherwise choose a device of its own.
+        device = job.groups.device
+        os.environ |= {"DS_ACCELERATOR": device.type} | (
+            {"LOCAL_RANK": str(device.index)} if device.type == "cuda" else {}
+        )
         from .engine import DeepSpeedEngine
 
         job.make_engine = DeepSpeedEngine

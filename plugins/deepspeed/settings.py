@@ -1,6 +1,7 @@
 """DeepSpeed's config, derived from ours."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from launcher.config import Config
 from launcher.errors import Problem
 from launcher.topology import Degrees
 
-# Keys that would change what is computed behind our back, and the key of ours that does that job, if one does.
+# DeepSpeed's keys whose job a key of ours does.
 _RESERVED = {
     "train_batch_size": "train.global_batch",
     "train_micro_batch_size_per_gpu": "train.micro_batch",
@@ -28,11 +29,16 @@ _RESERVED = {
     "zero_optimization.offload_optimizer": "parallel.offload",
     "zero_optimization.cpu_offload": "parallel.offload",
     "zero_optimization.mics_shard_size": "parallel.dp with parallel.sharding",
-    "zero_optimization.sub_group_size": None,
-    "zero_optimization.zenflow": None,
-    "zero_optimization.zero_quantized_weights": None,
-    "zero_optimization.zero_quantized_gradients": None,
 }
+# Keys that are known to change only speed, memory or logging. Others, such as `gradient_allreduce_op`, rescale or
+# round the gradients, and each release adds some.
+_TUNABLE = (
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("comms_logger.*", "flops_profiler.*", "timers.*", "tensorboard.*", "wandb.*", "csv_monitor.*", "comet.*"),
+    *("zero_optimization.*_bucket_size", "zero_optimization.stage3_*", "zero_optimization.leaf_module.*"),
+    *("zero_optimization.overlap_comm", "zero_optimization.contiguous_gradients", "zero_optimization.reduce_scatter"),
+    *("zero_optimization.allgather_partitions", "zero_optimization.use_multi_rank_bucket_allreduce"),
+)
 
 
 def zero_axis(degrees: Degrees) -> str:
@@ -41,11 +47,17 @@ def zero_axis(degrees: Degrees) -> str:
 
 
 def override_problems(config: Config) -> Iterator[Problem]:
-    extra = OmegaConf.create(config.engine.config)
-    for key, ours in _RESERVED.items():
-        if OmegaConf.select(extra, key) is not None:
-            cause = "it is derived from the rest of the config" if ours else "it would change what a step computes"
-            yield Problem(f"engine.config.{key}", cause, f"set {ours} instead" if ours else "leave it out")
+    for key in _leaves(config.engine.config):
+        if ours := next((ours for name, ours in _RESERVED.items() if f"{key}.".startswith(f"{name}.")), None):
+            yield Problem(f"engine.config.{key}", "it is derived from the rest of the config", f"set {ours} instead")
+        elif not any(fnmatchcase(key, pattern) for pattern in _TUNABLE):
+            cause = "it is not known to leave the gradients as they are"
+            yield Problem(f"engine.config.{key}", cause, f"leave it out; these may be set: {', '.join(_TUNABLE)}")
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}"]
 
 
 def deepspeed_config(config: Config, degrees: Degrees, dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:

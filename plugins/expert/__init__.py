@@ -24,7 +24,7 @@ class ExpertPlugin(Plugin):
         return self.degrees.ep > 1 and self.config.engine.name == "torch"
 
     def group_kinds(self) -> list[str]:
-        return ["ep"]
+        return ["ep", "dp"]
 
     def check(self, blueprint: Blueprint) -> Iterator[Problem]:
         ep, modules = self.degrees.ep, [blueprint.model.get_submodule(name) for name in blueprint.parts.experts]

@@ -10,10 +10,10 @@ from torch.distributed import pipelining
 from launcher.comm.collectives import wire_device
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.training.batch import Batch
-from launcher.training.engine import GradientSync
+from launcher.training.engine import Deferred, GradientSync
 from launcher.training.job import Job
 
-from .deferred import DeferredWeights, Pending, accumulate
+from .deferred import DeferredWeights
 from .stages import Stage
 
 _SCHEDULES: dict[str, Callable[..., Any]] = {
@@ -82,7 +82,7 @@ class _Call(nn.Module):
 class _ScheduledStage(pipelining.PipelineStage):
     def __init__(self, pipeline: Pipeline, stage: Stage, local_index: int) -> None:
         self._pipeline, self._stage, self._local_index = pipeline, stage, local_index
-        self._waiting: dict[int, Pending] = {}
+        self._waiting: dict[int, Deferred] = {}
         self._finished = 0
         self._activation = pipeline.activation()
         super().__init__(
@@ -112,8 +112,7 @@ class _ScheduledStage(pipelining.PipelineStage):
                 self.backward_weight_one_chunk(bwd_chunk_id)
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
-        accumulate(self._waiting.pop(bwd_chunk_id))
-        self._pipeline.sync.after_deferred(self._local_index, self._count_one())
+        self._pipeline.sync.run_deferred(self._local_index, self._count_one(), self._waiting.pop(bwd_chunk_id))
 
     def _count_one(self) -> bool:
         """Count a microbatch as finished, and say whether it was the step's last."""

@@ -18,9 +18,11 @@ from torch.distributed.tensor import Shard as ShardDim
 from launcher.comm.collectives import is_gloo, reduce_scatter_into
 from launcher.models.layout import FIRST, Cut, cut_by_data, data_axes, sharding_dim
 from launcher.models.plan import is_inside
-from launcher.training.engine import GradientSync
+from launcher.training.engine import Deferred, GradientSync
 from launcher.training.job import Job
 from launcher.training.replicas import replica_kind
+
+from . import internals
 
 
 class ShardedSync(GradientSync):
@@ -28,7 +30,8 @@ class ShardedSync(GradientSync):
         self._job, self._level = job, job.config.parallel.sharding_stage
         cuts, groups = job.blueprint.cuts()["tensors"], job.groups
         self._meshes: dict[str, DeviceMesh] = {}
-        self._stages = [[unit for layer in layers for unit in self._shard_layer(layer)] for layers in job.stages]
+        self._units_of = {layer: list(self._shard_layer(layer)) for layers in job.stages for layer in layers}
+        self._stages = [[unit for layer in layers for unit in self._units_of[layer]] for layers in job.stages]
         embedding, before = job.blueprint.parts.embedding, job.blueprint.parts.before
         for name in job.blueprint.plan.units if job.groups.at["pp"] == 0 else ():
             if name != embedding and any(is_inside(name, module) for module in before):
@@ -38,6 +41,7 @@ class ShardedSync(GradientSync):
         self._root = self._shard(job.task, Cut())
         self._root.set_reshard_after_forward(False, recurse=False)
         self._root.set_is_last_backward(False)
+        job.task.after_chunk = partial(internals.accumulate_in_fp32, self._root)
         self._units = [self._root, *(unit for units in self._stages for unit in units)]
         self._sharded: dict[str, Any] = {name: job.tensor(name) for name in job.parameter_names()}
         self.held = [
@@ -48,14 +52,18 @@ class ShardedSync(GradientSync):
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
         self._select(self._stages[stage], last and not deferring, reduce=not deferring)
 
-    def after_deferred(self, stage: int, last: bool) -> None:
-        self._select(self._stages[stage], last)
-        self._flush()
+    def run_deferred(self, stage: int, last: bool, work: Deferred) -> None:
+        # Layer by layer, so that from stage 2 on only one layer's gradient is ever whole.
+        remaining = list(self._stages[stage])
+        for layer, compute in work.items():
+            compute()
+            self._reduce(self._units_of[layer], last)
+            remaining = [unit for unit in remaining if unit not in self._units_of[layer]]
+        self._reduce(remaining, last)
 
     def finish(self) -> dict[str, Tensor]:
-        self._select([self._root], last=True)
         self._root.set_is_last_backward(True)
-        self._flush()
+        self._reduce([self._root], last=True)
         self._root.set_is_last_backward(False)
         self.release()
         return {
@@ -77,13 +85,16 @@ class ShardedSync(GradientSync):
         chosen = set(units)
         for unit in self._units:
             active = unit in chosen
-            unit.set_requires_gradient_sync(active and reduce and (last or self._level >= 2), recurse=False)
+            reducing = active and reduce and (last or self._level >= 2)
+            if reducing:
+                internals.match_gradient_dtypes(unit)
+            unit.set_requires_gradient_sync(reducing, recurse=False)
             unit.set_requires_all_reduce(last, recurse=False)
             unit.set_reshard_after_backward(active and (last or self._level == 3), recurse=False)
 
-    def _flush(self) -> None:
-        # Private, tried on torch 2.13. It is how torch's own pipelining reduces outside a backward pass.
-        fully_shard.state(self._root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
+    def _reduce(self, units: Sequence[Any], last: bool) -> None:
+        self._select(units, last)
+        internals.end_backward(self._root)
 
     def _shard_layer(self, layer: nn.Module) -> Iterator[Any]:
         job = self._job

@@ -43,6 +43,7 @@ def test_its_config_is_extended_and_written_to_the_run_folder(tmp_path):
         ("llama", "pp=2 sharding=2", ["parallel.pp:", "engine=torch", "parallel.sharding=4"]),
         ("mixtral", "ep=2", ["parallel.ep:", "parallel.sharding=2"]),
         ("llama", "dp=2 sharding=2 sharding_stage=2", ["hybrid", "parallel.sharding=4"]),
+        ("llama", "engine.config.gradient_allreduce_op=sum", ["engine.config.gradient_allreduce_op: it is not known"]),
         ("llama", "train.precision=fp16", ["GPUs only", "bf16"]),
         ("llama", "engine.config.gradient_clipping=2", ["engine.config.gradient_clipping", "train.clip_norm"]),
     ],

@@ -26,6 +26,7 @@ from tests.parity.harness import (
 
 # bf16 keeps 8 bits and fp16 keeps 11. These are a few roundings' worth, against the fp32 loop.
 HALF_TOLERANCE = {"bf16": 16 * 2**-8, "fp16": 16 * 2**-11}
+V_SCHEDULES = ("zero_bubble", "dualpipe")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,13 @@ def test_the_loss_in_chunks_keeps_the_models_softcap_and_scaling(model, layout):
     ("precision", "layout"),
     [
         ("bf16", "mp=2 dp=2 train.recompute=true"),
-        ("bf16", "pp=2 schedule=zero_bubble sharding=2"),
+        ("bf16", "pp=2 schedule=zero_bubble sharding=2 sharding_stage=3"),
+        *(
+            slow("bf16", f"pp=2 schedule={name} sharding=2 sharding_stage={stage}")
+            for name in V_SCHEDULES
+            for stage in (1, 2)
+        ),
+        slow("fp16", "pp=2 schedule=dualpipe sharding=2 sharding_stage=3"),
         ("fp16", "cp=2 sharding_stage=3"),
         slow("bf16", "pp=2 sharding=2 sharding_stage=3 mp=2 sequence_parallel=true"),
         slow("bf16", "sep=2 sharding=2 sharding_stage=2"),
@@ -76,7 +83,25 @@ def test_the_loss_in_chunks_keeps_the_models_softcap_and_scaling(model, layout):
 )
 def test_half_precision_follows_the_fp32_loop(precision, layout):
     tolerance = HALF_TOLERANCE[precision]
-    assert_parity("llama", f"{layout} train.precision={precision}", steps=1, tolerance=tolerance, prepare=_scale_by_256)
+    assert_parity(
+        "llama", f"{layout} train.precision={precision}", batch=8, steps=1, tolerance=tolerance, prepare=_scale_by_256
+    )
+
+
+def _head_gradient_dtypes(trainer):
+    """The dtype of the gradient that the head already has, each time that a chunk is about to add to it."""
+    trainer.job.task.chunk_logits, seen = 500, []
+    trainer.job.model.lm_head.register_forward_pre_hook(
+        lambda head, _: seen.append(getattr(head.weight.grad, "dtype", None))
+    )
+    trainer.train_step()
+    return seen
+
+
+def test_chunks_of_the_heads_gradient_are_never_added_up_in_bf16():
+    config = parity_config(model_folder("qwen2"), "sharding=2 train.precision=bf16")
+    for seen in on_ranks(config, _head_gradient_dtypes):
+        assert len(seen) == 10 and torch.bfloat16 not in seen
 
 
 def _scale_by_256(trainer):

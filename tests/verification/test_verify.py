@@ -18,11 +18,12 @@ def _verify(layout, tamper=None):
 
 
 def test_a_right_layout_passes(capsys):
-    assert main(["verify", "--json", "+model=tiny", *expand(f"{SHORT} mp=3")]) == 0
+    assert main(["verify", "--json", "+model=tiny", *expand(f"{SHORT} mp=3 train.precision=bf16")]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["ok"] and report["first_module"] is None
     assert 0 < report["worst_error"] < 1e-5
     assert report["errors"].keys() >= {"loss", "grad_norm", "gradient", "update", "replica's weight"}
+    assert 1e-6 < report["errors"]["grad_norm in bf16"] < 0.05
     assert report["checked"]["degrees"]["mp"] == 3
 
 
@@ -103,3 +104,10 @@ def test_scaling_down_keeps_the_uneven_splits(tmp_path):
 def test_what_training_refuses_is_refused():
     with pytest.raises(RequestError, match="8 query heads"):
         _verify("mp=9")
+
+
+def test_samples_with_no_gradient_prove_nothing(tmp_path):
+    rows = [{"input_ids": [1, 2], "labels": [-100, -100]}] * 8 + [{"input_ids": [1, 2]}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(RequestError, match="nothing to learn from"):
+        _verify(f"data=tokens data.path={tmp_path}/rows.jsonl data.shuffle=false")
