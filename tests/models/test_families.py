@@ -1,0 +1,139 @@
+"""Hugging Face families, each as a tiny model, many to a set of ranks."""
+
+import json
+import logging
+
+import pytest
+import transformers
+
+from launcher.cli.main import main
+from launcher.config import compose
+from launcher.config.schema.model import ModelConfig
+from launcher.errors import RequestError
+from launcher.models.blueprint import Blueprint
+from launcher.testing import assert_parity
+from launcher.topology import resolve_topology
+from launcher.training.preflight import preflight
+from scripts.support_table import LAYOUTS, outcomes
+from scripts.tiny_models import tiny_values
+from tests.examples.commands import launch
+from tests.parity.harness import expand, model_folder, parity_config, slow
+
+NAMED = (
+    "llama mistral qwen2 qwen3 gemma2 gemma3_text phi3 granite olmo2 smollm3 gpt2 gpt_neox "
+    "mixtral qwen2_moe qwen3_moe deepseek_v3"
+).split()
+MP_PP, SEP_CP, BY_SEQUENCE = LAYOUTS.values()
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("types", "layout"),
+    [
+        (["gemma3", "phi3", "gpt_neox", "olmo2", "deepseek_v3", "gpt_oss", "opt"], "parallel.mp=2 parallel.pp=2"),
+        slow(NAMED, MP_PP),
+        slow([name for name in NAMED if name != "gemma2"], SEP_CP),
+        slow(NAMED, BY_SEQUENCE),
+        slow(NAMED, "parallel.sep=2 parallel.mp=2"),
+    ],
+)
+def test_families_match_one_process(types, layout, tmp_path):
+    seen = {name: "ok" if said.startswith("ok") else said for name, said in outcomes(types, layout, tmp_path)}
+    assert seen == dict.fromkeys(types, "ok")
+
+
+def _preflight(model_type, overrides="", **values):
+    config = compose(expand(f"data.seq_len=16 {overrides}"))
+    values = tiny_values(model_type) | {"vocab_size": 256} | values
+    config.model = ModelConfig(type=model_type, tokenizer="bytes", config=values)
+    return preflight(config, resolve_topology(config.parallel))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "values", "message"),
+    [
+        ("bert", "", {"is_decoder": False}, "set model.config.is_decoder=true"),
+        ("roberta", "sep=2", {}, "numbers its positions in its own way"),
+        ("roberta", "mp=2 sequence_parallel=true", {}, "number them their own way"),
+        ("llama4_text", "sep=2", {"attention_chunk_size": 64}, "counts positions itself"),
+        ("llama4_text", "data.pack=true", {}, "neither causal nor a sliding window"),
+        ("glm_moe_dsa", "pp=2", {}, "hand on more than the hidden state"),
+        ("opt", "", {"layerdrop": 0.1}, "set model.config.layerdrop=0.0"),
+        ("mamba", "mp=2", {}, "no part of a mamba layer"),
+    ],
+)
+def test_what_would_train_wrongly_is_refused(model_type, overrides, values, message):
+    with pytest.raises(RequestError) as error:
+        _preflight(model_type, overrides, **values)
+    assert message in str(error.value)
+
+
+def test_the_user_is_told_what_stays_whole(caplog):
+    with caplog.at_level(logging.WARNING):
+        _preflight("olmo2", "mp=2")
+    assert "layers.*.self_attn.q_proj.weight" in caplog.text
+    assert "mlp" not in caplog.text
+
+
+def test_the_vision_tower_of_a_composite_model_is_frozen_and_its_text_dropout_is_found():
+    values = tiny_values("gemma3") | {"text_config.attention_dropout": 0.1, "dtype": "bfloat16"}
+    blueprint = Blueprint(ModelConfig(type="gemma3", config=values))
+    assert blueprint.frozen == {name for name in blueprint.shapes if "language_model" not in name}
+    assert blueprint.randomness == ["text_config.attention_dropout"]
+    assert {str(parameter.dtype) for parameter in blueprint.model.parameters()} == {"torch.float32"}
+
+
+def _copy_of_llama(folder, **values):
+    folder.mkdir()
+    (folder / "model.safetensors").symlink_to(model_folder("llama") / "model.safetensors")
+    config = json.loads((model_folder("llama") / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | values))
+    return folder
+
+
+def test_quantised_weights_are_refused(tmp_path):
+    config = parity_config(_copy_of_llama(tmp_path / "fp8", quantization_config={"quant_method": "fp8"}), "")
+    with pytest.raises(RequestError, match="are quantised"):
+        preflight(config, resolve_topology(config.parallel))
+
+
+_OWN_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+
+pathlib.Path({mark!r}).touch()
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_llama"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_remote_code_runs_only_when_allowed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    folder, mark = _copy_of_llama(tmp_path / "own", model_type="own_llama", auto_map=classes), tmp_path / "ran"
+    (folder / "own.py").write_text(_OWN_CODE.format(mark=str(mark)))
+    command = f"model=hf model.path={folder} data=tokens data.path={parity_config(folder, '').data.path} mp=2"
+    command = expand(f"{command} data.seq_len=21 train.steps=1 train.global_batch=2 run.dir={tmp_path / 'run'}")
+    assert main(command) == 2
+    assert "model.trust_remote_code" in capsys.readouterr().err
+    assert not mark.exists()
+
+    assert main([*command, "model.trust_remote_code=true", "cluster.device=cpu"]) == 0
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "export")]) == 0
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    assert type(exported).__name__ == "OwnModel"
+
+
+@pytest.mark.slow
+def test_a_large_composite_model_is_scaled_down_to_be_verified():
+    sizes = "model.config.text_config.num_hidden_layers=6 model.config.vision_config.num_hidden_layers=12"
+    assert_parity(*expand(f"model=hf model.type=gemma3 model.tokenizer=bytes {sizes} mp=2 cluster.device=cpu"), steps=1)
+
+
+def test_the_example_learns(monkeypatch, tmp_path):
+    steps = launch(monkeypatch, "any_hf_model/neox.yaml", tmp_path)
+    assert steps[-1]["loss"] < 0.85 * steps[0]["loss"]
