@@ -20,6 +20,9 @@ from launcher.training.trainer import Trainer, group_kinds
 from tests.parity.models import VOCAB, save_model
 from tests.parity.reference import train_plainly, uneven_rows
 
+# The references are tiny, and a second thread only spins while ranks use the other cores.
+torch.set_num_threads(1)
+
 TOLERANCE = 1e-4
 STEPS, SEQ_LEN, LR, MOMENTUM, CLIP = 2, 21, 0.5, 0.9, 0.5
 
