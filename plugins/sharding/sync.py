@@ -6,6 +6,7 @@ and the last norm) is gathered once and reduced once a step: a microbatch needs 
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -48,6 +49,9 @@ class ShardedSync(GradientSync):
             (cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at), parameter.detach().to_local())
             for name, parameter in self._sharded.items()
         ]
+        for shard, local in self.held:
+            if local.numel() != prod(shard.local_shape) or (local.numel() and local.shape != shard.local_shape):
+                raise RuntimeError(f"FSDP keeps {list(local.shape)} of {shard.name}, not {list(shard.local_shape)}")
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
         self._select(self._stages[stage], last and not deferring, reduce=not deferring)
@@ -109,15 +113,18 @@ class ShardedSync(GradientSync):
     def _shard(self, module: nn.Module, kind: Cut) -> Any:
         job = self._job
         # A unit is whole only until it is cut, so a rank never holds more than one.
-        job.allocate([name for name in job.parameter_names([module]) if job.tensor(name).is_meta], torch.float32)
+        names = [name for name in job.parameter_names([module]) if job.tensor(name).is_meta]
+        job.allocate(names, torch.float32)
         axis, replicas = data_axes(kind, job.groups.degrees)
+        cuts, ranks = job.blueprint.cuts()["tensors"], job.groups[axis].size()
+        dims = {job.tensor(name): sharding_dim(job.tensor(name).shape, "expert" in cuts[name], ranks) for name in names}
         if axis not in self._meshes:
             self._meshes[axis] = self._mesh(axis, replica_kind(job.groups.degrees, replicas))
         unit: Any = fully_shard(
             module,
             mesh=self._meshes[axis],
             reshard_after_forward=self._level == 3,
-            shard_placement_fn=partial(_placement, bool(kind.get("expert")), job.groups[axis].size()),
+            shard_placement_fn=lambda parameter: ShardDim(dims[parameter]),
             mp_policy=MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         )
         # The loss is already divided by the tokens of the global batch, so gradients are summed, not averaged.
@@ -137,10 +144,6 @@ class ShardedSync(GradientSync):
         return DeviceMesh.from_group(
             [groups[replica], groups[axis]], groups.device.type, mesh=ranks, mesh_dim_names=(replica, axis)
         )
-
-
-def _placement(is_expert: bool, ranks: int, parameter: nn.Parameter) -> ShardDim:
-    return ShardDim(sharding_dim(parameter.shape, is_expert, ranks))
 
 
 class _GlooReduceScatter:

@@ -20,6 +20,7 @@ OTHERS += [f"sharding=4 sharding_stage={stage}" for stage in (1, 2, 3)]
         slow("qwen2_moe", "ep=2 sharding=2 mp=2 order=[ep,moe_sharding,sharding,mp]", 4),
         slow("qwen2_moe", "ep=2 mp=2 dp=2", 4),
         ("mixtral", "ep=2 sep=2 dp=2", 4),
+        ("mixtral", "sharding=2 sharding_stage=3", 4),
         slow("mixtral", "ep=2 sharding=4 dp=2", 8),
         *(slow("mixtral", f"ep=2 {other}", 8) for other in OTHERS),
         *(slow("qwen2_moe", other, 8) for other in OTHERS),
