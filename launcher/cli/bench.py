@@ -58,6 +58,8 @@ def run(argv: list[str]) -> int:
 
 def _one(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | None:
     config = config_of(app.composed, problems, in_sweep=False)
+    if (folder_of(config) / "metrics.jsonl").exists():
+        problems.append(Problem("run.dir", f"{folder_of(config)} holds a training run", "choose another run.dir"))
     with app.running(), hydra_job(app.composed, start):
         start(Request(config, problems, ["bench", *overrides]))
     if config.cluster.dry_run or (is_one_of_many(config) and not _is_first_copy()):

@@ -16,12 +16,12 @@ from launcher.config import Config
 
 GIB = 2**30
 
-# A core of a recent server, and gloo over loopback. The runtime is the peak of the `tiny` model, less its tensors.
+# A core of a recent server, and gloo over loopback. The runtime is a tiny model's peak, less its tensors.
 _CPU = {
     "name": "this machine's CPUs",
     "device": "cpu",
     "reserved_gib": 0,
-    "runtime_mib": 330,
+    "runtime_mib": 342,
     "matmul_tflops": 0.08,
     "attention_tflops": 0.04,
     "memory_gbps": 10,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from math import lcm, prod
 from typing import TYPE_CHECKING
@@ -101,13 +100,16 @@ def warn_if_too_large(layout: Layout, blueprint: Blueprint) -> None:
     from launcher.planning.plan import Nodes, make_plan
     from launcher.planning.text import remedy_lines, verdict
 
-    with suppress(RequestError):  # A model that cannot be planned can still be trained.
+    try:
         with quietly():
             nodes = Nodes(hardware, layout.topology().world, layout.ranks_per_node)
             plan = make_plan(config, nodes, Model(config, blueprint))
-        if not plan.fits:
-            advice = "\n  ".join(remedy_lines(plan, remedies(plan)))
-            _log.warning("by `launch plan`, on %s this run %s\n  %s", hardware.name, verdict(plan), advice)
+        advice = [] if plan.fits else remedy_lines(plan, remedies(plan))
+    except Exception as error:  # A model that cannot be planned can still be trained.
+        _log.info("not checked whether the run fits: %s", str(error).partition("\n")[0])
+        return
+    if advice:
+        _log.warning("by `launch plan`, on %s this run %s\n  %s", hardware.name, verdict(plan), "\n  ".join(advice))
 
 
 def _generous_bytes(config: Config, blueprint: Blueprint) -> int:

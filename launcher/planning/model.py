@@ -30,6 +30,9 @@ from launcher.shards import Shard
 from launcher.topology import GROUP_KINDS, Degrees
 from launcher.training.replicas import replica_kind
 
+# glibc serves blocks of up to 32 MiB from its heap.
+HEAP_ELEMENTS = 2**23
+
 
 @dataclass
 class Unit:
@@ -48,6 +51,8 @@ class Unit:
     trained: int = 0
     trained_shard: int = 0
     """The parts of `whole` and `shard` that are not frozen."""
+    small: int = 0
+    """The part of `whole` in tensors below `HEAP_ELEMENTS`."""
     traded: float = 0
     """Gradient terms that it sends to other mp ranks, which hold the same elements."""
 
@@ -174,6 +179,7 @@ class Model:
             )
             whole, share = prod(shard.local_shape), prod(cut_by_data(shard, cut, degrees, at).local_shape)
             unit.whole, unit.shard = unit.whole + whole, unit.shard + share
+            unit.small += whole * (whole < HEAP_ELEMENTS)
             if cut.get("frozen"):
                 continue
             unit.trained, unit.trained_shard = unit.trained + whole, unit.trained_shard + share

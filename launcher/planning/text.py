@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from launcher.planning.advice import Remedy, remedies
 from launcher.planning.memory import Memory
 from launcher.planning.plan import Plan, as_overrides
+from launcher.planning.runtime import has_heap_slack
 from launcher.planning.search import Search
 from launcher.planning.speed import link_of
 from launcher.tables import format_seconds, format_size, table
@@ -96,6 +97,9 @@ def notes(plan: Plan) -> list[str]:
         "these are estimates for GPUs, and no GPU has checked the planner": case.on_gpu,
         "speeds are those of a typical CPU; `launch bench` measures this one, and hardware=h100 plans for GPUs": (
             not case.on_gpu and config.hardware.matmul_tflops is None
+        ),
+        "on CPUs, runtime includes a rough figure for freed memory that the C library keeps": (
+            not case.on_gpu and has_heap_slack()
         ),
         "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
         "the optimizer is taken to keep two fp32 values for each weight": bool(config.optim._target_),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.resources import files
 from statistics import fmean, median
@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment
 from plotly.offline import get_plotlyjs
 
+from launcher.config.schema.planning import HardwareConfig
 from launcher.errors import RequestError
 from launcher.reporting import charts
 from launcher.reporting.runs import Json, Run
@@ -69,7 +70,8 @@ def _plans(runs: Sequence[Run]) -> list[Json | None]:
         if run.config and (topology := run.topology):
             start, degrees = run.starts[-1], topology.degrees
             settled = {"parallel.dp": degrees.dp, "parallel.sharding": degrees.sharding}
-            config = changed(run.config, settled | {"hardware.device": start["device"]})
+            # Memory depends on the device that the run had, whatever its profile assumed.
+            config = replace(changed(run.config, settled), hardware=HardwareConfig(device=start["device"]))
             with suppress(RequestError), quietly():
                 nodes = Nodes(find_hardware(config), topology.world, start["ranks_per_node"])
                 plans[number] = make_plan(config, nodes, Model(config)).document()
