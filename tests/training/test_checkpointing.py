@@ -268,12 +268,15 @@ def test_a_checkpoint_of_format_1_opens_exports_and_continues(tmp_path):
 
 
 class KillAfter(Callback):
-    def __init__(self, rank, seconds):
-        self.rank, self.seconds = rank, seconds
+    """Counts from the first save and in steps, so that the kill falls among saves on a machine of any speed."""
 
-    def on_start(self, trainer):
+    def __init__(self, rank, steps):
+        self.rank, self.steps = rank, steps
+
+    def on_step(self, trainer, metrics):
         if trainer.groups.rank == self.rank:
-            threading.Timer(self.seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            self.rank = None
+            threading.Timer(self.steps * metrics["step_seconds"], os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(50, marks=[pytest.mark.slow, pytest.mark.timeout(1500)])])
@@ -293,7 +296,7 @@ def test_sigkill_at_random_moments_loses_no_published_checkpoint(kills, tmp_path
         watcher.start()
         try:
             with pytest.raises(RunError, match="SIGKILL"):
-                run(config, KillAfter(chance.randrange(2), chance.uniform(0, 0.6)))
+                run(config, KillAfter(chance.randrange(2), chance.uniform(0, 2)))
         finally:
             done.set()
             watcher.join()
