@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.cluster import run_ranks
+from launcher.cluster.rank import tell
 from launcher.errors import Problem, RequestError, RunError
 
 
@@ -104,10 +105,18 @@ def test_the_rank_at_fault_is_named_and_the_rest_end(how, error, message, tmp_pa
     assert [psutil.pid_exists(int(pid.name)) for pid in tmp_path.iterdir()] == [False] * 3
 
 
-def test_a_timeout_shows_where_the_late_rank_is(tmp_path):
-    run_ranks(lambda placement: None, ranks=1, timeout=60)
-    with pytest.raises(RunError, match=r"(?s)hung: rank 1 did not arrive.*in break_rank_one.*in sleep_for_ever$"):
-        run_ranks(break_rank_one, sleep_for_ever, tmp_path, ranks=3, timeout=3)
+def test_a_timeout_ends_ranks_that_never_return():
+    with pytest.raises(RunError, match=r"^the run hung: rank 0 did not arrive"):
+        run_ranks(lambda placement: sleep_for_ever(), ranks=1, timeout=0.5)
+
+
+def test_an_overdue_run_shows_where_the_late_rank_is(tmp_path):
+    def overstay():
+        tell("progress", (0, 2))
+        sleep_for_ever()
+
+    with pytest.raises(RunError, match=r"(?s)step 1: rank 1 did not arrive.*in break_rank_one.*in sleep_for_ever$"):
+        run_ranks(break_rank_one, overstay, tmp_path, ranks=3, timeout=60)
 
 
 def test_output_goes_to_the_logs_and_rank_zero_warnings_to_the_caller(tmp_path, caplog):
