@@ -28,8 +28,9 @@ class Piece:
 
     def cut(self, local: Box) -> Piece | None:
         """The part of this piece that lies in a box of the local tensor."""
-        common = self.local.intersect(local)
-        return common and Piece(common.within(self.local).moved(self.box.offset), common.offset, self.owned)
+        if (common := self.local.intersect(local)) is None:
+            return None
+        return Piece(common.within(self.local).moved(self.box.offset), common.offset, self.owned)
 
 
 @dataclass(frozen=True)

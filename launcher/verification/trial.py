@@ -127,7 +127,8 @@ def _shorten(trial: Trial, asked: Degrees) -> None:
     config, degrees, length = trial.config, trial.topology.degrees, trial.config.data.seq_len
     if length <= _MOST_TOKENS:
         return
-    config.data.seq_len = like(length, *(2 * d.cp * d.sep * d.mp for d in (asked, degrees)), least=_MOST_TOKENS // 2)
+    before, after = (2 * one.cp * one.sep * one.mp for one in (asked, degrees))
+    config.data.seq_len = like(length, before, after, least=_MOST_TOKENS // 2)
     trial.notes.append(f"data.seq_len {length} -> {config.data.seq_len}")
     if (window := getattr(trial.blueprint.hf_config, "sliding_window", None)) and window < length:
         shorter = max(2, window * config.data.seq_len // length)

@@ -95,7 +95,7 @@ class DeepSpeedEngine(Engine):
             if prepare([grads[place] for place in self._places]):
                 update()
 
-        self.optimizer.step = lambda: finish_and_update(self._master.grad)  # type: ignore[method-assign, assignment, misc]
+        self.optimizer.step = lambda: finish_and_update(self._master.grad)  # type: ignore[method-assign, assignment]
         try:
             for batch in batches:
                 self._job.task.batch = batch

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 import torch
 from omegaconf import OmegaConf
@@ -85,5 +85,4 @@ def deepspeed_config(config: Config, degrees: Degrees, dtype: torch.dtype, on_gp
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 2**62,
     }
-    merged = OmegaConf.to_container(OmegaConf.merge(derived, config.engine.config))
-    return {str(key): value for key, value in dict(merged or {}).items()}
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(derived, config.engine.config)))
