@@ -1,0 +1,79 @@
+import json
+import resource
+
+import pytest
+import torch
+
+from launcher.cli.main import main
+from launcher.comm.hardware import find_hardware
+from launcher.config import compose
+from launcher.planning.doctor import environment_findings
+
+TOPICS = ["versions", "devices", "nccl", "interfaces", "shared memory", "limits", "slurm", "deepspeed", "environment"]
+
+
+def doctor(capsys, *words):
+    status = main(["doctor", "--json", *words])
+    document = json.loads(capsys.readouterr().out)
+    assert status == (not document["ok"])
+    assert list(dict.fromkeys(finding["topic"] for finding in document["findings"])) == TOPICS
+    assert all(finding["fix"] for finding in document["findings"] if finding["status"] != "ok")
+    return {(one["topic"], one["status"]): one["text"] for one in document["findings"]}
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    def install(line):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\necho '{line}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+
+    return install
+
+
+def test_the_test_machine_has_no_error(capsys):
+    assert not [key for key in doctor(capsys) if key[1] == "error"]
+
+
+def test_what_is_missing_is_an_error_only_if_the_run_needs_it(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert ("slurm", "ok") in doctor(capsys)
+    assert "sbatch" in doctor(capsys, "cluster=slurm")["slurm", "error"]
+
+
+def test_gpus_that_torch_cannot_see(capsys, monkeypatch, nvidia_smi):
+    nvidia_smi("NVIDIA H200, 143771")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert "2 GPUs" in doctor(capsys)["devices", "warning"]
+    assert "2 GPUs" in doctor(capsys, "cluster.device=cuda")["devices", "error"]
+
+
+@pytest.mark.parametrize(("name", "peak"), [("NVIDIA A100-SXM4-40GB", 312), ("NVIDIA H100 PCIe", None)])
+def test_the_peak_is_known_only_for_the_presets_cards(name, peak, monkeypatch, nvidia_smi):
+    nvidia_smi(f"{name}, 40960")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    hardware = find_hardware(compose([]))
+    assert (hardware.peak_tflops, hardware.memory_gib, hardware.devices_per_node) == (peak, 40, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "wrong"),
+    [("GLOO_SOCKET_IFNAME", "nope0", True), ("NCCL_SOCKET_IFNAME", "=l", True), ("NCCL_SOCKET_IFNAME", "^nope", False)],
+)
+def test_interfaces_that_are_not_there(name, value, wrong, capsys, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert (("interfaces", "error") in doctor(capsys)) == wrong
+
+
+def test_a_low_file_limit(capsys):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, before[1]))
+    try:
+        assert "only 1000 open files" in doctor(capsys)["limits", "warning"]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_variables_that_override_the_config():
+    (finding,) = environment_findings({"NCCL_MAX_NCHANNELS": "4", "NCCL_P2P_DISABLE": "0", "RANK": "0"})
+    assert "NCCL_MAX_NCHANNELS=4 overrides nchannels" in finding.text and "unset NCCL_MAX_NCHANNELS" in finding.fix
