@@ -17,7 +17,7 @@ from launcher.config import Config
 GIB = 2**30
 
 # A core of a recent server, and gloo over loopback. The runtime is a tiny model's peak, less its tensors.
-_CPU = {
+_CPU: dict[str, Any] = {
     "name": "this machine's CPUs",
     "device": "cpu",
     "reserved_gib": 0,

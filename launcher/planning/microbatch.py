@@ -72,7 +72,8 @@ def trace_microbatch(
             loss = task()
             ledger.note_kept()
             loss.backward()
-    costs = {place: ledger.costs[place] for place in (SHARED, FIRST, *sorted(layers), LAST)}
+    places: list[Place] = [SHARED, FIRST, *sorted(layers), LAST]
+    costs = {place: ledger.costs[place] for place in places}
     before = 0.0
     for cost in costs.values():
         cost.peak_bytes = max(cost.kept_bytes, cost.peak_bytes - before)
@@ -169,7 +170,8 @@ def _tensors(values: Any) -> list[Tensor]:
 def _samples(config: Config) -> Samples:
     rows, length = config.train.micro_batch, config.data.seq_len
     if config.model.input_shape:
-        return Samples(np.zeros((rows, *config.model.input_shape), np.float32), np.zeros(rows), np.ones(rows), None)
+        ones = np.ones(rows, dtype=np.int64)
+        return Samples(np.zeros((rows, *config.model.input_shape), np.float32), ones, ones, None)
     ids = np.zeros((rows, length), dtype=np.int64)
     two_documents = ids + np.arange(length) % -(-length // 2)
     return Samples(ids, ids, np.full(rows, length), two_documents if config.data.pack else None)
