@@ -32,6 +32,7 @@ _MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA_2 | {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": _MAMBA_2 | {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},

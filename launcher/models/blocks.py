@@ -114,7 +114,7 @@ def _sealed(trace: Trace, entry: str, row: str, home: str) -> set[str] | None:
     if is_inside(row, entry):
         bypassed = start.input.grad_fn in graph.edge(start.output, {start.input.grad_fn}, [end, *others])
     else:
-        bypassed = graph.edge(end, {one.grad_fn for one in fence if one is not None}, [start.output])
+        bypassed = bool(graph.edge(end, {one.grad_fn for one in fence if one is not None}, [start.output]))
     sealed = (
         not bypassed
         and graph.edge(end, {one.grad_fn for one in fence if one is not None}) == {start.input.grad_fn}

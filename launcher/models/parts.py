@@ -93,7 +93,7 @@ def _beside(module: nn.Module, prefix: str, layers: set[str], holders: set[str])
 
 
 def _on_one_side(model: nn.Module, trace: Trace, layers: tuple[str, ...], modules: list[str]) -> list[str]:
-    """Without those whose weights the model also reads on the far side of the layers, as in `hidden @ table.weight.T`."""
+    """Without those whose weights are also read on the far side of the layers, as in `hidden @ table.weight.T`."""
     if not layers:
         return []
     order, names = list(trace.calls), {parameter: name for name, parameter in model.named_parameters()}
@@ -185,11 +185,11 @@ def _side_channel(trace: Trace, layers: tuple[str, ...]) -> str | None:
         made = (one for one in tree_leaves(call.result) if isinstance(one, Tensor))
         extras |= set(map(id, made)) - set(map(id, tree_leaves(call.args))) - {id(call.output)}
         previous = call
-    if bypass := _in_layers(trace.sources(trace.logits, [previous and previous.output]), layers):
+    if bypass := _in_layers(trace.sources(trace.logits, [call.output]), layers):
         return f"the logits depend on {min(bypass)} other than through the last layer"
     # Later stages see zeros in place of what ran ahead of the layers.
     early = trace.graph.nodes(trace.calls[layers[0]][0].input)  # type: ignore[arg-type]
-    late = trace.graph.nodes(trace.logits, [previous and previous.output])
+    late = trace.graph.nodes(trace.logits, [call.output])
     if any(node.name() not in _OF_A_WEIGHT for node in early & late):
         return "the logits depend on the model's input other than through the layers"
     return None

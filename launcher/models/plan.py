@@ -17,7 +17,13 @@ from launcher.errors import Problem, RequestError, refuse
 from launcher.models.hooks import map_input, map_output
 
 LINEAR = (nn.Linear, Conv1D)
-_KINDS = {"column": LINEAR, "row": LINEAR, "fused": LINEAR, "embedding": nn.Embedding, "head": nn.Linear}
+_KINDS: dict[str, Any] = {
+    "column": LINEAR,
+    "row": LINEAR,
+    "fused": LINEAR,
+    "embedding": nn.Embedding,
+    "head": nn.Linear,
+}
 _STYLES = (*_KINDS, "replicated")
 
 

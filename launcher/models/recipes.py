@@ -83,7 +83,8 @@ class Recorder(TorchDispatchMode):
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(self._seed)
-            stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._to_meta))
+            to_meta: Any = self._to_meta
+            stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(to_meta))
             # These two return at once when they are given a meta tensor.
             orthogonal = _on_real_tensor(nn.init.orthogonal_)
             stack.enter_context(mock.patch.object(nn.init, "orthogonal_", orthogonal))

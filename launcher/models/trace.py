@@ -106,7 +106,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         trace.calls.setdefault(names[module], []).append(Call(first, values, dict(kwargs)))
         running.append((names[module], _notes(values)))
 
-    def leave(module: nn.Module, args: Any, result: Any) -> None:
+    def leave(module: nn.Module, args: Any, result: Any) -> Any:
         done = trace.calls[names[module]][-1]
         done.result, done.leaves_notes = result, running.pop()[1] != _notes(done.args)
         done.made_by = getattr(done.output, "grad_fn", None)
@@ -114,6 +114,8 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         for child in module.children():
             for call in trace.calls.get(names[child], ()):
                 _drop_values((call.input, call.output), keep=(done.args, result))
+        # The model may go on to change it in place, which would blur where the linear layer ends.
+        return result.clone() if isinstance(module, nn.Linear) and isinstance(result, Tensor) else result
 
     def make_mask(**arguments: Any) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)

@@ -15,13 +15,20 @@ from launcher.training.task import Reached, run_until_reached
 class _StandIn(nn.Module):
     """Takes a module's place, and answers for its attributes, which the model's loop may read."""
 
+    dtype: torch.dtype
+    device: torch.device
+
     def __init__(self, original: nn.Module, traced_result: Any) -> None:
         super().__init__()
         self._original = [original]
         self._traced_result = traced_result
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._original[0], name)
+        value = getattr(self._original[0], name)
+        if isinstance(value, Tensor) and value.is_meta:
+            # Models ask a weight for its device and type. Its values are on another rank.
+            return torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(value.shape)
+        return value
 
     def _like_original(self, hidden: Tensor) -> Any:
         extras = self._traced_result
@@ -31,7 +38,6 @@ class _StandIn(nn.Module):
 class _Zeros(_StandIn):
     """For an embedding. Its shape is all that the rest of the forward pass uses."""
 
-    dtype: torch.dtype
     reads_tokens: bool
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +45,7 @@ class _Zeros(_StandIn):
         traced = self._traced_result if isinstance(self._traced_result, Tensor) else self._traced_result[0]
         shared = min(2, traced.ndim - 1) if self.reads_tokens else 1
         shape = (*like.shape[:shared], *traced.shape[shared:])
-        return self._like_original(like.new_zeros((), dtype=self.dtype).expand(shape))
+        return self._like_original(like.new_zeros(shape, dtype=self.dtype))
 
 
 class _Skip(_StandIn):
@@ -74,7 +80,8 @@ class Stage:
             name: kind(job.model.get_submodule(name), calls[name][0].result) for name, kind in kinds.items()
         }
         for stand_in in self.stand_ins.values():
-            stand_in.dtype, stand_in.reads_tokens = job.dtype, job.blueprint.trace.reads_tokens
+            stand_in.dtype, stand_in.device = job.dtype, job.groups.device
+            stand_in.reads_tokens = job.blueprint.trace.reads_tokens
         self._entry = None if self.is_first else self.stand_ins[parts.layers[layers.start - 1]]
 
     def compute(self, received: Tensor | None = None) -> Tensor:

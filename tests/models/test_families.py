@@ -19,10 +19,24 @@ from scripts.tiny_models import tiny_values
 from tests.examples.commands import launch
 from tests.parity.harness import expand, model_folder, parity_config, slow
 
-NAMED = (
-    "llama mistral qwen2 qwen3 gemma2 gemma3_text phi3 granite olmo2 smollm3 gpt2 gpt_neox "
-    "mixtral qwen2_moe qwen3_moe deepseek_v3"
-).split()
+NAMED = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "granite",
+    "olmo2",
+    "smollm3",
+    "gpt2",
+    "gpt_neox",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "deepseek_v3",
+]
 MP_PP, SEP_CP, BY_SEQUENCE = LAYOUTS.values()
 
 
