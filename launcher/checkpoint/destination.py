@@ -11,7 +11,13 @@ from launcher.checkpoint.folders import UNFINISHED, sync
 from launcher.checkpoint.manifest import MANIFEST
 from launcher.errors import Problem, RequestError, RunError
 
-_OUR_OUTPUTS = (MANIFEST, "model.safetensors.index.json", ".metadata")
+# Each takes two files to tell, since other programs write a manifest.json or a .metadata too.
+_OUR_OUTPUTS = (
+    (MANIFEST, "rank_*.safetensors"),
+    ("model.safetensors.index.json", "model*.safetensors"),
+    ("adapter_config.json", "adapter_model.safetensors"),
+    (".metadata", "*.distcp"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Destination:
             raise self._refusal(f"writing it would change the source, {source}", "name a folder elsewhere")
         if not target.exists() or (target.is_dir() and not any(target.iterdir())):
             return
-        if not any((target / name).is_file() for name in _OUR_OUTPUTS):
+        if not any((target / index).is_file() and any(target.glob(data)) for index, data in _OUR_OUTPUTS):
             raise self._refusal("it exists, and is not a checkpoint or an export", "name a new or empty folder")
         if not self.overwrite:
             raise self._refusal("it exists", "name a new or empty folder, or pass --overwrite")

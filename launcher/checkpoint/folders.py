@@ -17,6 +17,7 @@ from launcher.errors import Problem, RequestError
 
 CHECKPOINTS = "checkpoints"
 UNFINISHED = ".unfinished-"
+LOCK = ".writer.lock"
 Warn = Callable[[str], None]
 
 _log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def open_whole(path: Path) -> Checkpoint:
 
 def lock(run_dir: Path, patience: float = 0) -> IO[str]:
     """Be the only writer of a run's checkpoints, until the returned file is closed or this process dies."""
-    file, deadline = (run_dir / ".writer.lock").open("a"), time.monotonic() + patience
+    file, deadline = (run_dir / LOCK).open("a"), time.monotonic() + patience
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,7 +94,18 @@ def lock(run_dir: Path, patience: float = 0) -> IO[str]:
             raise RequestError(Problem("run.dir", f"another run is writing to {run_dir}", fix)) from None
         except OSError as error:
             _log.warning("%s has no file locks (%s), so nothing keeps a second run out", run_dir, error.strerror)
+        else:
+            if _is_removed(file):  # A run that is refused takes its file with it, and a lock on that keeps nobody out.
+                file.close()
+                return lock(run_dir, deadline - time.monotonic())
         return file
+
+
+def _is_removed(file: IO[str]) -> bool:
+    try:
+        return not os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
+    except FileNotFoundError:
+        return True
 
 
 def clear_unfinished(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import math
 import multiprocessing
 import os
 import pickle
@@ -56,7 +57,9 @@ def tell(topic: str, content: Any = None) -> None:
         with _telling, suppress(OSError):
             _agent.send((topic, content))
     elif topic == "progress" and _stack_log:
-        faulthandler.dump_traceback_later(content[1], file=_stack_log)
+        faulthandler.cancel_dump_traceback_later()
+        if math.isfinite(content[1]):
+            faulthandler.dump_traceback_later(content[1], file=_stack_log)
 
 
 @contextmanager

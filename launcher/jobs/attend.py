@@ -1,10 +1,13 @@
 """What surrounds every run, however its ranks are started: its folder, its status, its progress and its signals."""
 
 import logging
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import Config, freeze
@@ -38,7 +41,10 @@ class Request:
         words = [word for word in self.argv if not word.lstrip("+").startswith(dropped)]
         if self.config.checkpoint.resume is None:
             words.append("checkpoint.resume=auto")
-        return shlex.join(["launch", *words, f"{self.folder_key}={self.folder_value or self.config.run.dir}"])
+        folder = self.folder_value or self.config.run.dir
+        if self.folder_value and not re.fullmatch(r"[\w/.-]+", self.folder_value, re.ASCII):
+            folder = QuotedString(self.folder_value, Quote.single).with_quotes()  # Hydra's own keys need its quotes.
+        return shlex.join(["launch", *words, f"{self.folder_key}={folder}"])
 
 
 def create_run(request: Request) -> None:
@@ -61,6 +67,8 @@ def attend(request: Request, layout: Layout) -> Iterator[StopRequest]:
 @contextmanager
 def watch(layout: Layout) -> Iterator[None]:
     """Around a run whose folder is made and held."""
+    from launcher.checkpoint import newest_checkpoint  # Late, since NumPy would delay every refusal.
+
     config, folder, topology = layout.config, folder_of(layout.config), layout.topology()
     ranks = f" on {topology.world} ranks" * (topology.world > 1)
     nodes = f" over {config.cluster.nodes} nodes" * (config.cluster.nodes > 1)
@@ -72,3 +80,5 @@ def watch(layout: Layout) -> Iterator[None]:
         _log.warning("%s", warning)
     with record(folder), show_progress(folder, config.train.steps):
         yield
+    if config.checkpoint.enabled and not config.bench.enabled and (checkpoint := newest_checkpoint(folder)):
+        _log.info("checkpoint: %s", checkpoint.path)

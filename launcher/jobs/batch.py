@@ -4,6 +4,7 @@ import logging
 import sys
 from pathlib import Path
 
+from launcher.checkpoint import newest_checkpoint
 from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.signals import Stopped, StopRequest, catch_stop_signals
 from launcher.cluster.slurm import queue
@@ -11,7 +12,7 @@ from launcher.cluster.slurm.allocation import Allocation, current_allocation
 from launcher.config import Config, thaw
 from launcher.errors import RequestError, RunError
 from launcher.jobs.attend import watch
-from launcher.jobs.console import last_step, log_to_console, resume_hint, say_stopped
+from launcher.jobs.console import log_to_console, resume_hint, say_stopped
 from launcher.jobs.folder import CONFIG, hold, read_status, update_status
 from launcher.jobs.layout import layout_elsewhere
 from launcher.jobs.summary import save_summary
@@ -28,7 +29,7 @@ def _run(folder: Path, stop: StopRequest) -> int:
     config = thaw(folder / CONFIG)
     config.run.dir = str(folder)
     layout = layout_elsewhere(config)
-    first_step = last_step(folder)
+    first_step = _saved_step(folder)
     with hold(folder):
         update_status(folder, slurm_job=allocation.job)
         try:
@@ -36,11 +37,16 @@ def _run(folder: Path, stop: StopRequest) -> int:
                 run_on_allocation(layout, allocation, stop)
         except Stopped as stopped:
             say_stopped(stopped, config)
-            if not _requeue(config, folder, allocation, gained=stopped.saved and last_step(folder) > first_step):
+            if not _requeue(config, folder, allocation, gained=_saved_step(folder) > first_step):
                 _log.info("%s", resume_hint(folder))
             return 128 + stopped.number
     _log.info("done")
     return 0
+
+
+def _saved_step(folder: Path) -> int:
+    checkpoint = newest_checkpoint(folder)
+    return checkpoint.step if checkpoint else 0
 
 
 def _requeue(config: Config, folder: Path, allocation: Allocation, gained: bool) -> bool:

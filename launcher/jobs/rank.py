@@ -8,8 +8,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from launcher.checkpoint import folders
 from launcher.cluster.rank import stop_requested, tell
 from launcher.config.schema.cluster import ClusterConfig
+from launcher.jobs.folder import folder_of
 from launcher.jobs.layout import Layout
 from launcher.placement import Placement
 from launcher.training.callback import Callback, Metrics
@@ -28,6 +30,9 @@ def train_rank(placement: Placement, layout: Layout) -> bool:
         bench_rank(config, placement, lambda: tell("progress", (0, config.cluster.timeout)))
         return False
     cluster = config.cluster
+    if placement.rank == 0 and layout.least_nodes < layout.config.cluster.nodes:
+        # A lost node's lock lasts until the file server gives up on it, which can be long after the other nodes have.
+        folders.lock(folder_of(config), cluster.startup_timeout / 2).close()
     supervision = Supervision(cluster)
     config = replace(
         config,

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -61,10 +62,16 @@ def save_summary(folder: Path, rows: Sequence[Row] | None = None) -> None:
         write_whole(folder / "sweep.json", json.dumps([asdict(row) for row in rows], indent=2) + "\n")
         keys, text = _varying(rows), io.StringIO()
         lines = [[*(row.overrides.get(key) for key in keys), *(getattr(row, n) for n in _FIGURES)] for row in rows]
-        csv.writer(text).writerows([[*keys, *_FIGURES], *lines])
+        csv.writer(text).writerows(map(_inert, line) for line in [[*keys, *_FIGURES], *lines])
         write_whole(folder / "sweep.csv", text.getvalue())
     finally:
         lock.release()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    formula = isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[-+.\deE]+", cell)
+    return f"'{cell}" if formula else cell
 
 
 def print_summary(rows: Sequence[Row]) -> None:

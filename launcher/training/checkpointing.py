@@ -19,7 +19,7 @@ from launcher.checkpoint.ranks import from_first, key_of
 from launcher.checkpoint.save import Saver
 from launcher.checkpoint.start import find_start
 from launcher.config import Config
-from launcher.errors import refuse
+from launcher.errors import RequestError, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.training.callback import Callback, Metrics
 from launcher.training.custom_optimizer import optimizer_slots
@@ -61,6 +61,16 @@ class Checkpointing(Callback):
         self._saved_at = time.monotonic()
 
     def resume(self, trainer: Trainer) -> None:
+        lock_file = self._run_dir / folders.LOCK
+        was_there = lock_file.exists()
+        try:
+            self._resume(trainer)
+        except RequestError:
+            if self._lock and not was_there:
+                lock_file.unlink(missing_ok=True)
+            raise
+
+    def _resume(self, trainer: Trainer) -> None:
         config, control = trainer.config, trainer.groups.control
         from_first(self._claim_folder, control)
         start = from_first(lambda: find_start(config), control)

@@ -76,3 +76,12 @@ def test_a_folder_has_one_writer(tmp_path):
         folders.lock(tmp_path)
     held.close()
     folders.lock(tmp_path).close()
+
+
+def test_one_who_waited_on_a_lock_file_that_was_removed_still_keeps_others_out(tmp_path, monkeypatch):
+    held = folders.lock(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(folders.time, "sleep", lambda _: ((tmp_path / folders.LOCK).unlink(), held.close()))
+        waited = folders.lock(tmp_path, patience=10)
+    with waited, pytest.raises(RequestError, match="another run is writing"):
+        folders.lock(tmp_path)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from launcher.checkpoint import Key
+from launcher.checkpoint.destination import Destination
 from launcher.config import compose
+from launcher.errors import RequestError
 from launcher.models.layout import shards_of
 from launcher.topology import resolve_topology
 from tests.checkpoint.helpers import (
@@ -109,3 +111,12 @@ def test_reshard_and_inspect_import_no_torch(moe, tmp_path):
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, moe, tmp_path / "b"], check=True, timeout=120)
+
+
+def test_overwrite_replaces_adapters_and_spares_another_programs_manifest(tmp_path):
+    for name in ("site/manifest.json", "peft/adapter_config.json", "peft/adapter_model.safetensors"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    Destination(tmp_path / "peft", overwrite=True).check(tmp_path / "source")
+    with pytest.raises(RequestError, match="is not a checkpoint or an export"):
+        Destination(tmp_path / "site", overwrite=True).check(tmp_path / "source")

@@ -44,3 +44,11 @@ def test_submitit_settings_become_cluster_settings(capfd):
 )
 def test_times_are_read_as_slurm_reads_them(text, seconds):
     assert time_limit_seconds(text) == seconds
+
+
+@pytest.mark.parametrize("argv", [['model.name="a\n#SBATCH --hold"'], ["-m", 'hydra.sweep.dir="a\n#SBATCH --hold"']])
+def test_a_line_break_in_a_name_adds_no_directive(argv, capfd):
+    assert main([*argv, "run.dir=run", "cluster=slurm", "cluster.dry_run=true"]) == 2
+    out, err = capfd.readouterr()
+    assert "#SBATCH" not in out
+    assert "holds a line break" in err

@@ -10,6 +10,11 @@ import pytest
 import yaml
 
 from launcher.cli.main import main
+from launcher.config import compose
+from launcher.config.composition import prepare
+from launcher.jobs.attend import Request
+from launcher.jobs.hydra_app import App
+from launcher.jobs.summary import Row, save_summary
 from tests.jobs.runs import assert_matches_one_process, launch_while, metrics, overrides, paused, until_step
 
 
@@ -92,3 +97,15 @@ def test_optuna_minimises_the_final_loss(run):
     results = yaml.safe_load((run / "optimization_results.yaml").read_text())
     assert results["best_value"] == best["final_loss"]
     assert results["best_params"] == {"optim.lr": float(best["overrides"]["optim.lr"]), "parallel.mp": 1}
+
+
+def test_the_csv_holds_no_formula(tmp_path):
+    save_summary(tmp_path, [Row({"key": value}, None) for value in ("=1+1", "-1e-3", "a,b")])
+    with (tmp_path / "sweep.csv").open() as file:
+        assert [row["key"] for row in csv.DictReader(file)] == ["'=1+1", "-1e-3", "a,b"]
+
+
+def test_the_command_that_finishes_a_sweep_names_an_odd_folder_so_that_hydra_reads_it():
+    folder = "/sweeps/it's lr=1,2 (a)"
+    argv = shlex.split(Request(compose(), [], ["-m"], "hydra.sweep.dir", folder).resume)[1:]
+    assert App(*prepare(argv, []), []).composed.hydra.sweep.dir == folder

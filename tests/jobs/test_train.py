@@ -37,7 +37,9 @@ def test_the_default_folder_is_new_and_a_warning_is_said_once(tmp_path, capfd):
     assert main([*QUICK, "parallel.dp=2", "nccl.dp.nchannels=4"]) == 0
     (run,) = tmp_path.glob("outputs/*/*")
     assert thaw(run / "config.yaml").run.dir == str(run)
-    assert capfd.readouterr().err.count("no effect") == 1
+    err = capfd.readouterr().err
+    assert err.count("no effect") == 1
+    assert f"checkpoint: {run}/checkpoints/step_2\n" in err
 
 
 def test_all_problems_come_together_and_leave_no_folder(tmp_path, capfd):

@@ -219,6 +219,15 @@ def test_ranks_refuse_a_folder_that_another_run_writes(used):
     assert contents(used) == before
 
 
+def test_ranks_that_refuse_leave_no_lock_file(used):
+    (used / folders.LOCK).unlink()
+    before = contents(used)
+    with pytest.raises(RequestError, match="less than the 4 steps"):
+        run(small(used, "train.steps=3"))
+    assert contents(used) == before
+    assert not (used / folders.LOCK).exists()
+
+
 def test_new_data_starts_from_its_first_sample_once(used):
     changed = "data.seq_len=8 checkpoint.restart_data=true"
     assert sorted(run(small(used, f"{changed} train.steps=5"))) == [(4, place) for place in range(4)]

@@ -7,11 +7,11 @@ and requeues without saving.
 import math
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from launcher.config.schema.cluster import ClusterConfig
-from launcher.errors import Problem
+from launcher.errors import Problem, refuse
 
 Options = dict[str, str | bool]
 
@@ -42,11 +42,15 @@ def script_problems(cluster: ClusterConfig, folder: str) -> Iterator[Problem]:
             yield Problem(f"cluster.sbatch.{key}", "is not an sbatch option with its value", fix)
         elif fix := _OURS.get(key.replace("_", "-"), ""):
             yield Problem(f"cluster.sbatch.{key}", "is set by the launcher", fix)
-    for key, text in {**texts, "run.dir": folder}.items():
-        if re.search(r"[\x00-\x08\n-\x1f]", str(text)):
-            yield Problem(key, f"{text!r} holds a line break or a control character", "write it on one line")
+    yield from _line_breaks({**texts, "run.dir": folder})
     if "\\" in folder:
         yield Problem("run.dir", "Slurm cannot write its log to a path with a backslash", "choose another folder")
+
+
+def _line_breaks(texts: Mapping[str, object]) -> Iterator[Problem]:
+    for key, text in texts.items():
+        if re.search(r"[\x00-\x08\n-\x1f]", str(text)):
+            yield Problem(key, f"{text!r} holds a line break or a control character", "write it on one line")
 
 
 def resources(cluster: ClusterConfig, ranks_per_node: int) -> Options:
@@ -81,6 +85,8 @@ def batch_script(cluster: ClusterConfig, options: Options, log: Path, commands: 
         options["array"] = f"0-{len(commands) - 1}{limit}"
         cases = (f"  {index}) exec {shlex.join(command)} ;;" for index, command in enumerate(commands))
         body = "\n".join(['case "$SLURM_ARRAY_TASK_ID" in', *cases, "esac"])
+    # The model's name and the sweep's folder become directives too.
+    refuse(_line_breaks({f"sbatch --{key}": value for key, value in options.items()}))
     # sbatch takes a backslash as an escape even between single quotes.
     directives = {key: value if value is True else str(value).replace("\\", "\\\\") for key, value in options.items()}
     return _make_sbatch_string(
