@@ -1,11 +1,14 @@
 """Collectives on plain tensors. Each takes any strides: gloo gives wrong values for those it does not expect."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from launcher.comm.shared_memory import shared_memory_of
 
 
 def is_gloo(group: ProcessGroup) -> bool:
@@ -19,6 +22,10 @@ def wire_device(group: ProcessGroup, device: torch.device) -> torch.device:
 
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum over the group, as a new tensor."""
+    if shared := shared_memory_of(group):
+        total = tensor.new_empty(tensor.shape)
+        shared.all_reduce(total.view(-1), tensor.detach().reshape(-1))
+        return total
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
@@ -27,7 +34,8 @@ def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
 def all_gather(tensor: Tensor, group: ProcessGroup, dim: int = 0) -> Tensor:
     """Every rank's tensor, end to end along `dim`."""
     stacked = tensor.new_empty(group.size(), *tensor.shape)
-    dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), group=group)
+    gather = shared.all_gather if (shared := shared_memory_of(group)) else partial(dist.all_gather_single, group=group)
+    gather(stacked.view(-1), tensor.detach().contiguous().view(-1))
     return stacked.movedim(0, dim).flatten(dim, dim + 1)
 
 
@@ -41,7 +49,9 @@ def reduce_scatter(tensor: Tensor, group: ProcessGroup, dim: int = 0) -> Tensor:
 
 def reduce_scatter_into(part: Tensor, whole: Tensor, group: ProcessGroup) -> None:
     """`reduce_scatter` for flat, contiguous tensors."""
-    if is_gloo(group):
+    if shared := shared_memory_of(group):
+        shared.reduce_scatter(part, whole.detach())
+    elif is_gloo(group):
         # gloo's own is an all-reduce underneath, and several times slower than this.
         torch.sum(all_to_all(whole, group).view(group.size(), -1), dim=0, out=part)
     else:

@@ -18,6 +18,7 @@ from torch.distributed import ProcessGroup
 
 from launcher.comm.device import backend_name, claim_device
 from launcher.comm.nccl import NcclTuning, environment
+from launcher.comm.shared_memory import share_memory
 from launcher.config.nccl import given
 from launcher.config.schema import Config
 from launcher.placement import Placement
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # gloo connects every pair of ranks up front. Past this many, it connects a pair when the pair first talks.
 FULL_MESH_RANKS = 64
+_SHARING_MEMORY = ("mp", "sep", "cp")
 
 
 class Groups:
@@ -56,6 +58,9 @@ class Groups:
             kind: self.subgroup(self.topology.group_of(kind, self.rank), kind)
             for kind in sorted(set(kinds), key=GROUP_KINDS.index)
         }
+        one_host = self.device.type == "cpu" and placement.local_world == placement.world
+        wanted = [self[kind] for kind in _SHARING_MEMORY if one_host and kind in self and self[kind].size() > 1]
+        self._shared = [shared for group in wanted if (shared := share_memory(group, config.cluster.timeout))]
 
     def __getitem__(self, kind: str) -> ProcessGroup:
         if kind not in self._by_kind:
@@ -83,6 +88,8 @@ class Groups:
     def set_timeout(self, timeout: timedelta) -> None:
         """Change how long collectives wait from now on. Saves keep theirs, since ranks write at different speeds."""
         self._timeout = timeout
+        for shared in self._shared:
+            shared.timeout = timeout.total_seconds()
         for group in self._made:
             if group is not self.saving:
                 dist.distributed_c10d._set_pg_timeout(timeout, group)  # Private; tried on torch 2.13.
@@ -128,6 +135,8 @@ def connect(config: Config, placement: Placement, kinds: Iterable[str]) -> Itera
             if placement.world == 1:
                 dist.destroy_process_group()
             raise
+        for shared in groups._shared:
+            shared.close()
         dist.barrier(groups.control)  # No rank closes a socket that another is still reading.
         dist.destroy_process_group()
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from launcher.comm.shared_memory import SharedMemory
+
 # Each method's operation, and the argument that holds the whole message.
 METHODS = {
     "allreduce": ("all_reduce", 0),
@@ -74,6 +76,8 @@ class Meter:
         with ExitStack() as stack:
             for method in METHODS:
                 stack.enter_context(mock.patch.object(ProcessGroup, method, self._counted(method)))
+            for operation in ("all_reduce", "all_gather", "reduce_scatter"):
+                stack.enter_context(mock.patch.object(SharedMemory, operation, self._counted_shared(operation)))
             stack.enter_context(mock.patch.object(Work, "wait", self._timed_wait(Work.wait)))
             if self._stream is not None:
                 # FSDP talks on streams of its own, and the compute stream waits for their events.
@@ -102,6 +106,17 @@ class Meter:
                 work = original(group, *args, **kwargs)
             self._kind_of_work[id(work)] = kind
             return work
+
+        return call
+
+    def _counted_shared(self, operation: str) -> Callable[..., None]:
+        original = getattr(SharedMemory, operation)
+
+        def call(shared: SharedMemory, *tensors: Tensor) -> None:
+            if (kind := self._kinds.get(shared.group, "other")) is not None:
+                self.sent[kind] += max(map(_bytes, tensors)) * bus_factor(operation, shared.group.size())
+            with self._span(kind):
+                original(shared, *tensors)
 
         return call
 
