@@ -85,7 +85,8 @@ def find_hardware(config: Config, device: torch.device | None = None) -> Hardwar
     if given.get("device", kind) != kind:  # A profile of GPUs says nothing of a rank that runs on a CPU.
         given = {}
     if kind == "cpu":
-        return Hardware(**_CPU | {"devices_per_node": count_cores(), "memory_gib": host_memory() / GIB} | given)
+        here: dict[str, Any] = {"devices_per_node": count_cores(), "memory_gib": host_memory() / GIB}
+        return Hardware(**_CPU | here | given)
     elsewhere = cluster.name == "slurm" and device is None
     return Hardware(**_gpu_profile(None if elsewhere else _gpu_here(device)) | given)
 

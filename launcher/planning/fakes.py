@@ -110,7 +110,7 @@ class Ledger(TorchDispatchMode):
         if func._schema.is_mutable and not isinstance(args[0], FakeTensor | list):
             return func(*args, **kwargs) if all_real else args[0]
         if func.overloadpacket is aten._grouped_mm:
-            return _grouped_product(args[0], args[1], kwargs.get("offs", args[2] if len(args) > 2 else None))
+            return _grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
         try:
             with self._fakes:
                 result = func(*args, **kwargs)
@@ -150,7 +150,7 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
     """torch's own rule for the shape refuses fp32, which the CPU kernel takes."""
     groups = (len(offsets),) if left.ndim == right.ndim else ()
     fake = left if isinstance(left, FakeTensor) else right
@@ -198,7 +198,7 @@ class SilentGroups:
     def __getitem__(self, kind: str) -> ProcessGroup:
         if kind not in self.made:
             size = self.topology.size(kind)
-            group = self.made[kind] = _SilentGroup(0, size)  # type: ignore[call-arg, arg-type]
+            group = self.made[kind] = _SilentGroup(0, size)  # type: ignore[call-arg]
             group.ledger, group.kind = self._ledger, kind
             _world.pg_map[group] = (self.backend, None)  # type: ignore[assignment]
             _world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
