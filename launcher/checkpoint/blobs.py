@@ -1,5 +1,6 @@
 """Checksummed runs of bytes in files, and reads that touch only the bytes asked for."""
 
+import errno
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,10 @@ def checksum(data: bytes | np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(data)  # type: ignore[arg-type]
 
 
+# These say nothing about the file, so they must not make a run fall back to an older checkpoint.
+_PASSING = (errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ETIMEDOUT, errno.EAGAIN)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Report a failure to read as damage to the file."""
@@ -48,6 +53,8 @@ def reading(path: Path) -> Iterator[None]:
     except PermissionError:
         raise RequestError(Problem(str(path), "permission denied", "make the file readable")) from None
     except OSError as error:
+        if error.errno in _PASSING:
+            raise RequestError(Problem(str(path), f"cannot be read now: {error.strerror}", "try again")) from None
         raise damaged(path, f"the file cannot be read: {error.strerror}") from None
     except EOFError:
         raise damaged(path, "the file is cut short") from None

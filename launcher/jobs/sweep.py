@@ -136,6 +136,9 @@ class Sweep:
         except RequestError as error:
             request.problems = list(error.problems)
             point.row = Row(point.row.overrides, None, "skipped", error=str(error))
+        except RunError as error:
+            request.problems = [Problem(point.label, str(error), "run this point alone to see more")]
+            point.row = Row(point.row.overrides, None, "skipped", error=str(error))
 
     def _skip_impossible(self, points: list[_Point]) -> None:
         skipped = [point for point in points if point.row.status == "skipped"]

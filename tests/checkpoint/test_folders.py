@@ -1,10 +1,11 @@
+import errno
 import os
 import shutil
 from itertools import count
 
 import pytest
 
-from launcher.checkpoint import About, folders, newest_checkpoint
+from launcher.checkpoint import About, blobs, folders, newest_checkpoint
 from launcher.errors import RequestError
 from tests.checkpoint.helpers import launch, sample_state, write_checkpoint
 
@@ -85,3 +86,10 @@ def test_one_who_waited_on_a_lock_file_that_was_removed_still_keeps_others_out(t
         waited = folders.lock(tmp_path, patience=10)
     with waited, pytest.raises(RequestError, match="another run is writing"):
         folders.lock(tmp_path)
+
+
+@pytest.mark.parametrize(("code", "is_damage"), [(errno.ESTALE, False), (errno.EMFILE, False), (errno.EIO, True)])
+def test_a_passing_read_error_is_not_damage(tmp_path, code, is_damage):
+    with pytest.raises(RequestError) as error, blobs.reading(tmp_path):
+        raise OSError(code, os.strerror(code))
+    assert isinstance(error.value, blobs.DamageError) == is_damage
