@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-all lint
+.PHONY: install run test test-all test-gpu test-wheel bench lint
 
 install: $(INSTALLED)
 
@@ -20,6 +20,21 @@ test: install
 
 test-all: install
 	$(BIN)/pytest -m ''
+
+# Parity of every axis on CUDA: on NCCL where each rank has a GPU, and otherwise on gloo with the ranks sharing.
+test-gpu: install
+	LAUNCHER_TEST_DEVICE=cuda $(BIN)/pytest tests/plugins tests/training/test_step.py -k 'one_process or half_precision'
+
+# The wheel, away from the checkout. It borrows only the dependencies from the venv.
+test-wheel: install
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	mkdir "$$scratch/source"; cp -r pyproject.toml README.md launcher conf plugins "$$scratch/source"; \
+	$(BIN)/pip install --quiet --no-deps --target "$$scratch/site" "$$scratch/source"; \
+	packages=$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])'); cd "$$scratch"; \
+	PYTHONPATH="$$scratch/site:$$packages" $(CURDIR)/$(BIN)/python -S site/bin/launch parallel.mp=2 train.steps=2
+
+bench: install
+	$(BIN)/python -m benchmarks.step_time
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,8 +2,10 @@
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -79,6 +81,9 @@ def parity_config(path, layout, batch=4, steps=STEPS, seq_len=SEQ_LEN, vocab=VOC
 def on_ranks(config, work, *args, timeout=240):
     """`work(trainer, *args)` on each rank of the layout, after the checks that a launch makes."""
     topology = resolve_topology(config.parallel)
+    if os.environ.get("LAUNCHER_TEST_DEVICE") == "cuda":
+        backend = "nccl" if torch.cuda.device_count() >= topology.world else "gloo"
+        config = replace(config, cluster=replace(config.cluster, device="cuda", backend=backend))
     preflight(config, topology)
     return run_ranks(_with_trainer, config, work, args, ranks=topology.world, timeout=timeout)
 
@@ -93,7 +98,7 @@ def _with_trainer(placement, config, work, args):
 def pieces(held, slot):
     """Copies of the pieces of one slot, as (name, unsplit shape, slices, owned, values)."""
     return [
-        (shard.name, shard.shape, piece.box.slices, piece.owned, view.float().numpy().copy())
+        (shard.name, shard.shape, piece.box.slices, piece.owned, view.float().cpu().numpy().copy())
         for kind, shard, tensor in held
         if kind == slot
         for piece, view in shard.views(tensor)
