@@ -126,6 +126,8 @@ def table(results: dict[str, dict[str, str]]) -> str:
             if why
         )
         lines.append(f"| `{name}` | {' | '.join(map(cell, seen))} | {'; '.join(dict.fromkeys(notes))} |")
+    if missing := [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in types]:
+        lines += ["", f"Not run: {', '.join(f'`{name}`' for name in missing)}."]
     if unbuilt:
         lines += ["", f"The script makes no tiny model that runs of: {', '.join(f'`{name}`' for name in unbuilt)}."]
     return "\n".join([*lines, ""])

@@ -61,10 +61,13 @@ def add_adapters(model: Any, lora: LoraConfig, targets: list[str]) -> None:
     import peft
 
     in_by_out = isinstance(model.get_submodule(targets[0]), Conv1D)
-    # As a regular expression, which peft takes as it is. It would turn some plain names into those of stacked experts.
-    names = "|".join(name.replace(".", r"\.") for name in targets)
+    # Full names, since peft takes a short one, or a regular expression, to mean stacked experts too.
     options = {"lora_alpha": lora_alpha(lora), "lora_dropout": lora.dropout, "fan_in_fan_out": in_by_out}
-    peft.inject_adapter_in_model(peft.LoraConfig(r=lora.r, target_modules=names, **options), model)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=lora.r, target_modules=targets, **options), model)
+    adapted = {name for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    if odd := adapted ^ set(targets):
+        cause = f"peft does not adapt just the layers that were named: see {min(odd)}"
+        raise RequestError(Problem("model.lora.target_modules", cause, "name other layers"))
 
 
 def adapted_cuts(model: Any, cuts: dict[str, Cut], targets: list[str], rows: set[str]) -> dict[str, Cut]:

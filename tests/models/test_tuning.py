@@ -33,6 +33,13 @@ from tests.parity.reference import uneven_rows
 LORA = "model.lora.r=3 model.lora.alpha=5"
 
 
+def _load(path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+    if hasattr(model.config, "router_aux_loss_coef"):
+        model.set_experts_implementation("eager")  # Grouped matmuls refuse these odd widths.
+    return model
+
+
 def _from_the_start(trainer):
     return pieces(trainer.state(), "weight"), record_steps(trainer)
 
@@ -60,7 +67,7 @@ def _plain_steps(model, batch):
 def _assert_matches(name, layout, prepare, batch=4):
     path = model_folder(name)
     ranks = on_ranks(parity_config(path, f"{layout} train.router_aux_weight=0", batch), _from_the_start)
-    model = transformers.AutoModelForCausalLM.from_pretrained(path).train()
+    model = _load(path).train()
     prepare(model, assemble([start for start, _ in ranks]))
     for index, (grads, weights) in enumerate(_plain_steps(model, batch)):
         seen = [steps[index] for _, steps in ranks]
@@ -87,7 +94,7 @@ def test_lora_matches_peft_in_one_process(name, layout):
     def adapt(model, start):
         linears = torch.nn.Linear, transformers.Conv1D
         names = [key for key, module in model.named_modules() if isinstance(module, linears) and key != "lm_head"]
-        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules="|".join(names), fan_in_fan_out=name == "gpt2")
+        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules=names, fan_in_fan_out=name == "gpt2")
         peft.inject_adapter_in_model(settings, model)
         assert not model.load_state_dict({key: start[key] for key in start if "lora_A" in key}, strict=False)[1]
 
@@ -160,7 +167,6 @@ def test_the_example_resumes_and_exports_an_adapter_and_merged_weights_that_agre
     monkeypatch.chdir(tmp_path)
     for command in exports:
         assert main(command) == 0
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    adapted, merged = _logits(peft.PeftModel.from_pretrained(load(base), "adapter")), _logits(load("merged"))
+    adapted, merged = _logits(peft.PeftModel.from_pretrained(_load(base), "adapter")), _logits(_load("merged"))
     torch.testing.assert_close(adapted, merged, rtol=1e-4, atol=1e-4)
-    assert (merged - _logits(load(base))).abs().max() > 0.1
+    assert (merged - _logits(_load(base))).abs().max() > 0.1
