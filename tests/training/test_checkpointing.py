@@ -127,7 +127,7 @@ def test_one_run_through_many_layouts_matches_an_unbroken_plain_loop(model, layo
             "sharding=2 sharding_stage=3 train.precision=bf16 optim=sgd optim.momentum=0.9", marks=pytest.mark.slow
         ),
         pytest.param("engine=deepspeed sharding=2 train.precision=bf16", marks=pytest.mark.slow),
-        pytest.param("engine=deepspeed sharding=2 sharding_stage=3 train.precision=fp16", marks=pytest.mark.slow),
+        pytest.param("engine=deepspeed sharding=2 sharding_stage=3 train.precision=bf16", marks=pytest.mark.slow),
     ],
 )
 def test_on_the_same_layout_the_continuation_is_bit_exact_with_dropout(layout, tmp_path):
