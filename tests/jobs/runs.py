@@ -146,6 +146,8 @@ class Commands:
                 stdout=file,
                 stderr=file,
                 start_new_session=True,
+                # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         process.said = output.read_text
         return process
