@@ -51,7 +51,7 @@ def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stage
     changes = _smaller_text_model(text, blueprint, old, new, stages)
     if text is whole:
         return changes
-    inner = {key: getattr(whole, key, None) for key in whole.sub_configs}
+    inner: dict[str, Any] = {key: getattr(whole, key, None) for key in whole.sub_configs}
     name = next(key for key, config in inner.items() if config is text)
     # The other towers never run. One layer of each shows that they are kept.
     towers = {

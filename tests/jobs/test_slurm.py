@@ -125,7 +125,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled(run, capfd):
 
 @pytest.mark.slow
 def test_slurms_own_time_limit_warning_saves_and_requeues(run):
-    assert main(["cluster=slurm", "cluster.time=1", "train.steps=1000000", f"run.dir={run}"]) == 0
+    # The warning is asked for two minutes ahead and may come one more early, so the run gets at least a minute.
+    assert main(["cluster=slurm", "cluster.time=4", "train.steps=1000000", f"run.dir={run}"]) == 0
     until(lambda: job_says(run, "RestartCnt") == "1", "the requeue")
     slurm_says("scancel", status(run)["slurm_job"])
     assert (run / f"checkpoints/step_{len(metrics(run))}").exists()
