@@ -62,7 +62,8 @@ def save_summary(folder: Path, rows: Sequence[Row] | None = None) -> None:
         write_whole(folder / "sweep.json", json.dumps([asdict(row) for row in rows], indent=2) + "\n")
         keys, text = _varying(rows), io.StringIO()
         lines = [[*(row.overrides.get(key) for key in keys), *(getattr(row, n) for n in _FIGURES)] for row in rows]
-        csv.writer(text).writerows(map(_inert, line) for line in ([*keys, *_FIGURES], *lines))
+        lines.insert(0, [*keys, *_FIGURES])
+        csv.writer(text).writerows(map(_inert, line) for line in lines)
         write_whole(folder / "sweep.csv", text.getvalue())
     finally:
         lock.release()
