@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 from dataclasses import asdict
 
 from launcher.config import compose
+from launcher.errors import Problem, RequestError
 from launcher.topology import GROUP_KINDS, placement_warnings, requested_ranks, resolve_topology
 from launcher.topology.drawing import draw
 
@@ -23,6 +24,10 @@ def run(argv: list[str]) -> int:
     flags, overrides = parser.parse_known_args(argv)
 
     config = compose(overrides)
+    if config.parallel.auto:
+        raise RequestError(
+            Problem("parallel=auto", "topology searches no layouts", "give it what `launch tune` prints")
+        )
     topology = resolve_topology(config.parallel, requested_ranks(config))
     degrees, per_node = topology.degrees, topology.world // config.cluster.nodes
     warnings = placement_warnings(topology, per_node)

@@ -40,6 +40,10 @@ def run(argv: list[str]) -> int:
     from launcher.verification import verify
 
     logging.basicConfig(stream=sys.stderr, format="warning: %(message)s")
+    if config.parallel.auto:
+        from launcher.jobs.auto import choose_layout
+
+        choose_layout(config, overrides)
     summary = _summary(verify(config, flags.steps, flags.max_ranks))
     print(json.dumps(summary) if flags.json else _text(summary))
     return 0 if summary["ok"] else 1
