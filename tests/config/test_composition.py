@@ -106,7 +106,7 @@ def test_interpolations_are_resolved_once():
         ("model=smollm2_135", "model", "did you mean smollm2_135m?"),
         ("model=org/name", "model", "model=hf model.path=org/name"),
         ("optim=adam", "optim", "did you mean adamw?"),
-        ("parallel=4", "parallel", "is a section"),
+        ("train=4", "train", "is a section"),
         ("parallel.mp=0", "parallel.mp", "at least 1"),
         ("parallel.mp=2.5", "parallel.mp", "whole number"),
         ("parallel.mp=true", "parallel.mp", "whole number"),

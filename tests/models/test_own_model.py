@@ -39,7 +39,7 @@ def _split(blueprint):
         slow(f"{PLAN} mp=2 pp=2 model.args.mlp=pairs"),
         slow("pp=2 sharding=2 sharding_stage=3 model.args.quirk=reads_table"),
         slow("mp=2 model.args.mlp=residual"),
-        slow("mp=2 model.args.mlp=bypass model.args.quirk=normalises"),
+        slow("mp=2 model.args.quirk=normalises"),
         slow(f"{PLAN} mp=2 model.lora.r=2"),
         slow("engine=deepspeed sharding=2 sharding_stage=3"),
     ],
@@ -50,7 +50,7 @@ def test_a_language_model_of_ones_own_matches_one_process(overrides):
 
 @pytest.mark.parametrize(
     ("mlp", "sections"),
-    [("plain", [(40, 1)]), ("halves", [(20, 1), (20, 1)]), ("pairs", [(20, 2)]), ("norm", [])],
+    [("plain", [(40, 1)]), ("halves", [(20, 1), (20, 1)]), ("pairs", [(20, 2)]), ("norm", []), ("bypass", [])],
 )
 def test_how_a_projection_is_fused_is_found_by_trying(mlp, sections):
     cut = _blueprint(f"model.args.mlp={mlp}").cuts()["tensors"]["layers.1.mlp.up.weight"]
