@@ -6,6 +6,7 @@ import difflib
 import glob
 import gzip
 import io
+import logging
 import lzma
 import os
 import re
@@ -41,6 +42,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state"}
+_log = logging.getLogger(__name__)
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -112,8 +114,13 @@ def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Pat
         return next((_SPLITS[word] for word in words if word in _SPLITS), None)
 
     present = set(map(split_of, files))
+    unmarked = [file for file in files if split_of(file) is None]
     if "train" not in present or present <= {"train", None}:
+        if len(present) > 1 and (held_out := [file for file in files if split_of(file) not in ("train", None)]):
+            _log.warning("%s has no train split, so all its files are read, %s among them", folder, held_out[0].name)
         return files
+    if unmarked:
+        _log.warning("%s has splits, so files that name none are not read, such as %s", folder, unmarked[0].name)
     if not (chosen := [file for file in files if split_of(file) == _SPLITS.get(split, split)]):
         cause = f"{folder} has no files of the split '{split}', only of {', '.join(sorted(filter(None, present)))}"
         raise RequestError(Problem(key, cause, "choose one of those, or name the files with a glob"))

@@ -1,6 +1,7 @@
 """Config -> the training stream and the validation set."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.config.schema import Config
 from launcher.config.schema.data import SourceConfig
@@ -8,6 +9,7 @@ from launcher.data.cache import cache_root
 from launcher.data.custom import CustomSource
 from launcher.data.cutting import CutCorpus
 from launcher.data.dataset import Dataset, Source
+from launcher.data.files import find_files
 from launcher.data.mixture import read_part
 from launcher.data.pairs import Pairs
 from launcher.data.sources import DEFAULT_NAME, open_corpus
@@ -37,6 +39,13 @@ def open_validation(config: Config, vocab_size: int) -> Dataset | None:
     data = config.data
     if data.validation_path is None:
         return None
+    if data.path == data.validation_path and Path(data.path).expanduser().is_dir():
+        trained, held_out = (
+            set(find_files(data.path, split, "data.path")) for split in (data.split, data.validation_split)
+        )
+        if trained & held_out:
+            cause = f"{data.path} has no split '{data.validation_split}' apart from the training files"
+            raise RequestError(Problem("data.validation_path", cause, "name the held-out files themselves"))
     source = replace(data, path=data.validation_path, split=data.validation_split)
     sources = [_open(config, source, "data.validation_path", vocab_size)]
     return Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)

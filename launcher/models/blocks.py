@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.models.heads import Heads, find_heads
+from launcher.models.hooks import is_hooked
 from launcher.models.layout import Cut, Section
 from launcher.models.parts import Parts
 from launcher.models.plan import LINEAR, Plan, is_inside, parents
@@ -62,7 +63,8 @@ def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> lis
         if not (proposal := _propose(model, trace, plan, layer, row, linear_at)):
             continue
         block, columns, parameters = proposal
-        if parameters & taken:
+        home = model.get_submodule(block.home)
+        if parameters & taken or any(is_hooked(module) for module in home.modules() if module is not home):
             continue
         kind = _kind(model, trace, plan, block, parameters)
         if is_first := kind not in known:

@@ -8,6 +8,7 @@ from torch import nn
 
 from launcher.errors import Problem
 from launcher.models.blocks import Found, find_blocks
+from launcher.models.hooks import is_hooked
 from launcher.models.layout import Cut, Section
 from launcher.models.parts import Parts
 from launcher.models.plan import Plan
@@ -38,7 +39,12 @@ def find_splits(model: Any, parts: Parts, trace: Trace, plan: Plan) -> Splits:
         splits.kinds += [one] * one.is_first
         splits.cuts |= one.cuts(model)
     for name in parts.experts:
-        if not plan.keeps_whole(name) and (cuts := _expert_cuts(name, model.get_submodule(name))):
+        experts = model.get_submodule(name)
+        if (
+            not plan.keeps_whole(name)
+            and not any(map(is_hooked, experts.modules()))
+            and (cuts := _expert_cuts(name, experts))
+        ):
             splits.experts.append(name)
             splits.cuts |= cuts
     if cuts := _vocabulary_cuts(model, parts, trace, plan):
@@ -85,6 +91,7 @@ def _vocabulary_cuts(model: Any, parts: Parts, trace: Trace, plan: Plan) -> dict
         or len(list(embedding.parameters())) != 1
         or embedding.max_norm is not None
         or type(head) is not nn.Linear
+        or is_hooked(head)
         or calls[1].output.shape != trace.logits.shape
         # Nothing else uses their weights, and every word's logit is treated alike.
         or graph.exits(own) - {call.output.grad_fn for call in calls}

@@ -103,7 +103,7 @@ def freeze(model: nn.Module, config: ModelConfig, idle: tuple[str, ...]) -> None
         config.trainable
         and not config.freeze
         and not config.lora.r
-        and all(one.requires_grad for one in parameters.values())
+        and all(one.requires_grad for one in parameters.values() if id(one) in in_use)
     ):
         raise RequestError(
             Problem("model.trainable", "nothing is frozen", "add model.freeze=['*'] to train only these")

@@ -122,3 +122,19 @@ def test_the_vision_example_learns_what_one_process_does_and_exports_a_state_dic
 def test_the_vision_example_verifies(layout, monkeypatch):
     monkeypatch.chdir(EXAMPLES / "own_model")
     assert main(["verify", *VISION, *expand(layout)]) == 0
+
+
+@pytest.mark.parametrize("key", ["inputs", "outputs"])
+@pytest.mark.parametrize("module", ["layers.1.mlp.up", "layers.1.mlp.down"])
+def test_a_block_with_a_hook_inside_stays_whole(key, module):
+    """The hook would see a slice, or one rank's term of a sum. Its twin in another layer is still split."""
+    config = compose(expand(COMMON)).model
+    setattr(config.plan, key, {module: "torch.tanh"})
+    cuts = Blueprint(config).splits.cuts
+    assert "layers.0.mlp.up.weight" in cuts and "layers.1.mlp.up.weight" not in cuts
+
+
+def test_a_head_with_a_hook_stays_whole():
+    config = compose([]).model
+    config.plan.outputs = {"lm_head": "torch.tanh"}
+    assert not Blueprint(config).splits.vocabulary
