@@ -55,8 +55,11 @@ def _copies_held_between_microbatches(trainer):
 @pytest.mark.parametrize(("stage", "whole", "halved"), [(1, 2, 3), (2, 1, 4), (3, 0, 4)])
 def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
     """Of weights, gradients, master weights and two moments: how many are held whole, and how many halved."""
-    # FSDP keeps one layer's reduction buffer, and in a V also a prefetched layer. They must be a small part.
-    sizes = f"model.config.intermediate_size=1024 model.config.num_hidden_layers={32 if 'bubble' in pipeline else 16}"
+    # FSDP keeps a layer's reduction buffer. A V also holds a prefetched layer, and the activations of deferred
+    # gradients. These must be a small part of what is counted.
+    layers, hidden, inner = (32, 192, 256) if "bubble" in pipeline else (16, 64, 1024)
+    sizes = f"model.config.num_hidden_layers={layers} model.config.hidden_size={hidden}"
+    sizes += f" model.config.intermediate_size={inner}"
     run = f"data.seq_len=2 train.global_batch=8 sharding=2 sharding_stage={stage} cluster.device=cpu"
     ranks = on_ranks(compose(expand(f"{sizes} {run} {pipeline}")), _copies_held_between_microbatches)
     promised = whole + halved / 2
