@@ -15,6 +15,7 @@ from launcher.models.hooks import map_input, map_output
 from launcher.models.parts import Parts
 from launcher.models.plan import is_inside
 from launcher.models.rehearsal import Block
+from launcher.models.sequence import Region
 from launcher.models.sketch import agree, made_up_weights, sketching
 from launcher.models.trace import AttentionCall, Trace
 
@@ -67,11 +68,12 @@ class Behaviour:
             return "its mask does not start anew where the positions do"
         return None
 
-    def mixes_tokens_between(self, blocks: list[Block]) -> str | None:
+    def mixes_tokens_between(self, blocks: list[Block], region: Region) -> str | None:
         """Sequence parallelism gives all tokens to blocks and to attention, and only some to the rest of a layer."""
-        model, layers = self._model, self._parts.layers
+        model = self._model
         ends = {name: name for name in self._trace.attention.keys() - {block.attention for block in blocks}}
         ends |= {block.name: block.row for block in blocks}
+        ends = {name: end for name, end in ends.items() if region.in_its_layers(name)}
         whole: dict[str, Tensor] = {}
         agreed: list[bool] = []
 
@@ -89,8 +91,8 @@ class Behaviour:
                     if enter is gather:
                         hooks.enter_context(map_output(model.get_submodule(end), _later_half))
                 if enter is gather:
-                    hooks.enter_context(map_input(model.get_submodule(layers[0]), _later_half))
-                hooks.enter_context(map_output(model.get_submodule(layers[-1]), partial(enter, "")))
+                    hooks.enter_context(map_input(model.get_submodule(region.begin), _later_half))
+                hooks.enter_context(map_output(model.get_submodule(region.end), partial(enter, "")))
                 return self._logits(self._ids[:1], positions)
 
         try:

@@ -19,6 +19,7 @@ from launcher.models.parts import find_parts
 from launcher.models.plan import Plan, is_inside, parents
 from launcher.models.recipes import Recorder
 from launcher.models.rehearsal import Rehearsal
+from launcher.models.sequence import Region, find_region
 from launcher.models.splits import EXPERT_ALIGNMENT, find_splits
 from launcher.models.trace import is_experts, trace_model
 from launcher.models.tuning import adapted_cuts, add_adapters, freeze, lora_targets, plain_name
@@ -46,6 +47,10 @@ class Blueprint:
             raise RequestError(_does_not_run(config, self.hf_config.model_type, error)) from error
         self.parts = find_parts(self.model, self.trace, self.plan)
         self.splits = find_splits(self.model, self.parts, self.trace, self.plan)
+        self.region: Region | None = None
+        """Where sequence parallelism splits the tokens; None if the model's layers do not allow it."""
+        if self.trace.reads_tokens and not self.parts.side_channel:
+            self.region = find_region(self.parts, self.trace, self.plan, self.splits)
         table = self.model.get_submodule(self.parts.embedding or "")
         self.vocab_size: int = min(getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1])
 
@@ -101,9 +106,9 @@ class Blueprint:
     @cached_property
     def needs_whole_sequences(self) -> str | None:
         """Why mp ranks cannot each keep some of the tokens between blocks."""
-        if not self.trace.reads_tokens:
-            return "the model does not read tokens"
-        return self.parts.side_channel or self.behaviour.mixes_tokens_between(self.splits.blocks)
+        if self.region is None:
+            return self.parts.side_channel if self.trace.reads_tokens else "the model does not read tokens"
+        return self.behaviour.mixes_tokens_between(self.splits.blocks, self.region)
 
     def unsplittable_by(self, ranks: int) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
@@ -127,6 +132,7 @@ class Blueprint:
         by_mp = {self.aliases.get(name, name): cut for name, cut in self.splits.cuts.items()}
         tensors = {name: by_mp.get(name, Cut()).copy() for name in self.shapes}
         costs: dict[int | str, int] = defaultdict(int)
+        left_out = set(parts.layers) - set(self.region.layers) if self.region else set()
         for name in (*self.shapes, *self.aliases):
             stored = self.aliases.get(name, name)
             cut, shape = tensors[stored], self.shapes[stored]
@@ -134,6 +140,10 @@ class Blueprint:
             cost = prod(shape)
             if stored in self.frozen:
                 cut["frozen"] = True
+            if self.region and name in self.region.parameters:
+                cut["by_sequence"] = True
+            elif left_out.intersection(modules):
+                cut["by_sequence"] = False
             if stored in self.buffers:
                 cut["buffer"], cost = True, 0
             elif modules and modules[0] in parts.experts:

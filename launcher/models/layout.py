@@ -33,6 +33,8 @@ class Cut(TypedDict, total=False):
     """The bias of a row-split linear, which must be added once."""
     in_block: bool
     """Whole on every mp rank, but used on that rank's heads or width only."""
+    by_sequence: bool
+    """Whether sequence parallelism uses it on a rank's tokens only. Default: if it is in a layer."""
     expert: bool
     buffer: bool
     frozen: bool
@@ -79,7 +81,8 @@ def cut_by_mp(shard: Shard, cut: Cut, degrees: Degrees, index: int, sequence_par
         return shard if index == 0 else None
     if "sections" not in cut:
         in_layer = any(isinstance(place, int) for place in cut.get("place", ()))
-        partial = not cut.get("buffer") and (cut.get("in_block") or (sequence_parallel and in_layer))
+        by_sequence = sequence_parallel and cut.get("by_sequence", in_layer)
+        partial = not cut.get("buffer") and (cut.get("in_block") or by_sequence)
         return (shard.summed("mp") if partial else shard).replicated(index == 0)
     spans, borrowed, start = [], [], 0
     for section in cut["sections"]:

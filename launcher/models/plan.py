@@ -24,7 +24,9 @@ _KINDS: dict[str, Any] = {
     "embedding": nn.Embedding,
     "head": nn.Linear,
 }
-_STYLES = (*_KINDS, "replicated")
+SEQUENCE_BEGIN, SEQUENCE_END = "sequence_begin", "sequence_end"
+SPLIT_STYLES = tuple(_KINDS)
+_STYLES = (*SPLIT_STYLES, "replicated", SEQUENCE_BEGIN, SEQUENCE_END)
 
 
 def is_inside(name: str, module: str) -> bool:

@@ -11,7 +11,7 @@ from launcher.models.blocks import Found, find_blocks
 from launcher.models.hooks import is_hooked
 from launcher.models.layout import Cut, Section
 from launcher.models.parts import Parts
-from launcher.models.plan import Plan
+from launcher.models.plan import SPLIT_STYLES, Plan
 from launcher.models.rehearsal import Block
 from launcher.models.trace import Trace
 
@@ -58,7 +58,7 @@ def _unmet(plan: Plan, splits: Splits) -> Iterator[Problem]:
     rows = {block.row for block in splits.blocks}
     for name, style in plan.styles.items():
         is_split = "sections" in splits.cuts.get(f"{name}.weight", ())
-        if style != "replicated" and not (is_split and (style == "row") == (name in rows)):
+        if style in SPLIT_STYLES and not (is_split and (style == "row") == (name in rows)):
             cause = f"{name} cannot be split as {style}: the code around it would not compute the same on slices"
             fix = "make it replicated; or, in attention, name model.plan.head_counts and head_widths"
             yield Problem("model.plan.styles", cause, fix)

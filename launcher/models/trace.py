@@ -33,6 +33,8 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     """Those of the arguments that came by name."""
+    came_from: Any = None
+    """The operation that had made the input when the call began."""
     result: Any = None
     made_by: Any = None
     """The operation that made the output. An in-place change later on replaces the tensor's own."""
@@ -103,7 +105,8 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
     def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         values = (*args, *kwargs.values())
         first = next((value for value in values if isinstance(value, Tensor)), None)
-        trace.calls.setdefault(names[module], []).append(Call(first, values, dict(kwargs)))
+        came_from = getattr(first, "grad_fn", None)
+        trace.calls.setdefault(names[module], []).append(Call(first, values, dict(kwargs), came_from))
         running.append((names[module], _notes(values)))
 
     def leave(module: nn.Module, args: Any, result: Any) -> Any:

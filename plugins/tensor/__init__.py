@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
-from launcher.models.layout import cut_by_mp
+from launcher.models.layout import cut_by_mp, stage_layers, stage_ranks
 from launcher.models.tuning import is_adapter
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin
@@ -48,9 +48,8 @@ class TensorPlugin(Plugin):
         elif block := blueprint.unsplittable_by(mp):
             fix = f"use an mp that divides its heads, or give {block} the style replicated in model.plan.styles"
             yield Problem("parallel.mp", f"the code of {block} does not compute the same on {mp} ranks' slices", fix)
-        if self.config.parallel.sequence_parallel and (reason := blueprint.needs_whole_sequences):
-            cause = f"the sequence cannot be split between the layers: {reason}"
-            yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
+        if self.config.parallel.sequence_parallel:
+            yield from self._sequence_problems(blueprint)
         whole = {
             re.sub(r"\.\d+\.", ".*.", name)
             for name, cut in cuts.items()
@@ -65,6 +64,23 @@ class TensorPlugin(Plugin):
         }
         if whole:
             log.warning("mp cannot safely split these, so every mp rank holds them whole: %s", ", ".join(sorted(whole)))
+
+    def _sequence_problems(self, blueprint: Blueprint) -> Iterator[Problem]:
+        region, layers, parallel = blueprint.region, blueprint.parts.layers, self.config.parallel
+        if (reason := blueprint.needs_whole_sequences) or not region:
+            where = f"from {region.begin} to {region.end}" if region else "between the layers"
+            cause = f"the sequence cannot be split {where}: {reason}"
+            yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
+        elif region.layers != layers and len(stage_ranks(parallel)) <= len(layers):
+            # All stages pass on a tensor of one shape.
+            for stage in stage_layers(blueprint.cuts(), parallel)[1:]:
+                if outside := set(layers[stage.start - 1 : stage.start + 1]) - set(region.layers):
+                    cause = f"a pipeline cut beside {min(outside)} is not between {region.begin} and {region.end}"
+                    fix = (
+                        "put sequence_begin on the first stage and sequence_end on the last: see parallel.stage_layers"
+                    )
+                    yield Problem("model.plan.styles", cause, fix)
+                    return
 
     def apply(self, job: Job) -> None:
         cuts, sequence_parallel = job.blueprint.cuts()["tensors"], self.config.parallel.sequence_parallel

@@ -94,6 +94,34 @@ class LanguageModel(nn.Module):
         return logits.log_softmax(dim=-1) if self.quirk == "normalises" else logits
 
 
+class Framed(nn.Module):
+    """Has modules on both sides of its layers. Only the layer `mixing` needs all tokens outside its attention."""
+
+    def __init__(self, mixing=None, quirk=None, dropout=0.0):
+        super().__init__()
+        self.quirk, self.words = quirk, nn.Embedding(WORDS, WIDTH)
+        self.stem, self.drop = nn.Linear(WIDTH, WIDTH), nn.Dropout(dropout)
+        self.layers = nn.ModuleList(Layer("plain", "sums_tokens" if n == mixing else None) for n in range(4))
+        self.gain, self.norm = nn.Parameter(1 + torch.rand(WIDTH)), nn.LayerNorm(WIDTH)
+        self.last, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WORDS)
+        if quirk == "tied":
+            self.last.weight = self.stem.weight
+
+    def forward(self, ids):
+        first = self.words(ids)
+        hidden = self.drop(self.stem(first))
+        if self.quirk == "peeks":
+            hidden = hidden + first[:, :1]
+        for layer in self.layers:
+            hidden = layer(hidden)
+        hidden = self.norm(hidden * self.gain)
+        return self.head(self.last(hidden.add_(1) if self.quirk == "in_place" else hidden))
+
+
+def wide_region(model):
+    return plan(model) | {"styles": {"stem": "sequence_begin", "norm": "sequence_end"}}
+
+
 def plan(model):
     return {"head_counts": ["n"], "head_widths": ["all"], "styles": {"attention.qkv": "fused", "words": "embedding"}}
 

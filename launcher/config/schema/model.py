@@ -9,9 +9,9 @@ class PlanConfig:
     """What to do with the modules that name patterns match. All that it leaves open is inferred."""
 
     styles: dict[str, str] = field(default_factory=dict)
-    """Pattern -> `column`, `row`, `fused`, `embedding`, `head` or `replicated`: how mp splits those modules."""
+    """Pattern -> `column`, `row`, `fused`, `embedding`, `head`, `replicated`, `sequence_begin` or `sequence_end`."""
     layers: str | None = None
-    """The repeated layers. Pipelines are cut between them, and sequence parallelism runs from the first to the last."""
+    """The repeated layers. Pipelines are cut between them, and by default sequence parallelism spans them."""
     units: list[str] = field(default_factory=list)
     """Modules that sharding gathers on their own, beside the layers."""
     head_counts: list[str] = field(default_factory=list)
