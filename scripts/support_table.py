@@ -1,6 +1,6 @@
 """Verify a tiny model of every causal-LM type in the installed transformers, and write the table in docs/models.md.
 
-python -m scripts.support_table [--layouts N ...] [--results FILE] [TYPE ...]
+python -m scripts.support_table [--layouts N ...] [--results FILE] [--update] [TYPE ...]
 """
 
 import json
@@ -34,7 +34,7 @@ from scripts.tiny_models import VOCAB, tiny_values
 LAYOUTS = {
     "mp=2 x pp=2": "parallel.mp=2 parallel.pp=2",
     "sep=2 x cp=2, packed": "parallel.sep=2 parallel.cp=2 data.pack=true",
-    "sharding=2 x mp=2 by sequence": (
+    "sharding=2 x mp=2 by sequence, ep=2 if it has experts": (
         "parallel.sharding=2 parallel.sharding_stage=3 parallel.mp=2 parallel.sequence_parallel=true"
     ),
 }
@@ -133,9 +133,34 @@ def table(results: dict[str, dict[str, str]]) -> str:
     return "\n".join([*lines, ""])
 
 
+def read_table(text: str) -> dict[str, dict[str, str]]:
+    """The results that `table` would write `text` from."""
+    header, _, _, *rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in re.findall(r"(?m)^\|.*", text))
+    if header[0] != f"transformers {transformers.__version__}":
+        raise SystemExit(f"the table is of {header[0]}, and {transformers.__version__} is installed: run all types")
+    results: dict[str, dict[str, str]] = {layout: {} for layout in header[1:-1]}
+    for name, *cells, notes in rows:
+        whole = re.match(r"mp keeps (.+?) whole(; )?", notes)
+        for index, (column, cell) in enumerate(zip(results.values(), cells, strict=True)):
+            why = notes[whole.end() if whole else 0 :] if cell != OK else whole[1] if whole and not index else ""
+            if cell != "not run":
+                column[name.strip("`")] = f"{cell}: {why}" if why else cell
+    unbuilt = re.findall(r"`(.+?)`", text.partition("no tiny model that runs of")[2])
+    results[header[1]] |= dict.fromkeys(unbuilt, "no tiny model")
+    return results
+
+
+def _page() -> tuple[str, str, str]:
+    """The text ahead of the table, the table, and the text behind it."""
+    before, start, rest = _PAGE.read_text().partition("<!-- support table -->\n")
+    old, end, after = rest.partition("<!-- end -->")
+    return before + start, old, end + after
+
+
 def main() -> int:
     parser = ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("types", nargs="*", metavar="TYPE", help="only these, and leave the page alone")
+    parser.add_argument("types", nargs="*", metavar="TYPE", help="only these")
+    parser.add_argument("--update", action="store_true", help="with types: write their cells, and keep the others")
     parser.add_argument("--layouts", type=int, nargs="*", default=range(len(LAYOUTS)), help="columns, from 0")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps results, so that a later call goes on")
     flags = parser.parse_args()
@@ -145,6 +170,8 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     results = json.loads(flags.results.read_text()) if flags.results and flags.results.exists() else {}
+    if flags.update:
+        results = read_table(_page()[1])
     with tempfile.TemporaryDirectory(prefix="support-") as scratch:
         for layout in (list(LAYOUTS)[index] for index in flags.layouts):
             column = results.setdefault(layout, {})
@@ -154,9 +181,9 @@ def main() -> int:
                 column[model_type] = outcome
                 if flags.results:
                     flags.results.write_text(json.dumps(results, indent=1))
-    if not flags.types:
-        before, start, rest = _PAGE.read_text().partition("<!-- support table -->\n")
-        _PAGE.write_text(before + start + table(results) + rest[rest.index("<!-- end -->") :])
+    if flags.update or not flags.types:
+        before, _, after = _page()
+        _PAGE.write_text(before + table(results) + after)
     return any(outcome.startswith(("WRONG", "FAILS")) for column in results.values() for outcome in column.values())
 
 

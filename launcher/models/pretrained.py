@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,23 @@ class SavedPart:
     name: str
     box: Box
     dims: tuple[int | None, ...]
+    fused: tuple[Box, tuple[int, ...]] | None = None
+    """If the saved tensor holds other tensors too: the box of it that this one fills, and its shape."""
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.fused:
+            return self.fused[1]
         return tuple(1 if dim is None else self.box.size[dim] for dim in self.dims)
 
     def slices(self, box: Box) -> tuple[slice, ...]:
         """Where a box of the model's tensor, inside `self.box`, lies in the saved one."""
-        inner = box.within(self.box).slices
-        return tuple(slice(0, 1) if dim is None else inner[dim] for dim in self.dims)
+        inner = box.within(self.box)
+        offset, size = (
+            tuple(new if dim is None else values[dim] for dim in self.dims)
+            for values, new in ((inner.offset, 0), (inner.size, 1))
+        )
+        return Box(offset, size).moved(self.fused[0].offset if self.fused else [0] * len(size)).slices
 
     def to_model(self, saved: Tensor, size: tuple[int, ...]) -> Tensor:
         """Values in the saved tensor's order of dims, as a box of `size` in the model's."""
@@ -47,22 +56,25 @@ class SavedPart:
         return saved.permute(order).reshape(size)
 
 
-def saved_parts(blueprint: Blueprint) -> dict[str, list[SavedPart]]:
+def saved_parts(blueprint: Blueprint, fused: bool = False) -> dict[str, list[SavedPart]]:
     """How `save_pretrained` stores each tensor: renamed, or one tensor for each expert and projection.
 
-    A tensor that it stores as anything but boxes of itself has no parts.
+    A tensor that it stores as anything but boxes of itself has no parts. With `fused`, those may lie end to end with
+    other tensors in one.
     """
     blanks = {name: torch.empty(shape, device="meta") for name, shape in blueprint.shapes.items()}
     saved = {plain_name(name): blank for name, blank in blanks.items() if not is_adapter(name)}
+    views = _KeepViews()
     if isinstance(blueprint.model, PreTrainedModel):
-        with _KeepViews():
+        with views:
             saved = revert_weight_conversion(blueprint.model, saved)
     names = {id(blank): name for name, blank in blanks.items()}
     parts: dict[str, list[SavedPart]] = {name: [] for name in blanks}
-    for saved_name, view in saved.items():
-        name = names.get(id(view if view._base is None else view._base))
-        if name and (place := locate_view(view, blanks[name])):
-            parts[name].append(SavedPart(saved_name, *place))
+    for saved_name, tensor in saved.items():
+        for view, box in (fused and views.joined.get(tensor)) or [(tensor, None)]:
+            name = names.get(id(view if view._base is None else view._base))
+            if name and (place := locate_view(view, blanks[name])):
+                parts[name].append(SavedPart(saved_name, *place, (box, tuple(tensor.shape)) if box else None))
     return parts
 
 
@@ -101,7 +113,7 @@ class PretrainedWeights:
         self._prefix = getattr(blueprint.model, "base_model_prefix", "") + "."
         self._parts: dict[str, list[SavedPart]] = {}
         faults = []
-        for name, converted in saved_parts(blueprint).items():
+        for name, converted in saved_parts(blueprint, fused=True).items():
             shape = blueprint.shapes[name]
             names = [plain_name(name), *(alias for alias, stored in blueprint.aliases.items() if stored == name)]
             as_is = ([SavedPart(key, Box.whole(shape), tuple(range(len(shape))))] for key in names)
@@ -151,5 +163,18 @@ def _weight_files(folder: Path) -> list[Path]:
 class _KeepViews(TorchFunctionMode):
     """Turns copies into views, so that each result still shows where it came from."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.joined: dict[Tensor, list[tuple[Tensor, Box | None]]] = {}
+        """What each result of `torch.cat` was made of, and where in it."""
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func in (Tensor.contiguous, Tensor.clone, torch.clone) else func(*args, **kwargs or {})
+        if func in (Tensor.contiguous, Tensor.clone, torch.clone):
+            return args[0]
+        result = func(*args, **kwargs or {})
+        if func is torch.cat:
+            dim = (args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)) % result.ndim
+            edges = pairwise(accumulate((part.shape[dim] for part in args[0]), initial=0))
+            boxes = (Box.whole(result.shape).along(dim, range(*edge)) for edge in edges)
+            self.joined[result] = list(zip(args[0], boxes, strict=True))
+        return result

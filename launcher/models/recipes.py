@@ -90,7 +90,7 @@ class Recorder(TorchDispatchMode):
             stack.enter_context(mock.patch.object(nn.init, "orthogonal_", orthogonal))
             stack.enter_context(mock.patch.dict(TORCH_INIT_FUNCTIONS, orthogonal_=orthogonal))
             stack.enter_context(mock.patch.object(nn.init, "_no_grad_trunc_normal_", self._trunc_normal))
-            stack.enter_context(_DataAssignments(self))
+            stack.enter_context(_Undispatched(self))
             stack.enter_context(self)
             yield
 
@@ -167,8 +167,8 @@ class Recorder(TorchDispatchMode):
         return self._recipes[_storage(tensor)]
 
 
-class _DataAssignments(TorchFunctionMode):
-    """`parameter.data = values` goes past the dispatcher, and cannot leave the meta device."""
+class _Undispatched(TorchFunctionMode):
+    """What goes past the dispatcher: `parameter.data = values`, and tensors made of lists on a parameter's device."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -177,7 +177,11 @@ class _DataAssignments(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__set__ and args[0].is_meta and not args[1].is_meta:  # type: ignore[attr-defined]
             args = (args[0], self._recorder._to_meta(nn.Module(), "", nn.Parameter(args[1])).detach())
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+            device = kwargs.get("device") or getattr(args[0], "device", None)
+            kwargs = kwargs | {"device": "cpu"} if str(device) == "meta" else kwargs
+        return func(*args, **kwargs)
 
 
 def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]] | None:

@@ -99,14 +99,11 @@ def freeze(model: nn.Module, config: ModelConfig, idle: tuple[str, ...]) -> None
         for name, parameter in parameters.items() if chosen else ():
             if chosen.intersection((*parents(plain_name(name)), plain_name(name))):
                 parameter.requires_grad = trained
-    if (
-        config.trainable
-        and not config.freeze
-        and not config.lora.r
-        and all(one.requires_grad for one in parameters.values() if id(one) in in_use)
-    ):
+    is_trained = [one.requires_grad for one in parameters.values() if id(one) in in_use]
+    if config.trainable and not config.freeze and not config.lora.r and all(is_trained):
         raise RequestError(
             Problem("model.trainable", "nothing is frozen", "add model.freeze=['*'] to train only these")
         )
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise RequestError(Problem("model.freeze", "every parameter is frozen", "name exceptions in model.trainable"))
+    if not any(is_trained):
+        cause = f"every parameter {'that text reaches ' if idle else ''}is frozen"
+        raise RequestError(Problem("model.freeze", cause, "name exceptions in model.trainable"))

@@ -4,6 +4,7 @@ import json
 import logging
 
 import pytest
+import torch
 import transformers
 
 from launcher.cli.main import main
@@ -11,10 +12,12 @@ from launcher.config import compose
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import RequestError
 from launcher.models.blueprint import Blueprint
+from launcher.models.pretrained import PretrainedWeights
+from launcher.shards import Box
 from launcher.testing import assert_parity
 from launcher.topology import resolve_topology
 from launcher.training.preflight import preflight
-from scripts.support_table import LAYOUTS, outcomes
+from scripts.support_table import LAYOUTS, outcomes, read_table, table, tiny_trial
 from scripts.tiny_models import tiny_values
 from tests.examples.commands import launch
 from tests.parity.harness import expand, model_folder, parity_config, slow
@@ -56,6 +59,43 @@ def test_families_match_one_process(types, layout, tmp_path):
     assert seen == dict.fromkeys(types, "ok")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"])
+def test_the_sharded_layout_splits_the_experts_of_the_named_families(model_type, tmp_path):
+    assert tiny_trial(model_type, BY_SEQUENCE, tmp_path).topology.degrees.ep == 2
+
+
+def test_the_support_table_is_read_back_as_it_was_written():
+    first, second, _ = LAYOUTS
+    results = {
+        first: {"a": "ok: attn, mlp", "b": "refused: one; two", "c": "no tiny model", "d": "ok"},
+        second: {"a": "refused: it has sinks", "d": "ok"},
+    }
+    assert read_table(table(results)) == results
+
+
+@pytest.mark.parametrize("model_type", ["sarvam_moe", slow("lara_mini")])
+def test_weights_that_are_saved_fused_are_read_by_box(model_type, tmp_path):
+    trial = tiny_trial(model_type, "", tmp_path)
+    saved = PretrainedWeights(trial.config.model.path, trial.blueprint)
+    for name, weight in transformers.AutoModelForCausalLM.from_pretrained(tmp_path / model_type).named_parameters():
+        box = Box.whole(weight.shape).along(0, range(len(weight) // 2, len(weight)))
+        saved.read_into(name, box, target := torch.zeros(box.size))
+        assert torch.equal(target, weight[box.slices]), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["sarvam_moe", "lara_mini"])
+def test_weights_that_were_saved_fused_are_exported_for_from_pretrained(model_type, tmp_path):
+    config = tiny_trial(model_type, "", tmp_path).config
+    command = f"model=hf model.path={config.model.path} data=tokens data.path={config.data.path} data.seq_len=21 mp=2"
+    command += " train.steps=1 train.global_batch=2 train.router_aux_weight=0 optim=sgd optim.lr=1e-9"
+    assert main(expand(f"{command} cluster.device=cpu run.dir={tmp_path / 'run'}")) == 0
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "export")]) == 0
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    torch.testing.assert_close(load(tmp_path / "export").state_dict(), load(config.model.path).state_dict())
+
+
 def _preflight(model_type, overrides="", **values):
     config = compose(expand(f"data.seq_len=16 {overrides}"))
     values = tiny_values(model_type) | {"vocab_size": 256} | values
@@ -95,6 +135,18 @@ def test_the_vision_tower_of_a_composite_model_is_frozen_and_its_text_dropout_is
     assert blueprint.frozen == {name for name in blueprint.shapes if "language_model" not in name}
     assert blueprint.randomness == ["text_config.attention_dropout"]
     assert {str(parameter.dtype) for parameter in blueprint.model.parameters()} == {"torch.float32"}
+
+
+def test_the_idle_tower_of_a_composite_model_counts_neither_as_frozen_nor_as_trained():
+    def blueprint(**patterns):
+        return Blueprint(ModelConfig(type="gemma3", config=tiny_values("gemma3"), **patterns))
+
+    with pytest.raises(RequestError, match="nothing is frozen"):
+        blueprint(trainable=["language_model.norm"])
+    with pytest.raises(RequestError, match="every parameter that text reaches is frozen"):
+        blueprint(freeze=["*"], trainable=["vision_tower"])
+    chosen = blueprint(freeze=["*"], trainable=["language_model.norm"])
+    assert chosen.shapes.keys() - chosen.frozen - chosen.buffers == {"model.language_model.norm.weight"}
 
 
 def _copy_of_llama(folder, **values):

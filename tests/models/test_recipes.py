@@ -75,3 +75,13 @@ def test_schemes_that_are_not_elementwise_or_skip_meta_tensors():
     torch.testing.assert_close(made["orthogonal"] @ made["orthogonal"].T, torch.eye(40))
     assert made["truncated"].abs().max() <= 0.5 < 2 * made["truncated"].std()
     assert torch.equal(made["computed"][3], torch.arange(40.0).log1p())
+
+
+def test_values_that_are_listed_on_a_parameters_device_are_kept():
+    recorder = Recorder(0)
+    with recorder.recording(), torch.no_grad():
+        linear = nn.Linear(2, 2)
+        linear.weight.copy_(torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=linear.weight.device))
+        linear.bias.copy_(linear.bias.new_tensor([5.0, 6.0]))
+    made = [recorder.recipe(one.detach()).make(Box.whole(one.shape), 0).tolist() for one in linear.parameters()]
+    assert made == [[[1, 2], [3, 4]], [5, 6]]
