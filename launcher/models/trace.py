@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from launcher.errors import Problem, RequestError
 from launcher.models.attention import attending_with
 from launcher.models.graph import Graph
+from launcher.models.heap import trimming_heap
 
 _TOKENS = 7
 _IMPLEMENTATION = "launcher_trace"
@@ -143,6 +144,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(one_thread())
+        stack.enter_context(trimming_heap())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0)))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(attending_with(model, _IMPLEMENTATION))
