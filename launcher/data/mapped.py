@@ -15,7 +15,8 @@ from launcher.data.files import format_of
 from launcher.data.progress import progress
 from launcher.errors import Problem, RequestError
 
-# Magic, version, dtype code, sequences, documents. Then each sequence's length, and its byte in the .bin.
+# Magic, version, dtype code, sequences, document edges. Then each sequence's length, each one's byte in the .bin,
+# and the edges: the sequence at which each document starts, and the count of all. A sequence may be one sentence.
 _INDEX_HEADER = struct.Struct("<9sQBQQ")
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -86,26 +87,35 @@ def _megatron(file: Path) -> _TokenFile:
     index, fix = file.with_suffix(".idx"), "write the pair again with Megatron's preprocess_data.py"
     with index.open("rb") as stream:
         header = stream.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size, b"\xff")
-    magic, version, code, count, _ = _INDEX_HEADER.unpack(header)
+    magic, version, code, count, edge_count = _INDEX_HEADER.unpack(header)
     if magic != _INDEX_MAGIC or version != 1 or code not in _INDEX_DTYPES:
         raise _error(index, "not a version 1 Megatron index of integer tokens", fix)
-    if index.stat().st_size < _INDEX_HEADER.size + 12 * count:
+    if index.stat().st_size < _INDEX_HEADER.size + 12 * count + 8 * edge_count:
         raise _error(index, f"is too short for its {count} sequences", fix)
     width = np.dtype(_INDEX_DTYPES[code]).itemsize
     lengths = DiskArray([Extent(str(index), "<i4", _INDEX_HEADER.size, count)])
     pointers = DiskArray([Extent(str(index), "<i8", _INDEX_HEADER.size + 4 * count, count)])
+    edges = DiskArray([Extent(str(index), "<i8", _INDEX_HEADER.size + 12 * count, edge_count)])
+    in_order = all((np.diff(block) >= 0).all() for _, block in edges.blocks(overlap=1))
+    if not (edge_count and in_order and (edges[0], edges[edge_count - 1]) == (0, count)):
+        raise _error(index, "its documents do not cover its sequences in order", fix)
     total = sum(int(block.sum()) for _, block in lengths.blocks())
     if total * width != file.stat().st_size:
         raise _error(file, f"has {file.stat().st_size} bytes where {index.name} describes {total * width}", fix)
 
     def ends() -> Iterator[Ints]:
-        end = 0
+        end = last_end = 0
+        edge_blocks, waiting = edges.blocks(), np.empty(0, np.int64)
         for at, block in lengths.blocks():
             stops = end + np.cumsum(block)
             if (block < 0).any() or (pointers.read(at, at + len(block)) != (stops - block) * width).any():
                 raise _error(index, "its sequences do not lie end to end", fix)
-            end = stops[-1]
-            yield stops[block > 0]
+            end, until = stops[-1], at + len(block)
+            while not len(waiting) or waiting[-1] < until:
+                waiting = np.concatenate([waiting, next(edge_blocks)[1]])
+            found = np.unique(stops[waiting[(at < waiting) & (waiting <= until)] - 1 - at])
+            yield found[found > last_end]
+            waiting, last_end = waiting[waiting > until], found.max(initial=last_end)
 
     return _TokenFile(Extent(str(file.resolve()), _INDEX_DTYPES[code], 0, total), "stream", ends())
 

@@ -1,4 +1,5 @@
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,10 +8,10 @@ from launcher.data import arrays
 from launcher.errors import RunError
 
 
-def write_megatron(work, prefix, documents, dtype="<u2", code=8):
+def write_megatron(work, prefix, documents, dtype="<u2", code=8, starts=None):
     lengths = np.array([len(document) for document in documents], "<i4")
     pointers = ((np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize).astype("<i8")
-    starts = np.arange(len(documents) + 1, dtype="<i8")
+    starts = np.array(range(len(documents) + 1) if starts is None else starts, "<i8")
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(starts))
     work.write(f"{prefix}.idx", header + lengths.tobytes() + pointers.tobytes() + starts.tobytes())
     work.write(f"{prefix}.bin", np.concatenate(documents).astype(dtype).tobytes())
@@ -79,3 +80,20 @@ def test_a_file_that_shrinks_during_the_run_stops_it(work):
     np.save("t.npy", np.arange(20))
     with pytest.raises(RunError, match="became shorter"):
         dataset.take(0, 1)
+
+
+@pytest.mark.parametrize("name", ["documents", "sentences"])
+def test_files_that_megatron_wrote_are_parted_by_document_and_not_by_sentence(work, monkeypatch, name):
+    """By megatron-core 0.16.1's IndexedDatasetBuilder: 1 2 3, an empty document, 4 5 6 7, and 8."""
+    monkeypatch.setattr(arrays, "BLOCK", 2)
+    path = str(Path(__file__).parents[1] / "data_files" / "megatron" / name)
+    assert work.rows(path, kind="tokens", seq_len=8) == [[1, 2, 3, 4, 5, 6, 7, 8]]
+    assert work.open(path, kind="tokens", seq_len=8, pack=True).take(0, 1).positions.tolist() == [
+        [0, 1, 2, 0, 1, 2, 3, 0]
+    ]
+
+
+@pytest.mark.parametrize("starts", [[], [1, 2], [0, 1], [0, 2, 1, 2], [0, 5, 2]])
+def test_an_index_whose_documents_do_not_cover_its_sequences_is_refused(work, starts):
+    write_megatron(work, "m", [[1, 2, 3], [4, 5]], starts=starts)
+    assert "m.idx: its documents do not cover its sequences in order" in work.refusal("m", kind="tokens")
