@@ -177,7 +177,7 @@ def main() -> int:
             column = results.setdefault(layout, {})
             types = flags.types or [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in column]
             for model_type, outcome in outcomes(types, LAYOUTS[layout], Path(scratch)):
-                print(f"{layout:32}{model_type:28}{outcome}", flush=True)
+                print(f"{layout:56}{model_type:28}{outcome}", flush=True)
                 column[model_type] = outcome
                 if flags.results:
                     flags.results.write_text(json.dumps(results, indent=1))
