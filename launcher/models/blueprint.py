@@ -140,7 +140,9 @@ class Blueprint:
             cost = prod(shape)
             if stored in self.frozen:
                 cut["frozen"] = True
-            if self.region and name in self.region.parameters:
+            # The trace shows an adapted layer as its plain weight.
+            traced = next((f"{module}.weight" for module in modules if module in self.adapted), name)
+            if self.region and traced in self.region.parameters:
                 cut["by_sequence"] = True
             elif left_out.intersection(modules):
                 cut["by_sequence"] = False

@@ -39,21 +39,26 @@ def lora_targets(model: nn.Module, lora: LoraConfig, parts: Parts, trace: Trace)
         raise RequestError(
             Problem("model.lora.r", "peft is not installed", "run: pip install 'parallel-launcher[lora]'")
         )
-    linears = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, LINEAR) and name in trace.calls
-        if not parts.layers or set(parts.layers).intersection(parents(name))
-    ]
+    linears = [name for name, module in model.named_modules() if isinstance(module, LINEAR) and name in trace.calls]
+    usual = [name for name in linears if not parts.layers or set(parts.layers).intersection(parents(name))]
+    allowed = [name for name in linears if name in usual or name == parts.head]
     key = "model.lora.target_modules"
     try:
-        chosen = {name for pattern in lora.target_modules or ["*"] for name in matching(linears, pattern, key)}
+        chosen = {name for pattern in lora.target_modules for name in matching(allowed, pattern, key)}
     except RequestError as error:
-        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
-        raise RequestError(
-            Problem(key, error.problems[0].cause, f"name linear layers of the layers: {names}")
-        ) from None
+        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in allowed))
+        raise RequestError(Problem(key, error.problems[0].cause, f"name some of these layers: {names}")) from None
+    if parts.head in chosen and _is_tied(model, f"{parts.head}.weight"):
+        cause = f"{parts.head} shares its weight with the embedding, so its adapter could not be merged"
+        raise RequestError(Problem(key, cause, f"train it in full, with model.trainable=[{parts.head}]"))
+    if not (chosen := chosen or set(usual) - {parts.head}):
+        raise RequestError(Problem(key, "the model's layers have no linear layer to adapt", "use model.freeze instead"))
     return [name for name in linears if name in chosen]
+
+
+def _is_tied(model: nn.Module, name: str) -> bool:
+    weight = model.get_parameter(name)
+    return sum(one is weight for _, one in model.named_parameters(remove_duplicate=False)) > 1
 
 
 def add_adapters(model: Any, lora: LoraConfig, targets: list[str]) -> None:

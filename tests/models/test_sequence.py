@@ -6,6 +6,7 @@ from safetensors.torch import save_model
 
 from launcher.config import compose
 from launcher.errors import RequestError
+from launcher.testing import assert_parity as verify
 from launcher.topology import resolve_topology
 from launcher.training.preflight import preflight
 from tests.models.own_models import Framed
@@ -93,6 +94,13 @@ def test_the_region_is_where_the_plan_puts_it_and_matches_a_plain_loop(overrides
 )
 def test_a_hugging_face_model_takes_the_styles_too(model, begin, end, layout):
     assert_parity(model, f"{BY_SEQUENCE} {layout} {_between(begin, end)}")
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_head_inside_the_region_matches_one_process():
+    plan = "model.plan.styles={head:sequence_end,words:replicated}"
+    lora = "model.lora.r=2 model.lora.target_modules=[up,head]"
+    verify(*expand(f"{FRAMED} {plan} {lora} data.seq_len=15 train.global_batch=2 cluster.device=cpu"), steps=2)
 
 
 def _dropped(trainer):

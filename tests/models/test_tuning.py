@@ -31,6 +31,7 @@ from tests.parity.models import VOCAB
 from tests.parity.reference import uneven_rows
 
 LORA = "model.lora.r=3 model.lora.alpha=5"
+WITH_HEAD = "model.lora.target_modules=[v_proj,lm_head]"
 
 
 def _load(path):
@@ -41,6 +42,8 @@ def _load(path):
 
 
 def _from_the_start(trainer):
+    if "lm_head" in trainer.blueprint.adapted:
+        trainer.job.task.chunk_logits = 400  # The head's adapter then runs once a chunk.
     return pieces(trainer.state(), "weight"), record_steps(trainer)
 
 
@@ -88,12 +91,17 @@ def _assert_matches(name, layout, prepare, batch=4):
         slow("llama", "pp=2 sharding=2 sharding_stage=2"),
         slow("llama", "pp=2 dp=2 schedule=interleaved offload=true"),
         slow("qwen3", "sep=2 mp=2"),
+        ("qwen2", f"{WITH_HEAD} mp=2"),
+        slow("qwen2", f"{WITH_HEAD} mp=2 pp=2 sequence_parallel=true"),
+        slow("qwen2", f"{WITH_HEAD} sharding=2 cp=2 sharding_stage=3"),
+        slow("qwen2", f"{WITH_HEAD} sharding=2 engine=deepspeed sharding_stage=3"),
     ],
 )
 def test_lora_matches_peft_in_one_process(name, layout):
     def adapt(model, start):
         linears = torch.nn.Linear, transformers.Conv1D
         names = [key for key, module in model.named_modules() if isinstance(module, linears) and key != "lm_head"]
+        names = ["v_proj", "lm_head"] if WITH_HEAD in layout else names
         settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules=names, fan_in_fan_out=name == "gpt2")
         peft.inject_adapter_in_model(settings, model)
         assert not model.load_state_dict({key: start[key] for key in start if "lora_A" in key}, strict=False)[1]
@@ -135,7 +143,8 @@ def test_frozen_parameters_stay_and_the_rest_match(name, patterns, trained, layo
         ("model.freeze=['*']", "every parameter is frozen"),
         ("model.trainable=[norm]", "nothing is frozen"),
         ("model.lora.alpha=8", "model.lora.r: is 0"),
-        (f"{LORA} model.lora.target_modules=[lm_head]", "name linear layers of the layers: q_proj, k_proj"),
+        (f"{LORA} model.lora.target_modules=[embed_tokens]", "name some of these layers: q_proj, k_proj"),
+        (f"{LORA} model.lora.target_modules=[lm_head]", "lm_head shares its weight with the embedding"),
     ],
 )
 def test_a_request_that_would_train_the_wrong_weights_is_refused(overrides, message):
@@ -152,11 +161,13 @@ def _logits(model):
         return model.eval()(input_ids=torch.arange(3, 20)[None]).logits
 
 
-@pytest.mark.parametrize("name", ["gpt2", slow("qwen2_moe")])
-def test_the_example_resumes_and_exports_an_adapter_and_merged_weights_that_agree(name, monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize(("name", "targets"), [("gpt2", ""), slow("qwen2_moe", ""), slow("qwen2", "v_proj,lm_head")])
+def test_the_example_resumes_and_exports_an_adapter_and_merged_weights_that_agree(
+    name, targets, monkeypatch, tmp_path, capsys
+):
     base, run = model_folder(name), tmp_path / "run"
-    tiny = [f"model.path={base}", "data=tokens", "data.seq_len=21", "model.lora.target_modules=[]", "optim.lr=0.02"]
-    tiny.append(f"data.path={parity_config(base, '').data.path}")
+    tiny = [f"model.path={base}", "data=tokens", "data.seq_len=21", "optim.lr=0.02"]
+    tiny += [f"model.lora.target_modules=[{targets}]", f"data.path={parity_config(base, '').data.path}"]
     launch(monkeypatch, "lora/lora.yaml", run, *tiny, "train.steps=2")
     launch(monkeypatch, "lora/lora.yaml", run, *tiny, "train.steps=3", "parallel.mp=1")
     assert [step["step"] for step in metrics(run)] == [1, 2, 3]
