@@ -61,9 +61,10 @@ def test_without_it_its_settings_are_refused(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # It starts a second pytest, which imports everything anew.
 def test_its_own_command_and_tests_pass(installed, tmp_path, monkeypatch):
     steps = launch(monkeypatch, "own_plugin/tiled_mlp.py", tmp_path / "run", "train.steps=5")
     assert steps[-1]["loss"] < steps[0]["loss"] - 0.5
     monkeypatch.setenv("PYTHONPATH", str(installed))
     shutil.copy(EXAMPLES / "own_plugin/test_tiled_mlp.py", tmp_path)
-    subprocess.run([sys.executable, "-m", "pytest", "test_tiled_mlp.py"], cwd=tmp_path, check=True, timeout=280)
+    subprocess.run([sys.executable, "-m", "pytest", "test_tiled_mlp.py"], cwd=tmp_path, check=True, timeout=720)
