@@ -6,13 +6,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import Config, freeze
-from launcher.errors import Problem
-from launcher.jobs.folder import CONFIG, folder_of, hold, record, update_status
+from launcher.errors import Problem, RequestError
+from launcher.jobs.folder import CONFIG, STATUS, folder_of, hold, record, update_status
 from launcher.jobs.layout import Layout
 from launcher.jobs.progress import show_progress
 from launcher.topology.nodes import placement_warnings
@@ -47,21 +48,35 @@ class Request:
         return shlex.join(["launch", *words, f"{self.folder_key}={folder}"])
 
 
-def create_run(request: Request) -> None:
-    """Make the folder, with the config frozen in it."""
+@contextmanager
+def new_start(request: Request) -> Iterator[None]:
+    """Make the folder, with the config frozen in it. A start that is refused leaves an earlier run as it was."""
     folder = folder_of(request.config)
+    earlier = {path: path.read_bytes() for path in (folder / CONFIG, folder / STATUS) if path.is_file()}
+    trained_at = _trained_at(folder)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     update_status(folder, state="new", error=None, resume=request.resume, slurm_job=None, idle_requeues=0)
     freeze(request.config, folder / CONFIG)
+    try:
+        yield
+    except RequestError as error:
+        update_status(folder, state="failed", error=str(error))
+        if trained_at and trained_at == _trained_at(folder):
+            for path, content in earlier.items():
+                path.write_bytes(content)
+        raise
+
+
+def _trained_at(folder: Path) -> int | None:
+    metrics = folder / "metrics.jsonl"
+    return metrics.stat().st_mtime_ns if metrics.is_file() else None
 
 
 @contextmanager
 def attend(request: Request, layout: Layout) -> Iterator[StopRequest]:
     """Around a new start of a run."""
-    with catch_stop_signals() as stop, hold(folder_of(layout.config)):
-        create_run(request)
-        with watch(layout):
-            yield stop
+    with catch_stop_signals() as stop, hold(folder_of(layout.config)), new_start(request), watch(layout):
+        yield stop
 
 
 @contextmanager

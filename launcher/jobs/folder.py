@@ -16,7 +16,7 @@ from launcher.config import Config
 from launcher.errors import Problem, RequestError, RunError
 
 CONFIG = "config.yaml"
-_STATUS = "status.json"
+STATUS = "status.json"
 _LOCK = ".lock"
 
 
@@ -40,14 +40,14 @@ def folder_of(config: Config) -> Path:
 
 def read_status(folder: Path) -> Status:
     try:
-        found = json.loads((folder / _STATUS).read_text())
+        found = json.loads((folder / STATUS).read_text())
     except (OSError, ValueError):
         return Status()
     return Status(**{field.name: found[field.name] for field in fields(Status) if field.name in found})
 
 
 def update_status(folder: Path, **changes: Any) -> None:
-    write_whole(folder / _STATUS, json.dumps(asdict(read_status(folder)) | changes, indent=2) + "\n")
+    write_whole(folder / STATUS, json.dumps(asdict(read_status(folder)) | changes, indent=2) + "\n")
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -74,7 +74,7 @@ def folder_problems(folder: Path) -> Iterator[Problem]:
     elif (folder / _LOCK).exists():
         if is_held(folder):
             yield _in_use(folder)
-    elif (folder / CONFIG).exists() and not any((folder / name).exists() for name in (_STATUS, "metrics.jsonl")):
+    elif (folder / CONFIG).exists() and not any((folder / name).exists() for name in (STATUS, "metrics.jsonl")):
         cause = f"{folder / CONFIG} is not from a run, and would be overwritten"
         yield Problem("run.dir", cause, "choose a folder of its own for the run")
 

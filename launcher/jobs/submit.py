@@ -5,13 +5,14 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.script import batch_script, resources, script_problems
 from launcher.errors import Problem, collect
-from launcher.jobs.attend import Request, create_run
+from launcher.jobs.attend import Request, new_start
 from launcher.jobs.checks import check
 from launcher.jobs.folder import folder_of, read_status, update_status
 from launcher.jobs.layout import Layout, layout_elsewhere
@@ -53,10 +54,11 @@ def submit(runs: Sequence[tuple[Request, Layout]], sweep: Path | None = None) ->
             continue
         logs = (sweep or folder_of(group[0][0].config)) / "logs"
         logs.mkdir(parents=True, exist_ok=True)
-        for request, _ in group:
-            create_run(request)
-            update_status(folder_of(request.config), state="queued")
-        job = queue.submit(script)
+        with ExitStack() as starts:
+            for request, _ in group:
+                starts.enter_context(new_start(request))
+                update_status(folder_of(request.config), state="queued")
+            job = queue.submit(script)
         (logs / f"slurm_{job}.sh").write_text(script)
         for index, (request, _) in enumerate(group):
             if read_status(folder_of(request.config)).slurm_job is None:  # A job that has begun names itself.
