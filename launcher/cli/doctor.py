@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser
 from dataclasses import asdict
 
-from launcher.config import compose
+from launcher.config import Config, compose
 
 
 def run(argv: list[str]) -> int:
@@ -17,17 +17,22 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     flags, overrides = parser.parse_known_args(argv)
-    config = compose(overrides)
-
-    from launcher.planning.doctor import examine
-
-    findings = list(examine(config))
-    ok = all(finding.status != "error" for _, finding in findings)
+    findings = _findings(compose(overrides))
+    ok = all(one["status"] != "error" for one in findings)
     if flags.json:
-        print(json.dumps({"ok": ok, "findings": [{"topic": topic, **asdict(finding)} for topic, finding in findings]}))
+        print(json.dumps({"ok": ok, "findings": findings}))
     else:
-        for topic, finding in findings:
-            print(
-                f"{finding.status:<8} {topic:<14} {finding.text}" + f"\n{'':<24}fix: {finding.fix}" * bool(finding.fix)
-            )
+        for one in findings:
+            fix = f"\n{'':<24}fix: {one['fix']}" * bool(one["fix"])
+            print(f"{one['status']:<8} {one['topic']:<14} {one['text']}{fix}")
     return 0 if ok else 1
+
+
+def _findings(config: Config) -> list[dict[str, str]]:
+    try:
+        from launcher.planning.doctor import examine
+    except (ImportError, OSError) as error:  # As when torch does not find its CUDA libraries.
+        text = f"a package that every run needs does not load: {type(error).__name__}: {error}"
+        fix = "install it again, in a build for this machine; `pip check` lists what is missing"
+        return [{"topic": "versions", "status": "error", "text": text, "fix": fix}]
+    return [{"topic": topic, **asdict(finding)} for topic, finding in examine(config)]

@@ -39,6 +39,11 @@ _NCCL_DEFAULTS = {
     "NCCL_LL_BUFFSIZE": "ll_buffsize",
     "NCCL_LL128_BUFFSIZE": "ll128_buffsize",
 }
+# sbatch lets these win over the batch script's own lines.
+_SBATCH_VARIABLES = {
+    **{f"SBATCH_{key.upper()}": key for key in ("partition", "account", "qos", "constraint", "gpus_per_node")},
+    **{"SBATCH_TIMELIMIT": "time", "SBATCH_MEM_PER_NODE": "mem", "SBATCH_SIGNAL": "grace", "SBATCH_WAIT": "wait"},
+}
 _SLOWING = {
     "NCCL_P2P_DISABLE": "keeps NCCL off NVLink",
     "NCCL_IB_DISABLE": "keeps NCCL off InfiniBand and RoCE",
@@ -244,6 +249,8 @@ def environment_findings(environ: Mapping[str, str]) -> Iterator[Finding]:
             findings.append((name, f"overrides {setting} of every group", "and use nccl.default or nccl.GROUP"))
         elif setting := _NCCL_DEFAULTS.get(name):
             findings.append((name, f"applies to every group that sets no {setting}", f"and use nccl.GROUP.{setting}"))
+        elif key := _SBATCH_VARIABLES.get(name):
+            findings.append((name, f"overrides cluster.{key} of every Slurm job", f"and use cluster.{key}"))
         elif name in _SLOWING and value not in ("", "0"):
             findings.append((name, _SLOWING[name], "unless you are debugging"))
         elif name == "OMP_NUM_THREADS":

@@ -1,5 +1,6 @@
 import json
 import resource
+import sys
 
 import pytest
 import torch
@@ -77,3 +78,13 @@ def test_a_low_file_limit(capsys):
 def test_variables_that_override_the_config():
     (finding,) = environment_findings({"NCCL_MAX_NCHANNELS": "4", "NCCL_P2P_DISABLE": "0", "RANK": "0"})
     assert "NCCL_MAX_NCHANNELS=4 overrides nchannels" in finding.text and "unset NCCL_MAX_NCHANNELS" in finding.fix
+    (finding,) = environment_findings({"SBATCH_TIMELIMIT": "10"})
+    assert "overrides cluster.time" in finding.text
+
+
+def test_a_package_that_does_not_load_is_a_finding(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "launcher.planning.doctor")
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    assert main(["doctor"]) == 1
+    said = capsys.readouterr().out
+    assert "psutil" in said and "fix: install it again" in said
