@@ -13,7 +13,7 @@ from typing import Any
 
 from launcher.cluster.signals import Stopped
 from launcher.config import hydra_errors
-from launcher.config.composition import prepare
+from launcher.config.composition import prepare_command
 from launcher.errors import Problem, RunError, refuse
 from launcher.jobs.attend import Request
 from launcher.jobs.console import log_to_console
@@ -42,9 +42,8 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--sizes", action="store_true", help="print every size, not only the smallest and the largest")
     flags, overrides = parser.parse_known_args(argv)
     problems: list[Problem] = []
-    app = App(
-        *prepare(["cluster.wait=true", "cluster.max_restarts=0", *overrides, "bench.enabled=true"], problems), problems
-    )
+    words = ["cluster.wait=true", "cluster.max_restarts=0", *overrides, "bench.enabled=true"]
+    app = App(*prepare_command(words, problems), problems)
     try:
         with log_to_console(), redirect_stdout(sys.stderr if flags.json else sys.stdout):
             results = _sweep(app, problems, overrides) if app.sweeps else _one(app, problems, overrides)

@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.cluster import warm_up
 from launcher.cluster.signals import Stopped
+from launcher.cluster.slurm.allocation import current_allocation, current_step
 from launcher.config import Config, freeze
-from launcher.config.composition import prepare
+from launcher.config.composition import prepare_command
 from launcher.config.schema.cluster import RunConfig
 from launcher.config.schema.planning import TuneConfig
 from launcher.errors import Problem, refuse
+from launcher.jobs.attend import Request
 from launcher.jobs.auto import search_layouts
 from launcher.jobs.console import log_to_console
 from launcher.jobs.folder import CONFIG, folder_of
@@ -58,22 +60,26 @@ def run(argv: list[str]) -> int:
 
 def _compose(overrides: list[str]) -> Config:
     problems: list[Problem] = []
-    app = App(*prepare(overrides, problems), problems)
+    app = App(*prepare_command(overrides, problems), problems)
     if app.sweeps:
         refuse([Problem("--multirun", "a search cannot be swept", "leave out the keys that it should choose")])
     config = config_of(app.composed, problems, in_sweep=False)
     if config.tune.trials and (used := folder_of(config) / "trials").exists():
         problems.append(Problem("run.dir", f"{used} holds earlier trials", "choose another run.dir"))
     refuse(problems)
+    allocation = None if current_step() else current_allocation()
+    if allocation and config.cluster.nodes == 1 and not Request(config, argv=overrides).names("cluster.nodes"):
+        config.cluster.nodes = allocation.nodes  # As a launch does.
     config.tune.top = max(config.tune.top, config.tune.trials)
     return config
 
 
 def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
-    from launcher.jobs.trials import run_trials
+    from launcher.jobs.trials import run_trials, trial_problems
     from launcher.planning.plan import changed
     from launcher.planning.text import notes, nothing_fits
 
+    refuse(trial_problems(config) if config.tune.trials else ())
     search = search_layouts(config, overrides)
     document: dict[str, Any] = {
         "world": search.nodes.world,

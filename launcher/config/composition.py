@@ -26,9 +26,9 @@ from launcher.errors import Problem, RequestError, collect, refuse
 def compose(overrides: Sequence[str] = ()) -> Config:
     """The checked config for `overrides`, among which `--config-dir`, `--config-name` and `--config-path` may be."""
     problems: list[Problem] = []
-    loader, flags = prepare(overrides, problems)
+    loader, flags = prepare_command(overrides, problems)
     if flags.multirun:
-        raise RequestError(Problem("--multirun", "only training can be swept", "run the command once for each value"))
+        raise RequestError(Problem("--multirun", "this command cannot be swept", "run it once for each value"))
     return _compose(loader, flags, problems)
 
 
@@ -57,6 +57,16 @@ def prepare(argv: Sequence[str], problems: list[Problem]) -> tuple[ConfigLoader,
     if flags.config_dir and not flags.config_path:
         chosen = [f"{group}/{name}" for group, name in _choices(loader, flags, flags.overrides, problems).items()]
         problems += _hidden_files(Path(flags.config_dir), [flags.config_name or CONFIG_NAME, *chosen])
+    return loader, flags
+
+
+def prepare_command(argv: Sequence[str], problems: list[Problem]) -> tuple[ConfigLoader, Namespace]:
+    """`prepare` for a command, which would otherwise run in spite of a flag that promises to run nothing."""
+    loader, flags = prepare(argv, problems)
+    for name in ("cfg", "info", "resolve", "package", "hydra_help", "shell_completion", "experimental_rerun"):
+        if getattr(flags, name):
+            fix = "leave it out, or give it to `launch` without a command"
+            raise RequestError(Problem(f"--{name.replace('_', '-')}", "does nothing here", fix))
     return loader, flags
 
 

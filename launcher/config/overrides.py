@@ -69,6 +69,9 @@ def _check_presets(parsed: Override, presets: list[str], loader: ConfigLoader) -
                 fix = {"model": f"use model=hf model.path={name}", "data": f"use data.path={name}"}.get(group, fix)
             if any(Path(source.path, group, f"{name}.yml").is_file() for source in loader.get_sources()):
                 fix = f"rename {name}.yml to {name}.yaml, the only ending that Hydra reads"
+            if group == "parallel" and name.isdigit():
+                fix = f"name the axis, as in parallel.dp={name} or parallel.mp={name}; parallel=auto chooses for you"
+                raise RequestError(Problem(group, f"{name} does not say how to split the work", fix))
             problems.append(Problem(group, f"no preset is named {name!r}", fix))
     if problems:
         raise RequestError(*problems)

@@ -28,21 +28,18 @@ def search_layouts(config: Config, argv: Sequence[str]) -> Search:
     """On `cluster.nodes` nodes. Each has a rank a GPU, or a rank a core, unless the config says how many."""
     from launcher.comm.hardware import find_hardware
     from launcher.planning.model import Model
-    from launcher.planning.plan import Nodes
+    from launcher.planning.plan import Nodes, requested_nodes
     from launcher.planning.search import Search
     from launcher.planning.space import fixed_keys
-    from launcher.topology import requested_ranks, resolve_degrees
+    from launcher.topology import resolve_degrees
 
     cluster, hardware = config.cluster, find_hardware(config)
-    needed = resolve_degrees(config.parallel).world
     if cluster.gpus_per_node or cluster.ranks_per_node != "auto":
-        world = requested_ranks(config) or needed
-    elif hardware.device == "cuda":
-        world = cluster.nodes * hardware.devices_per_node
+        nodes = requested_nodes(config, hardware)
     else:
-        unit = lcm(needed, cluster.nodes)
+        unit = 1 if hardware.device == "cuda" else lcm(resolve_degrees(config.parallel).world, cluster.nodes)
         world = max(1, cluster.nodes * hardware.devices_per_node // unit) * unit
-    nodes = Nodes(hardware, world, world // cluster.nodes)
+        nodes = Nodes(hardware, world, world // cluster.nodes)
     return Search(config, nodes, Model(config), fixed_keys(config, argv)).run()
 
 
@@ -75,7 +72,7 @@ def choose_for_launch(request: Request) -> None:
         cluster = replace(
             cluster, nodes=step.nodes, ranks_per_node=per_node if per_node > 1 else cluster.ranks_per_node
         )
-    elif allocation and not request.names("cluster.nodes"):
+    elif allocation and cluster.nodes == 1 and not request.names("cluster.nodes"):
         cluster = replace(cluster, nodes=allocation.nodes)
     placed = replace(config, cluster=cluster)
     with collect(request.problems):

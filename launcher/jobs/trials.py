@@ -1,14 +1,17 @@
 """Time some layouts for a few steps each, here or on Slurm. One that fails is only left out."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from launcher.cluster.slurm.allocation import current_allocation
+from launcher.comm.device import device_type
+from launcher.comm.hardware import find_hardware
 from launcher.config import Config
-from launcher.errors import RequestError, RunError
+from launcher.errors import Problem, RequestError, RunError
 from launcher.jobs.attend import Request
 from launcher.jobs.folder import read_metrics
 from launcher.jobs.start import prepare, submits
@@ -23,10 +26,14 @@ _BRIEFLY = {
     "model.pretrained": False,
     "checkpoint.enabled": False,
     "checkpoint.resume": "auto",
+    "checkpoint.weights_only": False,
     "cluster.max_restarts": 0,
     "cluster.min_nodes": None,
     "parallel.auto": False,
     "profile.every": 0,
+    "profile.steps": [],
+    "data.validation_path": None,
+    "track.wandb": False,
 }
 
 
@@ -37,6 +44,18 @@ class Trial:
     """The median after the warm-up. None if the trial failed."""
     peak_memory_bytes: int | None = None
     error: str | None = None
+
+
+def trial_problems(config: Config) -> Iterator[Problem]:
+    """Why trials would not run on the nodes that the search is for."""
+    if submits(config) or current_allocation():
+        return
+    fix = "add cluster=slurm to time them there, or leave tune.trials out"
+    if config.cluster.nodes > 1:
+        yield Problem("tune.trials", f"nothing here can start ranks on {config.cluster.nodes} nodes", fix)
+    elif (hardware := find_hardware(config)).device != device_type(config.cluster):
+        cause = f"the layouts are for {hardware.name}, and trials here would run on {device_type(config.cluster)}"
+        yield Problem("tune.trials", cause, fix)
 
 
 def run_trials(config: Config, layouts: Sequence[dict[str, Any]], folder: Path, argv: Sequence[str]) -> list[Trial]:
@@ -77,4 +96,6 @@ def _outcome(row: Row) -> Trial:
     if row.status != "done":
         return Trial(row.run_dir, error=(row.error or row.status).partition("\n")[0])
     steps = read_metrics(Path(row.run_dir))[_WARM_UP_STEPS:]
+    if not steps:  # A script or a callback can end a run early.
+        return Trial(row.run_dir, error=f"it ended after {row.steps} steps, before any could be timed")
     return Trial(row.run_dir, median(step["step_seconds"] for step in steps), row.peak_memory_bytes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import RequestError
-from launcher.planning.plan import Nodes, Plan, as_overrides, changed, make_plan
+from launcher.planning.plan import Nodes, Plan, as_overrides, changed, make_plan, ranks_on_a_node
 
 _SHOWN = 3
 _ROUNDS = 24
@@ -52,10 +52,8 @@ def quietly() -> Iterator[None]:
 
 
 def _helps(change: Change, new: Plan, old: Plan) -> bool:
-    return (
-        change != _LAST_RESORT
-        and new.peak_bytes / new.capacity_bytes < _WORTHWHILE * old.peak_bytes / old.capacity_bytes
-    )
+    smaller = new.peak_bytes * old.capacity_bytes < _WORTHWHILE * old.peak_bytes * new.capacity_bytes
+    return smaller and change != _LAST_RESORT
 
 
 def _savings(plan: Plan) -> Iterator[Change]:
@@ -85,7 +83,9 @@ def _growth(plan: Plan) -> Iterator[Change]:
     degrees, per_node = plan.case.degrees, plan.case.ranks_per_node
     if not plan.case.on_gpu and degrees.world == per_node:
         return  # More ranks on this machine would only share the same memory.
-    per_node = max(per_node, min(2 * degrees.world, plan.case.hardware.devices_per_node * plan.case.on_gpu))
+    cluster = plan.case.config.cluster
+    if plan.case.on_gpu and not cluster.gpus_per_node and cluster.ranks_per_node == "auto":
+        per_node = ranks_on_a_node(2 * degrees.world, plan.case.hardware)
     more = {"parallel.dp": degrees.dp, "cluster.nodes": -(-2 * degrees.world // per_node)}
     yield {"parallel.sharding": 2 * degrees.sharding} | more
     yield {"parallel.sharding": 2 * degrees.sharding, "parallel.cp": 2 * degrees.cp} | more

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from launcher.comm.hardware import Hardware
 from launcher.config import Config
+from launcher.planning.links import Link, find_link
 from launcher.planning.microbatch import Microbatch
 from launcher.planning.model import Model, Stage, Unit
 from launcher.topology import Degrees
@@ -39,6 +40,13 @@ class Case:
         """What holds the parameters and sums their gradients."""
         self.zero_axis = "sharding" if degrees.sharding > 1 else "dp"
         self._units: dict[int, list[tuple[Unit, int]]] = {}
+        self._links: dict[str, Link] = {}
+
+    def link(self, kind: str) -> Link:
+        if kind not in self._links:
+            order = tuple(self.config.parallel.order)
+            self._links[kind] = find_link(self.hardware, self.degrees, order, self.ranks_per_node, kind)
+        return self._links[kind]
 
     def units(self, stage: Stage) -> list[tuple[Unit, int]]:
         if stage.index not in self._units:

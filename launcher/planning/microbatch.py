@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from launcher.config import Config
 from launcher.config.schema.parallel import EngineConfig
 from launcher.data import Samples
+from launcher.models.behaviour import Behaviour
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import FIRST, LAST
 from launcher.models.parts import is_inside
@@ -96,18 +97,38 @@ class _Skip(nn.Module):
         return hidden if self._extras is None else (hidden, *[None] * self._extras)
 
 
+class ShallowBehaviour(Behaviour):
+    """Tries only some of a deep model's layers, since each takes as long as a whole small model."""
+
+    def __init__(self, blueprint: Blueprint, layers: Collection[int]) -> None:
+        super().__init__(blueprint.model, blueprint.trace, blueprint.parts, blueprint.vocab_size)
+        self._skips = _skips(blueprint, layers)
+
+    def _logits(self, *args: Any, **kwargs: Any) -> Tensor:
+        with ExitStack() as stack:
+            for layer, skip in self._skips.items():
+                stack.enter_context(mock.patch.object(layer, "forward", skip.forward))
+            return super()._logits(*args, **kwargs)
+
+
+def _skips(blueprint: Blueprint, layers: Collection[int]) -> dict[nn.Module, _Skip]:
+    """A stand-in for each of the other layers."""
+    others = {
+        name: blueprint.model.get_submodule(name) for n, name in enumerate(blueprint.parts.layers) if n not in layers
+    }
+    return {layer: _Skip(layer, blueprint.trace.calls[name][0].result) for name, layer in others.items()}
+
+
 def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
     """A copy for the plugins to cut, in which the other layers do nothing."""
-    skipped = [name for index, name in enumerate(blueprint.parts.layers) if index not in layers]
-    prefixes = tuple(f"{name}." for name in skipped)
+    prefixes = tuple(f"{name}." for index, name in enumerate(blueprint.parts.layers) if index not in layers)
 
     def kept(names: Any) -> list[str]:
         return [name for name in names if not f"{name}.".startswith(prefixes)]
 
     blueprint.cuts()  # Once, for all copies.
     small, parts, splits, trace = copy.copy(blueprint), blueprint.parts, blueprint.splits, blueprint.trace
-    originals = {name: blueprint.model.get_submodule(name) for name in skipped}
-    skips = {id(layer): _Skip(layer, trace.calls[name][0].result) for name, layer in originals.items()}
+    skips = {id(layer): skip for layer, skip in _skips(blueprint, layers).items()}
     small.model = copy.deepcopy(blueprint.model, skips)
     small.shapes = {name: blueprint.shapes[name] for name in kept(blueprint.shapes)}
     small.aliases = {name: blueprint.aliases[name] for name in kept(blueprint.aliases)}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -25,13 +25,15 @@ from launcher.models.layout import (
     stage_ranks,
 )
 from launcher.planning.fakes import Place
-from launcher.planning.microbatch import Microbatch, trace_microbatch
+from launcher.planning.microbatch import Microbatch, ShallowBehaviour, trace_microbatch
 from launcher.shards import Shard
 from launcher.topology import GROUP_KINDS, Degrees
 from launcher.training.replicas import replica_kind
 
 # glibc serves blocks of up to 32 MiB from its heap.
 HEAP_ELEMENTS = 2**23
+# Enough for any pattern in which kinds of layer take turns.
+_LAYERS_TRIED = 12
 
 
 @dataclass
@@ -67,7 +69,8 @@ class Held(NamedTuple):
 
     @staticmethod
     def of(units: Sequence[tuple[Unit, int]]) -> "Held":
-        return Held(*(sum(getattr(unit, size) * count for unit, count in units) for size in Held._fields))
+        sizes = ((u.whole * n, u.shard * n, u.trained * n, u.trained_shard * n) for u, n in units)
+        return Held(*map(sum, zip(*sizes, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Model:
     """It remembers what it has worked out, since a search asks for the same pieces again and again."""
 
     def __init__(self, config: Config, blueprint: Blueprint | None = None) -> None:
+        is_ours = blueprint is None
         self.blueprint = blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
         self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
@@ -98,6 +102,8 @@ class Model:
         signatures = list(zip(map(self._signature, layers), accumulate(trained, max), strict=True))
         self.kinds = [signatures.index(signature) for signature in signatures]
         """For each layer, the first one that is like it."""
+        if is_ours and len(layers) > _LAYERS_TRIED:
+            blueprint.behaviour = ShallowBehaviour(blueprint, {*range(_LAYERS_TRIED), *self.kinds, len(layers) - 1})
         self.widths = {kind: self._widths(blueprint.parts.layers[kind]) for kind in set(self.kinds)}
         self._cuts = {
             name: cut
@@ -131,7 +137,7 @@ class Model:
 
     def units(self, stage: Stage, degrees: Degrees, sequence_parallel: bool) -> list[tuple[Unit, int]]:
         """What the stage's first rank holds, which no other rank exceeds, and how many of each."""
-        key = ("units", replace(degrees, pp=1, cp=1, dp=min(degrees.dp, 2)), sequence_parallel)
+        key = ("units", min(degrees.dp, 2), degrees.sharding, degrees.sep, degrees.mp, degrees.ep, sequence_parallel)
         if key not in self._known:
             self._known[key] = self._units(degrees, sequence_parallel)
         counts = dict(stage.places)

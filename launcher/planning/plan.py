@@ -12,7 +12,7 @@ from launcher.errors import Problem, RequestError, refuse
 from launcher.planning.case import Case
 from launcher.planning.memory import Memory, stage_memory
 from launcher.planning.model import Model
-from launcher.planning.speed import Seconds, link_of, step_seconds
+from launcher.planning.speed import Seconds, step_seconds
 from launcher.planning.traffic import stage_transfers
 from launcher.topology import Degrees, requested_ranks, resolve_degrees, resolve_topology
 from launcher.training.preflight import model_problems
@@ -31,11 +31,10 @@ def find_nodes(config: Config, hardware: Hardware) -> Nodes:
     """As a launch would find them, but on as many GPU nodes as the degrees need if `cluster.nodes` is left at 1."""
     cluster, needed = config.cluster, resolve_degrees(config.parallel).world
     if hardware.device == "cpu" or cluster.gpus_per_node or cluster.ranks_per_node != "auto":
-        world = requested_ranks(config) or needed
-        return Nodes(hardware, world, world // cluster.nodes)
+        return requested_nodes(config, hardware)
     per_node = hardware.devices_per_node
     if cluster.nodes == 1 and needed > per_node:
-        return Nodes(hardware, needed, per_node)
+        return Nodes(hardware, needed, ranks_on_a_node(needed, hardware))
     world = cluster.nodes * per_node if config.parallel.dp == "auto" else requested_ranks(config) or needed
     if world > cluster.nodes * per_node:
         cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes have {cluster.nodes * per_node}"
@@ -43,14 +42,35 @@ def find_nodes(config: Config, hardware: Hardware) -> Nodes:
     return Nodes(hardware, world, world // cluster.nodes)
 
 
-def layout_problems(config: Config, degrees: Degrees, model: Model) -> list[Problem]:
+def requested_nodes(config: Config, hardware: Hardware) -> Nodes:
+    """Where the `cluster` keys, or else the degrees, say how many ranks there are."""
+    cluster, world = config.cluster, requested_ranks(config) or resolve_degrees(config.parallel).world
+    per_node, gpus = world // cluster.nodes, hardware.devices_per_node
+    # Only gloo lets ranks share a GPU.
+    asked = {"gpus_per_node": cluster.gpus_per_node or 0, "ranks_per_node": per_node * (cluster.backend != "gloo")}
+    for key, count in asked.items():
+        if hardware.device == "cuda" and count > gpus:
+            cause = f"asks for {count} GPUs on a node, and a node of {hardware.name} has {gpus}"
+            fix = f"use more nodes, or describe yours with hardware.devices_per_node={count}"
+            raise RequestError(Problem(f"cluster.{key}", cause, fix))
+    return Nodes(hardware, world, per_node)
+
+
+def ranks_on_a_node(world: int, hardware: Hardware) -> int:
+    """On the fewest GPU nodes that can each have as many."""
+    return next(count for count in range(hardware.devices_per_node, 0, -1) if world % count == 0)
+
+
+def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Hardware) -> list[Problem]:
     """Why a launch would refuse this layout."""
+    if hardware.device == "cuda":  # The checks must not look for the GPUs on this machine.
+        config = changed(config, {"cluster.name": "slurm"})
     return [*batch_problems(config, degrees.readers), *model_problems(config, degrees, model.blueprint)]
 
 
 def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
     degrees = resolve_topology(config.parallel, nodes.world).degrees
-    refuse(layout_problems(config, degrees, model))
+    refuse(layout_problems(config, degrees, model, nodes.hardware))
     costs = model.microbatch(config, degrees, nodes.hardware.device)
     return Plan(Case(model, nodes.hardware, config, degrees, nodes.ranks_per_node, costs))
 
@@ -68,7 +88,7 @@ class Plan:
     def fullest(self) -> Memory:
         return max(self.memory, key=sum)
 
-    @property
+    @cached_property
     def peak_bytes(self) -> int:
         return round(sum(self.fullest))
 
@@ -114,7 +134,7 @@ class Plan:
             for stage, memory in zip(case.stages, self.memory, strict=True)
         ]
         groups = {
-            kind: {"ranks": link_of(case, kind).ranks, "link": link_of(case, kind).name, "bytes_per_step": sent}
+            kind: {"ranks": case.link(kind).ranks, "link": case.link(kind).name, "bytes_per_step": sent}
             | {"exposed_seconds": seconds.communication.get(kind, 0.0)}
             for kind, sent in self.sent_bytes.items()
         }

@@ -1,8 +1,8 @@
 """The fastest layouts that fit, best first.
 
 There can be a million, and tracing one takes a good part of a second. So each is first judged roughly and with
-optimism, and only those that come to the top of the heap are looked at more closely: a set of degrees, then each way
-to run it with costs scaled from a related trace, then that way with a trace of its own.
+optimism, and only those that come to the top of the heap are looked at more closely: its time and then its memory
+with costs scaled from a related trace, and at last both with a trace of its own.
 """
 
 import heapq
@@ -12,16 +12,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from typing import Any, NoReturn
 
 from launcher.config import Config
 from launcher.errors import Problem, RequestError, refuse
 from launcher.planning.advice import quietly
 from launcher.planning.case import Case
+from launcher.planning.microbatch import Microbatch
 from launcher.planning.model import Model
-from launcher.planning.plan import Nodes, Plan, changed, layout_problems, make_plan
+from launcher.planning.pipeline import pipeline_seconds
+from launcher.planning.plan import Nodes, Plan, as_overrides, changed, layout_problems, make_plan
 from launcher.planning.scaling import scaled_costs
 from launcher.planning.space import AXES, SEARCHED, Choice, Space, value_of
 from launcher.topology import Degrees, resolve_topology
+
+_FAR_TOO_LARGE = 1.25
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,22 @@ class Search:
     def run(self) -> "Search":
         self._space = Space(self.config, self.nodes, self.model, self.fixed)
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
+        self._costs: dict[Any, Microbatch] = {}
+        self._configs: dict[Any, Config] = {}
         self._order, self._listed = count(), Counter[Degrees]()
         with quietly():
             ways = {degrees: list(self._space.choices(degrees)) for degrees in self._space.degrees()}
-            ways = {degrees: choices for degrees, choices in ways.items() if choices}
+            ways = {degrees: choices for degrees, choices in ways.items() if choices and self._space.savings(degrees)}
             # A list of one layout's many variants would say little.
             self._most_alike = max(2, -(-self.config.tune.top // max(1, len(ways))))
             for degrees, choices in ways.items():
-                self.valid += len(choices) * len(self._space.savings(degrees))
-                self._push(self._least_seconds(degrees, choices), partial(self._open_degrees, degrees, choices))
+                savings = self._space.savings(degrees)
+                self.valid += len(choices) * len(savings)
+                self._push_choices(degrees, choices, savings)
             while self._heap and len(self.candidates) < self.config.tune.top:
                 heapq.heappop(self._heap)[2]()
-        if not self.candidates and not self.smallest:
-            self._refuse()
+            if not self.candidates:
+                self._trace_smallest()
         self.candidates.sort(key=lambda candidate: candidate.plan.seconds.total)
         return self
 
@@ -75,34 +83,48 @@ class Search:
         return {key: values[key] for key in SEARCHED if key in values and key not in same}
 
     def _rough(self, degrees: Degrees, choice: Choice) -> Plan:
-        config = changed(self.config, {"parallel.pp": degrees.pp} | choice)
-        costs = scaled_costs(self.model, config, degrees, self.nodes.hardware.device)
-        return Plan(Case(self.model, self.nodes.hardware, config, degrees, self.nodes.ranks_per_node, costs))
+        config = self._config_for(degrees, choice)
+        splits = (degrees.mp, degrees.sep, degrees.cp, degrees.ep, config.parallel.sequence_parallel)
+        key = (*splits, config.train.micro_batch, config.train.recompute)
+        if key not in self._costs:
+            self._costs[key] = scaled_costs(self.model, config, degrees, self.nodes.hardware.device)
+        hardware, per_node = self.nodes.hardware, self.nodes.ranks_per_node
+        return Plan(Case(self.model, hardware, config, degrees, per_node, self._costs[key]))
 
-    def _least_seconds(self, degrees: Degrees, choices: list[Choice]) -> float:
-        """The step with no bubble, and with the fewest microbatches."""
+    def _config_for(self, degrees: Degrees, choice: Choice) -> Config:
+        key = (degrees.pp, *choice.items())
+        if key not in self._configs:
+            self._configs[key] = changed(self.config, {"parallel.pp": degrees.pp} | choice)
+        return self._configs[key]
+
+    def _push_choices(self, degrees: Degrees, choices: list[Choice], savings: list[Choice]) -> None:
+        """Each at the work of the fewest microbatches, with the bubble that it would have on equal stages."""
         fewest = max(choices, key=lambda choice: choice["train.micro_batch"])
-        seconds = self._rough(degrees, fewest | self._space.savings(degrees)[0]).seconds
-        return seconds.compute + sum(seconds.communication.get(kind, 0) for kind in ("mp", "sep", "cp", "ep"))
-
-    def _open_degrees(self, degrees: Degrees, choices: list[Choice]) -> None:
-        savings = self._space.savings(degrees)
+        seconds = self._rough(degrees, fewest | savings[0]).seconds
+        work = seconds.compute + sum(seconds.communication.get(kind, 0) for kind in ("mp", "sep", "cp", "ep"))
         for choice in choices:
-            rough = self._rough(degrees, choice | savings[0])
-            self._push(rough.seconds.total, partial(self._open_choice, degrees, choice, savings))
+            parallel = self._config_for(degrees, choice).parallel
+            microbatches = self.config.train.global_batch // degrees.readers // choice["train.micro_batch"]
+            least = pipeline_seconds(parallel, [work / microbatches] * degrees.pp, microbatches)
+            self._push(least, partial(self._time, degrees, choice, savings))
 
-    def _open_choice(self, degrees: Degrees, choice: Choice, savings: list[Choice]) -> None:
+    def _time(self, degrees: Degrees, choice: Choice, savings: list[Choice]) -> None:
+        if self._listed[degrees] < self._most_alike:
+            rough = self._rough(degrees, choice | savings[0])
+            self._push(rough.seconds.total, partial(self._weigh, degrees, choice, savings))
+
+    def _weigh(self, degrees: Degrees, choice: Choice, savings: list[Choice]) -> None:
         if self._listed[degrees] >= self._most_alike:
             return
-        for number, saving in enumerate(reversed(savings)):
-            rough = self._rough(degrees, choice | saving)
-            if rough.fits:
+        hopeless: list[Choice] = []
+        for saving in reversed(savings):
+            if any(all(saving[key] <= other[key] for key in saving) for other in hopeless):
+                self.too_large += 1  # It saves less in every way than one that is far too large.
+            elif (rough := self._rough(degrees, choice | saving)).fits:
                 self._push(rough.seconds.total, partial(self._trace, degrees, choice | saving))
-            elif number == 0 and rough.peak_bytes > 1.25 * rough.capacity_bytes:
-                self._drop(Candidate(self._values(degrees, choice | saving), rough), len(savings))
-                return
             else:
-                self._drop(Candidate(self._values(degrees, choice | saving), rough))
+                hopeless += [saving] * (rough.peak_bytes > _FAR_TOO_LARGE * rough.capacity_bytes)
+                self._drop(degrees, choice | saving, rough)
 
     def _trace(self, degrees: Degrees, choice: Choice) -> None:
         if self._listed[degrees] >= self._most_alike:
@@ -113,23 +135,29 @@ class Search:
             if candidate.plan.fits:
                 self._push(candidate.plan.seconds.total, partial(self._accept, candidate))
             else:
-                self._drop(candidate)
+                self._drop(degrees, choice, candidate.plan)
 
     def _accept(self, candidate: Candidate) -> None:
         if self._listed[degrees := candidate.plan.case.degrees] < self._most_alike:
             self._listed[degrees] += 1
             self.candidates.append(candidate)
 
-    def _drop(self, candidate: Candidate, layouts: int = 1) -> None:
-        self.too_large += layouts
-        if self.smallest is None or candidate.plan.peak_bytes < self.smallest.plan.peak_bytes:
-            self.smallest = candidate
+    def _drop(self, degrees: Degrees, choice: Choice, plan: Plan) -> None:
+        self.too_large += 1
+        if self.smallest is None or plan.peak_bytes < self.smallest.plan.peak_bytes:
+            self.smallest = Candidate(self._values(degrees, choice), plan)
 
-    def _refuse(self) -> None:
+    def _trace_smallest(self) -> None:
+        """Its figures were rough, and are about to be shown and built on."""
+        if self.smallest is None:
+            self._refuse()
+        values = self.smallest.values
+        self.smallest = Candidate(values, make_plan(changed(self.config, values), self.nodes, self.model))
+        self.candidates += [self.smallest] * self.smallest.plan.fits
+
+    def _refuse(self) -> NoReturn:
         degrees = resolve_topology(replace(self.config.parallel, dp="auto"), self.nodes.world).degrees
-        refuse(layout_problems(self.config, degrees, self.model))
-        kept = " ".join(f"{key}={value_of(self.config, key)}" for key in sorted(self.fixed))
-        cause = (
-            f"no layout on {self.nodes.world} ranks has {kept} and train.global_batch={self.config.train.global_batch}"
-        )
+        refuse(layout_problems(self.config, degrees, self.model, self.nodes.hardware))
+        kept = as_overrides({key: value_of(self.config, key) for key in (*sorted(self.fixed), "train.global_batch")})
+        cause = f"no layout on {self.nodes.world} ranks has {' '.join(kept)}"
         raise RequestError(Problem("parallel", cause, "fix fewer keys, or change cluster.nodes or the batch"))

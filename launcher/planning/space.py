@@ -1,16 +1,17 @@
 """The layouts that a search may choose from."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import product
+from math import isqrt
 from typing import Any
 
 from launcher.config import Config
 from launcher.config.keys import schema_keys
 from launcher.errors import RequestError
 from launcher.planning.model import Model
-from launcher.planning.plan import Nodes, changed
-from launcher.topology import Degrees
-from launcher.training.preflight import model_problems
+from launcher.planning.plan import Nodes, changed, layout_problems
+from launcher.topology import Degrees, Topology
 
 AXES = ("dp", "pp", "sharding", "sep", "mp", "cp", "ep")
 SEARCHED = (
@@ -39,7 +40,7 @@ def value_of(config: Config, key: str) -> Any:
 
 
 def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    return sorted({one for n in range(1, isqrt(number) + 1) if number % n == 0 for one in (n, number // n)})
 
 
 def _alone(axis: str, size: int) -> Degrees:
@@ -67,7 +68,9 @@ class Space:
                 dp, rest = divmod(world, pp * sep * mp * sharding)
                 carved = sharding % cp == 0 and sharding * sep * mp % ep == 0
                 if carved and not rest and dp in sizes["dp"] and batch % (dp * sharding // cp) == 0:
-                    yield Degrees(dp, pp, sharding, sep, mp, cp, ep)
+                    degrees = Degrees(dp, pp, sharding, sep, mp, cp, ep)
+                    with suppress(RequestError):  # `parallel.order` may have no place for an axis.
+                        yield Topology(degrees, self._config.parallel.order).degrees
 
     def choices(self, degrees: Degrees) -> Iterator[Choice]:
         """The valid ways to run these degrees, but for `savings`."""
@@ -84,7 +87,10 @@ class Space:
         """What trades speed for memory. The last one saves most."""
         sharded = degrees.sharding > 1 or (degrees.ep > 1 and degrees.moe_sharding > 1)
         stages = [{"parallel.sharding_stage": stage} for stage in self._values("parallel.sharding_stage", (1, 2, 3))]
-        stages = stages if sharded or self._config.engine.name == "deepspeed" else [{}]
+        if self._config.engine.name == "deepspeed":  # It takes some degrees only at some stages.
+            stages = [stage for stage in stages if self._allows(degrees, stage)]
+        elif not sharded:
+            stages = [{}]
         return [
             stage | {"train.recompute": on} for on in self._values("train.recompute", (False, True)) for stage in stages
         ]
@@ -105,11 +111,11 @@ class Space:
     def _allows(self, degrees: Degrees, choice: Choice | None = None) -> bool:
         key = (degrees, *(choice or {}).items())
         if key not in self._verdicts:
-            values = {"parallel.pp": degrees.pp, "train.micro_batch": 1} | (choice or {})
+            values = {"parallel.pp": degrees.pp, "train.micro_batch": 1, "train.global_batch": degrees.readers}
+            values |= choice or {}
             try:
-                self._verdicts[key] = not any(
-                    model_problems(changed(self._config, values), degrees, self._model.blueprint)
-                )
+                config = changed(self._config, values)
+                self._verdicts[key] = not layout_problems(config, degrees, self._model, self._nodes.hardware)
             except RequestError:
                 self._verdicts[key] = False
         return self._verdicts[key]

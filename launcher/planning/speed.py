@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from launcher.planning.case import FP32, Case
-from launcher.planning.links import Link, find_link
 from launcher.planning.model import Held, Stage
 from launcher.planning.pipeline import pipeline_seconds
 from launcher.planning.traffic import Transfer, stage_transfers
@@ -34,10 +33,6 @@ class _StageTime(NamedTuple):
     each_microbatch: dict[str, float]
     once: dict[str, float]
     optimizer: float
-
-
-def link_of(case: Case, kind: str) -> Link:
-    return find_link(case.hardware, case.degrees, tuple(case.config.parallel.order), case.ranks_per_node, kind)
 
 
 def step_seconds(case: Case) -> Seconds:
@@ -97,7 +92,7 @@ def _exposed(case: Case, transfers: list[Transfer], cover: dict[str, float]) -> 
     """Uses up `cover`, the computing that transfers can hide behind. CPUs hide nothing: the same cores do both."""
     exposed: dict[str, float] = defaultdict(float)
     for transfer in transfers:
-        seconds = link_of(case, transfer.kind).seconds(transfer.calls, transfer.sent_bytes)
+        seconds = case.link(transfer.kind).seconds(transfer.calls, transfer.sent_bytes)
         if transfer.beside and case.on_gpu:
             # The first or the last of a series has nothing to hide behind.
             hidden = min(cover[transfer.beside], seconds * (1 - 1 / max(2, transfer.calls)))

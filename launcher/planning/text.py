@@ -7,7 +7,6 @@ from launcher.planning.memory import Memory
 from launcher.planning.plan import Plan, as_overrides
 from launcher.planning.runtime import has_heap_slack
 from launcher.planning.search import Search
-from launcher.planning.speed import link_of
 from launcher.tables import format_seconds, format_size, table
 
 _LINKS = {"intra_node": "inside a node", "inter_node": "between nodes"}
@@ -35,7 +34,7 @@ def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
         rows = [
             [kind, _LINKS[link.name], f"{link.ranks:,}", format_size(sent), format_seconds(seconds.communication[kind])]
             for kind, sent in plan.sent_bytes.items()
-            for link in [link_of(case, kind)]
+            for link in [case.link(kind)]
             if kind in seconds.communication
         ]
         lines += [table(["group", "link", "ranks", "a rank sends", "and waits"], rows, left=2), ""]
@@ -74,7 +73,7 @@ def nothing_fits(search: Search) -> list[str]:
     plan, layout = search.smallest.plan, " ".join(as_overrides(search.smallest.values))
     cause = f"none of {search.valid:,} layouts on {search.nodes.world} ranks of {search.nodes.hardware.name} fits"
     sizes = f"needs {format_size(plan.peak_bytes)} of {format_size(plan.capacity_bytes)}"
-    more = [f"it fits if you add {' '.join(remedy.overrides)}" for remedy in remedies(plan)[:1]]
+    more = [f"it fits if you add to that {' '.join(remedy.overrides)}" for remedy in remedies(plan)[:1]]
     return [f"{cause}: the smallest, {layout}, {sizes}", *(more or ["use more nodes, or other hardware"])]
 
 
@@ -104,6 +103,8 @@ def notes(plan: Plan) -> list[str]:
         "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
         "the optimizer is taken to keep two fp32 values for each weight": bool(config.optim._target_),
         "memory is that of uncompiled layers, which usually keep more": config.train.compile,
+        "the script is not read: this is the config's model in the built-in loop": bool(config.script),
+        "the host memory that parallel.offload takes is not planned": case.on_gpu and config.parallel.offload,
         "engine.config is not read, and its buckets or offloading may change the memory": bool(config.engine.config),
     }
     return [note for note, applies in said.items() if applies]

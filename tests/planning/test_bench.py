@@ -35,6 +35,11 @@ def test_a_training_runs_folder_is_left_alone(tmp_path):
     assert not (tmp_path / "config.yaml").exists()
 
 
+def test_a_flag_that_promises_to_run_nothing_starts_no_ranks(tmp_path):
+    assert main(["bench", "--cfg", "job", f"run.dir={tmp_path / 'run'}"]) == 2
+    assert not (tmp_path / "run").exists()
+
+
 def timings(slow_matmul=(), slow_link=()):
     rates = {"memory_gbps": 2000, "op_microseconds": 5}
     return [

@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 from math import prod
 
 import pytest
@@ -80,12 +83,51 @@ def test_a_run_that_does_not_fit_exits_0_with_changes_that_make_it_fit(capsys):
     assert fixed.fits and fixed.peak_bytes == remedy["peak_memory_bytes"]
 
 
-def test_more_nodes_are_asked_for_when_nothing_else_is_enough():
+@pytest.mark.parametrize("nodes", ["parallel.sharding=8", "parallel.sharding=4 cluster.gpus_per_node=4"])
+def test_more_nodes_are_asked_for_when_nothing_else_is_enough(nodes):
     words = f"{WIDE} data.seq_len=128 model.config.vocab_size=512 train.global_batch=64 train.recompute=true"
-    words += " parallel.sharding=8 parallel.sharding_stage=3 parallel.offload=true hardware.memory_gib=6.5"
+    words += f" {nodes} parallel.sharding_stage=3 parallel.offload=true hardware.memory_gib=6.5"
     (remedy, *_) = remedies(plan_of(words))
     assert any(word.startswith("cluster.nodes=") for word in remedy.overrides)
     assert plan_of(" ".join([words, *remedy.overrides])).fits
+
+
+def test_a_card_that_is_all_reserved_fits_nothing(capsys):
+    assert main(["plan", "hardware=h100", "hardware.memory_gib=2"]) == 0
+    assert "no simple change makes it fit" in capsys.readouterr().out
+
+
+def test_nodes_have_equally_many_ranks_as_in_a_launch():
+    plan = plan_of("hardware=h100 parallel.mp=4 parallel.pp=3").document()
+    assert (plan["ranks_per_node"], plan["groups"]["mp"]["link"]) == (6, "inter_node")
+
+
+def test_a_plan_for_gpus_does_not_look_for_them_here():
+    assert plan_of("hardware=h100 engine=deepspeed train.precision=fp16 cluster.device=cuda").fits
+
+
+def test_a_plan_says_that_it_has_not_read_the_script(capsys):
+    assert main(["plan", "script=loop.py"]) == 0
+    assert "the script is not read" in capsys.readouterr().out
+
+
+def test_a_deep_model_is_tried_on_its_first_layers_and_its_last():
+    blueprint, ran = Model(compose(["model.config.num_hidden_layers=16"])).blueprint, set()
+    for index, name in enumerate(blueprint.parts.layers):
+        blueprint.model.get_submodule(f"{name}.mlp").register_forward_hook(lambda *_, index=index: ran.add(index))
+    assert (blueprint.looks_ahead, blueprint.needs_whole_sequences, blueprint.mixes_tokens_itself) == (None,) * 3
+    assert ran == {*range(12), 15}
+
+
+@pytest.mark.slow
+def test_the_largest_llama_is_planned_in_under_a_gigabyte():
+    words = "model=llama3_405b hardware=h100 cluster.nodes=2048 parallel.mp=8 parallel.pp=16 parallel.sharding=128"
+    words += " parallel.sequence_parallel=true data.seq_len=8192 train.global_batch=2048 train.recompute=true"
+    # Unlike ru_maxrss, this peak does not start at the parent's.
+    code = "import sys; from launcher.cli.main import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    said = subprocess.check_output([sys.executable, "-c", code, "plan", *words.split()], text=True, timeout=300)
+    assert "on 16,384 ranks" in said
+    assert int(re.findall(r"VmHWM:\s*(\d+) kB", said)[0]) * 1024 < 10**9
 
 
 @pytest.mark.parametrize(
@@ -96,6 +138,10 @@ def test_more_nodes_are_asked_for_when_nothing_else_is_enough():
         ("hardware=h10", "did you mean h100"),
         ("hardware.memory_gib=0", "above 0"),
         ("hardware=h100 cluster.nodes=2 parallel.dp=32 train.global_batch=32", "cluster.nodes=4"),
+        ("hardware=h100 cluster.gpus_per_node=16", "hardware.devices_per_node=16"),
+        ("hardware=h100 cluster.ranks_per_node=16", "asks for 16 GPUs on a node"),
+        ("--cfg job", "--cfg: does nothing here"),
+        ("parallel=4", "parallel.dp=4 or parallel.mp=4"),
     ],
 )
 def test_what_a_launch_would_refuse_is_refused(words, said, capsys):

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.planning.test_plan import plan_of
 TWO = ["cluster.ranks_per_node=2", "cluster.device=cpu", "data.seq_len=32", "train.global_batch=4"]
 # These leave dp=2, pp=2 and sharding=2.
 NARROW = [*TWO, "parallel.mp=1", "parallel.sep=1", "parallel.cp=1", "train.micro_batch=2", "train.recompute=false"]
+ONLY_MP = ["parallel.dp=1", "parallel.pp=1", "parallel.sharding=1", "parallel.sep=1"]
 
 
 class KilledIfReplicated(Callback):
@@ -25,6 +27,11 @@ class KilledIfReplicated(Callback):
     def on_step(self, trainer, metrics):
         if trainer.groups.degrees.dp > 1:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class EndsEarly(Callback):
+    def on_step(self, trainer, metrics):
+        trainer.stopping = True
 
 
 def tune(capfd, *words, status=0):
@@ -66,6 +73,45 @@ def test_the_search_finds_what_planning_every_layout_does(monkeypatch):
 def test_it_says_so_if_nothing_fits(capfd):
     found = tune(capfd, *NARROW, "hardware.memory_gib=0.1", status=1)
     assert found["candidates"] == [] and "the smallest" in found["errors"][0]
+
+
+def test_the_advice_where_nothing_fits_is_for_the_smallest_layout(capfd):
+    words = ["hardware=h100", "hardware.reserved_gib=0", "hardware.runtime_mib=0", "cluster.gpus_per_node=2"]
+    words += ["parallel.mp=2", "train.micro_batch=1", "train.recompute=true", "parallel.sequence_parallel=true"]
+    words.append(f"hardware.memory_gib={0.9 * plan_of(' '.join(words)).peak_bytes / 2**30}")
+    cause, fix = tune(capfd, *(word for word in words if word != "parallel.mp=2"), *ONLY_MP, status=1)["errors"]
+    layout = [word.rstrip(",") for word in f"{cause} {fix}".split() if "=" in word]
+    assert "parallel.mp=2" in layout and plan_of(" ".join([*words, *layout])).fits
+
+
+def test_axes_that_the_order_lacks_are_left_out(capfd):
+    found = tune(capfd, *NARROW, "parallel.order=[pp,dp]")
+    assert {(one["degrees"]["dp"], one["degrees"]["pp"]) for one in found["candidates"]} == {(2, 1), (1, 2)}
+
+
+def test_only_the_stages_that_deepspeed_takes_are_valid(capfd):
+    hybrid = ["cluster.ranks_per_node=4", "parallel.dp=2", "parallel.sharding=2", "train.global_batch=8"]
+    assert tune(capfd, *NARROW, *hybrid, "engine=deepspeed")["valid"] == 1
+
+
+@pytest.mark.parametrize(
+    ("word", "said"), [("hardware=h100", "trials here would run on cpu"), ("cluster.nodes=2", "on 2 nodes")]
+)
+def test_trials_are_refused_on_other_hardware_than_the_searchs(word, said, capfd):
+    assert main(["tune", *NARROW, word, "tune.trials=1"]) == 2
+    assert said in capfd.readouterr().err.partition("tune.trials: ")[2]
+
+
+def test_a_search_in_an_allocation_is_for_all_its_nodes(capfd, monkeypatch):
+    monkeypatch.setattr("launcher.cli.tune.current_allocation", lambda: SimpleNamespace(nodes=2))
+    assert tune(capfd, *NARROW, "tune.top=1")["world"] == 4
+
+
+def test_a_trial_skips_the_runs_extras_and_fails_if_it_has_no_steps_to_time(capfd):
+    extras = ["data.validation_path=missing.txt", "profile.steps=[1]", f"callbacks.end._target_={__name__}.EndsEarly"]
+    found = tune(capfd, *NARROW, *extras, "tune.trials=1", "tune.top=1", "run.dir=search", status=1)
+    assert "before any could be timed" in found["candidates"][0]["trial"]["error"]
+    assert not Path("search/trials/0/profiles").exists()
 
 
 def test_fixed_keys_that_allow_no_layout_are_refused(capfd):
