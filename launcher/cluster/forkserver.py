@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
+from launcher.cluster.heap import heap_variables
 from launcher.cluster.signals import STOP_SIGNALS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -22,12 +23,16 @@ _hiding_main = threading.Lock()
 def warm_up() -> None:
     """Start the forkserver unless it runs. Returns at once, while it imports torch and transformers."""
     _CONTEXT.set_forkserver_preload(["launcher.cluster.preload"])
+    variables = heap_variables()
     # Terminals and Slurm signal every process of a job. Helpers inherit this mask, and so outlive a graceful stop.
     for helper in (resource_tracker, forkserver):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        os.environ.update(variables)
         try:
             helper.ensure_running()
         finally:
+            for name in variables:
+                del os.environ[name]
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

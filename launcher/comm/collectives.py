@@ -10,6 +10,10 @@ from torch.distributed import ProcessGroup
 
 from launcher.comm.shared_memory import shared_memory_of
 
+# torch 2.13 renamed these two.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def is_gloo(group: ProcessGroup) -> bool:
     return dist.get_backend(group) == "gloo"
@@ -31,10 +35,17 @@ def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return total
 
 
+def start_all_reduce(flat: Tensor, group: ProcessGroup) -> Callable[[], object]:
+    """Start summing in place. Call the result to wait for the sum, in the same order on all ranks."""
+    if shared := shared_memory_of(group):
+        return partial(shared.all_reduce, flat, flat)  # It has no thread of its own, so nothing is lost by waiting.
+    return dist.all_reduce(flat, group=group, async_op=True).wait
+
+
 def all_gather(tensor: Tensor, group: ProcessGroup, dim: int = 0) -> Tensor:
     """Every rank's tensor, end to end along `dim`."""
     stacked = tensor.new_empty(group.size(), *tensor.shape)
-    gather = shared.all_gather if (shared := shared_memory_of(group)) else partial(dist.all_gather_single, group=group)
+    gather = shared.all_gather if (shared := shared_memory_of(group)) else partial(all_gather_single, group=group)
     gather(stacked.view(-1), tensor.detach().contiguous().view(-1))
     return stacked.movedim(0, dim).flatten(dim, dim + 1)
 
@@ -55,7 +66,7 @@ def reduce_scatter_into(part: Tensor, whole: Tensor, group: ProcessGroup) -> Non
         # gloo's own is an all-reduce underneath, and several times slower than this.
         torch.sum(all_to_all(whole, group).view(group.size(), -1), dim=0, out=part)
     else:
-        dist.reduce_scatter_single(part, whole, group=group)
+        reduce_scatter_single(part, whole, group=group)
 
 
 def all_to_all(

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # gloo connects every pair of ranks up front. Past this many, it connects a pair when the pair first talks.
 FULL_MESH_RANKS = 64
-_SHARING_MEMORY = ("mp", "sep", "cp")
+_SHARING_MEMORY = ("mp", "sep", "cp", "sharding", "moe_sharding", "dp", "dp_sep")
 
 
 class Groups:
@@ -59,7 +59,8 @@ class Groups:
             for kind in sorted(set(kinds), key=GROUP_KINDS.index)
         }
         one_host = self.device.type == "cpu" and placement.local_world == placement.world
-        wanted = [self[kind] for kind in _SHARING_MEMORY if one_host and kind in self and self[kind].size() > 1]
+        sharing = _SHARING_MEMORY if one_host and config.cluster.backend == "auto" else ()
+        wanted = [self[kind] for kind in sharing if kind in self and self[kind].size() > 1]
         self._shared = [shared for group in wanted if (shared := share_memory(group, config.cluster.timeout))]
 
     def __getitem__(self, kind: str) -> ProcessGroup:

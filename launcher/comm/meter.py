@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup, Work
 from launcher.comm.shared_memory import SharedMemory
 
 # Each method's operation, and the argument that holds the whole message.
-METHODS = {
+_METHODS = {
     "allreduce": ("all_reduce", 0),
     "allreduce_coalesced": ("all_reduce", 0),
     "allgather": ("all_gather", 0),
@@ -35,7 +35,14 @@ METHODS = {
     "recv": ("wait", None),
     "barrier": ("wait", None),
     "_end_coalescing": ("wait", None),
+    # Their names before torch 2.13.
+    "_allgather_base": ("all_gather", 0),
+    "allgather_into_tensor_coalesced": ("all_gather", 0),
+    "_reduce_scatter_base": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1),
+    "alltoall_base": ("all_to_all", 1),
 }
+METHODS = {method: use for method, use in _METHODS.items() if hasattr(ProcessGroup, method)}
 
 
 def bus_factor(operation: str, ranks: int) -> float:
@@ -50,7 +57,7 @@ def sent_bytes(method: str, group: ProcessGroup, args: tuple[Any, ...]) -> float
     if position is None:
         return 0
     size = _bytes(args[position])
-    if method == "all_to_all_single" and (splits := args[3]):
+    if method in ("all_to_all_single", "alltoall_base") and (splits := args[3]):
         return size * (1 - splits[group.rank()] / max(1, sum(splits)))
     return size * bus_factor(operation, group.size())
 

@@ -1,12 +1,12 @@
 """Collectives through shared memory, for CPU ranks of one host.
 
-gloo sends through sockets and two threads a rank. For mp's many small messages that costs more than the model does.
+gloo sends through sockets and two threads a rank. That costs as much as a small model's own work.
 """
 
 import mmap
 import os
 import select
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class SharedMemory:
         """`places` has each rank's process id, and the descriptors of its memory and its pipe."""
         self.group, self.timeout = group, timeout
         self._rank, self._size = group.rank(), group.size()
+        self._others = [rank for rank in range(self._size) if rank != self._rank]
         # Reached through /proc, they have no name, so even a killed run leaves nothing behind.
         self._pipes = [Path(f"/proc/{pid}/fd/{pipe}").open("r+b", buffering=0) for pid, _, pipe in places]  # noqa: SIM115
         with Path(f"/proc/{places[0][0]}/fd/{places[0][1]}").open("r+b") as file:
@@ -39,38 +40,42 @@ class SharedMemory:
         self._arrivals.register(self._pipes[self._rank], select.POLLIN)
 
     def all_reduce(self, total: Tensor, tensor: Tensor) -> None:
-        for span, slots in self._rounds(tensor[None]):
-            torch.sum(slots[:, 0], dim=0, out=total[span])
+        for span, slots in self._rounds(tensor[None], written=[0]):
+            _add_up(slots[:, 0].unbind(), total[span])
 
     def all_gather(self, whole: Tensor, part: Tensor) -> None:
-        for span, slots in self._rounds(part[None]):
-            whole.view(self._size, -1)[:, span] = slots[:, 0]
+        rows = whole.view(self._size, -1)
+        rows[self._rank].copy_(part)  # Free where `part` lies in `whole` already.
+        for span, slots in self._rounds(part[None], written=[0]):
+            for rank in self._others:
+                rows[rank, span] = slots[rank, 0]
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
-        for span, slots in self._rounds(whole.view(self._size, -1)):
-            torch.sum(slots[:, self._rank], dim=0, out=part[span])
+        rows = whole.view(self._size, -1)
+        for span, slots in self._rounds(rows, written=self._others):
+            _add_up([rows[self._rank, span], *(slots[rank, self._rank] for rank in self._others)], part[span])
 
     def close(self) -> None:
         del _OPEN[self.group]
         for pipe in self._pipes:
             pipe.close()
 
-    def _rounds(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each run of columns, with every rank's values of it as [ranks, rows, columns]."""
+    def _rounds(self, rows: Tensor, written: list[int]) -> Iterator[tuple[slice, Tensor]]:
+        """Each run of columns, with every rank's values of its `written` rows as [ranks, rows, columns]."""
         step = _SLOT_BYTES // rows.element_size() // len(rows)
         for start in range(0, rows.shape[1], step):
             mine = rows[:, start : start + step]
             self._slots.reverse()
             slots = self._slots[0].view(rows.dtype)[:, : mine.numel()].unflatten(1, mine.shape)
-            slots[self._rank] = mine
+            for row in written:
+                slots[self._rank, row] = mine[row]
             self._meet()
             yield slice(start, start + step), slots
 
     def _meet(self) -> None:
         # A byte that is a round early does no harm: its sender has seen every rank arrive at this one.
-        for rank, pipe in enumerate(self._pipes):
-            if rank != self._rank:
-                pipe.write(b".")
+        for rank in self._others:
+            self._pipes[rank].write(b".")
         missing = self._size - 1
         while missing:
             if not self._arrivals.poll(min(1000 * self.timeout, 2**31 - 1)):
@@ -103,6 +108,15 @@ def share_memory(group: ProcessGroup, timeout: float) -> SharedMemory | None:
 
 def shared_memory_of(group: ProcessGroup) -> SharedMemory | None:
     return _OPEN.get(group)
+
+
+def _add_up(terms: Sequence[Tensor], total: Tensor) -> None:
+    if len(terms) > 2 and total.element_size() < 4:  # `sum` rounds only once.
+        torch.sum(torch.stack(list(terms)), dim=0, out=total)
+        return
+    torch.add(terms[0], terms[1], out=total)
+    for term in terms[2:]:
+        total.add_(term)
 
 
 def _from_all(value: Any, group: ProcessGroup) -> list[Any]:

@@ -104,6 +104,7 @@ def _fsdp_moments(case: Case, stage: Stage, activations: _Activations) -> Iterat
         place: Held.of([(u, 1) for u, _ in units if u.places == (place,) and not u.is_root])
         for place, _ in stage.places
     }
+    on_gloo = not case.on_gpu and (case.config.cluster.backend == "gloo" or case.degrees.world > case.ranks_per_node)
     embedding = at.pop(FIRST, Held())
     layer = max(at.values(), default=Held())
     masters, reduced = (rest.shard + root.shard) * FP32, (rest.trained_shard + root.trained_shard) * FP32
@@ -118,11 +119,11 @@ def _fsdp_moments(case: Case, stage: Stage, activations: _Activations) -> Iterat
 
     def reducing(unit: Held) -> float:
         """Its gradients and their flat copy. gloo then receives into a second one."""
-        return unit.trained * (FP32 + (size if case.on_gpu else FP32))
+        return unit.trained * (FP32 + (FP32 if on_gloo else size))
 
     # A unit's flat gradients are kept until the next one's are made, and the next unit is gathered ahead.
     behind = 0 if accumulating else layer.trained * FP32
-    ahead = layer.whole * size * (1 if case.on_gpu else 2) * (level == 3)
+    ahead = layer.whole * size * (2 if on_gloo else 1) * (level == 3)
     yield _Moment(gathered(0), early, activations.top, ahead)
     yield _Moment(gathered(layer.whole), later + layer.trained * size, activations.in_layer, ahead + behind)
     yield _Moment(gathered(0), later, activations.in_layer, reducing(layer))

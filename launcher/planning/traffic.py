@@ -68,7 +68,7 @@ def _fsdp(case: Case, stage: Stage) -> Iterator[Transfer]:
         forward, backward = (None, None) if unit.is_root else ("forward", "backward")
         weights, gradients = count * unit.shard * case.itemsize, count * unit.trained_shard * FP32
         yield Transfer(unit.axis, count, others * weights, level == 3, forward)
-        if level == 3 and (unit.trained or unit.places != (FIRST,)):
+        if level == 3 and (unit.places != (FIRST,) or (unit.trained and not case.model.has_plain_lookup)):
             yield Transfer(unit.axis, count, others * weights, True, backward)
         yield Transfer(unit.axis, count, others * gradients, level >= 2, backward)
         yield Transfer(unit.replicas, count, gradients * _share(case, "all_reduce", unit.replicas), False, backward)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from launcher.models.hooks import map_input, map_output
@@ -30,6 +30,12 @@ def prepare_layers(job: Job) -> None:
 
 def with_gradient(hidden: Tensor) -> Tensor:
     return hidden.detach().requires_grad_().clone() if torch.is_grad_enabled() and not hidden.requires_grad else hidden
+
+
+def is_plain_lookup(embedding: nn.Module) -> bool:
+    """Whether its backward pass can do without its weights."""
+    names = [name for name, _ in embedding.named_parameters()]
+    return type(embedding).forward is nn.Embedding.forward and names == ["weight"]
 
 
 def _end_backward_alike(job: Job) -> None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from launcher.comm.collectives import start_all_reduce
 from launcher.models.layout import cut_by_data, data_axes
 from launcher.topology import Degrees
 from launcher.training.engine import Deferred, GradientSync
@@ -51,7 +52,7 @@ class Replicas(GradientSync):
         self._stages.append(self._make_buckets([name for name in names if name not in self._grads]))
         self._unsent = [deque(buckets) for buckets in self._stages]
         self._sending: int | None = None
-        self._requests: list[dist.Work] = []
+        self._waits: deque[Callable[[], object]] = deque()
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
         self._sending = stage if last and not deferring else None
@@ -69,8 +70,8 @@ class Replicas(GradientSync):
         self._sending = None
         for stage in range(len(self._stages)):
             self._send(stage)
-        while self._requests:
-            self._requests.pop().wait()
+        while self._waits:
+            self._waits.popleft()()
         return self._grads
 
     def clear(self) -> None:
@@ -115,4 +116,4 @@ class Replicas(GradientSync):
         while unsent and not (only_full and unsent[0].missing):
             bucket = unsent.popleft()
             if self._job.groups.topology.size(bucket.kind) > 1:
-                self._requests.append(dist.all_reduce(bucket.grads, group=self._job.groups[bucket.kind], async_op=True))
+                self._waits.append(start_all_reduce(bucket.grads, self._job.groups[bucket.kind]))

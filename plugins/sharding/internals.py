@@ -1,5 +1,7 @@
-"""What FSDP2 has no public call for. The one module that uses its private names, tried on torch 2.13."""
+"""What FSDP2 has no public call for. The one module that uses its private names, tried on torch 2.11 to 2.14."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +29,32 @@ def match_gradient_dtypes(unit: Any) -> None:
             parameter.unsharded_accumulated_grad = torch.zeros(parameter.sharded_param.shape, device=sums[0].device)
 
 
+def reduce_unused_too(unit: Any) -> None:
+    """Which parameters a microbatch uses may depend on its samples, and all ranks must reduce the same ones."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # From torch 2.13 on.
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in _groups(unit):
+        group.post_backward = partial(_after_zero_gradients, unit, group, group.post_backward)
+
+
+def _after_zero_gradients(unit: Any, group: Any, post_backward: Callable[..., None], *args: Any) -> None:
+    for parameter in _trained(unit) if group.reduce_grads else ():
+        whole = getattr(parameter, "_unsharded_param", None)
+        if whole is not None and whole.grad is None and parameter.unsharded_accumulated_grad is None:
+            whole.grad = torch.zeros_like(whole)
+    post_backward(*args)
+
+
 def _trained(unit: Any) -> list[Any]:
-    groups = _state(unit)._fsdp_param_groups
-    return [one for group in groups for one in group.fsdp_params if one.sharded_param.requires_grad]
+    return [one for group in _groups(unit) for one in group.fsdp_params if one.sharded_param.requires_grad]
+
+
+def _groups(unit: Any) -> list[Any]:
+    state = _state(unit)
+    if hasattr(state, "_fsdp_param_groups"):  # From torch 2.12 on.
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def _state(unit: Any) -> Any:

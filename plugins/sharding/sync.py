@@ -11,19 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard as ShardDim
 
-from launcher.comm.collectives import is_gloo, reduce_scatter_into
 from launcher.models.layout import FIRST, Cut, cut_by_data, data_axes, sharding_dim
 from launcher.models.plan import is_inside
 from launcher.training.engine import Deferred, GradientSync
 from launcher.training.job import Job
+from launcher.training.layers import is_plain_lookup
 from launcher.training.replicas import replica_kind
 
-from . import internals
+from . import internals, on_gloo
 
 
 class ShardedSync(GradientSync):
@@ -38,7 +37,9 @@ class ShardedSync(GradientSync):
             if name != embedding and any(is_inside(name, module) for module in before):
                 self._stages[0].append(self._shard(job.model.get_submodule(name), Cut()))
         if f"{embedding}.weight" in job.shards and cuts[f"{embedding}.weight"].get("place") == [FIRST]:
-            self._stages[0].append(self._shard(job.model.get_submodule(embedding), Cut()))
+            table = job.model.get_submodule(embedding)
+            self._stages[0].append(unit := self._shard(table, Cut()))
+            unit.set_unshard_in_backward(not is_plain_lookup(table))
         self._root = self._shard(job.task, Cut())
         self._root.set_reshard_after_forward(False, recurse=False)
         self._root.set_is_last_backward(False)
@@ -130,10 +131,8 @@ class ShardedSync(GradientSync):
         # The loss is already divided by the tokens of the global batch, so gradients are summed, not averaged.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        # Which parameters a microbatch uses may depend on its samples, and all ranks must reduce the same ones.
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        if is_gloo(job.groups[axis]):
-            unit.set_custom_reduce_scatter(_GlooReduceScatter())
+        internals.reduce_unused_too(unit)
+        on_gloo.speed_up(unit, job.groups[axis])
         return unit
 
     def _mesh(self, axis: str, replica: str) -> DeviceMesh:
@@ -144,11 +143,3 @@ class ShardedSync(GradientSync):
         return DeviceMesh.from_group(
             [groups[replica], groups[axis]], groups.device.type, mesh=ranks, mesh_dim_names=(replica, axis)
         )
-
-
-class _GlooReduceScatter:
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, **_: Any) -> None:
-        reduce_scatter_into(output_tensor, input_tensor, group)

@@ -13,6 +13,7 @@ from tests.parity.harness import assert_parity, expand, on_ranks, slow
     [
         ("llama", "sharding=3 sharding_stage=1", 6),
         ("gpt2", "sharding=2 sharding_stage=2 dp=2", 8),
+        ("llama", "sharding=2 sharding_stage=3 cluster.backend=gloo", 4),
         ("qwen3", "sharding=2 sharding_stage=3 mp=3 sequence_parallel=true", 4),
         ("gemma2", "sharding=2 sharding_stage=3 train.recompute=true offload=true", 4),
         slow("llama", "sharding=2 sharding_stage=3 mp=4", 4),

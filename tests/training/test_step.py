@@ -33,6 +33,7 @@ V_SCHEDULES = ("zero_bubble", "dualpipe")
     ("model", "layout", "batch"),
     [
         ("llama", "dp=3", 6),
+        ("llama", "dp=2 cluster.backend=gloo", 4),
         ("gpt2", "dp=1 train.micro_batch=2 train.recompute=true offload=true", 4),
         *(slow(model, "dp=3", 6) for model in ("qwen2", "qwen3", "gpt2")),
     ],

@@ -19,7 +19,7 @@ class ClusterConfig:
     device: str = one_of("auto", "cuda", "cpu")
     """`auto`: CUDA where there are GPUs."""
     backend: str = one_of("auto", "nccl", "gloo")
-    """`auto`: NCCL on GPUs, gloo on CPUs. With gloo, ranks may share a GPU."""
+    """`auto`: NCCL on GPUs; on CPUs gloo, and shared memory on one host. With `gloo`, ranks may share a GPU."""
     rendezvous: str | None = None
     """`HOST:PORT` of the first node, for several nodes without a scheduler. Run the same command on each."""
     timeout: float = number(600.0, above=0)
