@@ -1,6 +1,7 @@
 """The stacks that people would use instead, each set up as its own documentation advises.
 
 Each takes a model folder and returns a function that trains one step on this rank and gives the step's loss.
+Each imports only what it needs, since its start is timed too.
 """
 
 from collections.abc import Callable
@@ -12,12 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from transformers import AutoModelForCausalLM
 
 LR, CLIP = 1e-4, 1.0
@@ -74,6 +70,8 @@ def floor(work: Work) -> Step:
 def ddp(work: Work, shard_optimizer: bool = False) -> Step:
     model = nn.parallel.DistributedDataParallel(work.model(), gradient_as_bucket_view=True, forward_sync_buffers=False)
     if shard_optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
         optimizer: Any = ZeroRedundancyOptimizer(
             model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
         )
@@ -84,6 +82,8 @@ def ddp(work: Work, shard_optimizer: bool = False) -> Step:
 
 
 def fsdp(work: Work, stage: int) -> Step:
+    from torch.distributed.fsdp import fully_shard
+
     model, mesh = work.model(), init_device_mesh("cpu", (dist.get_world_size(),))
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=stage == 3)
@@ -130,6 +130,9 @@ def _next_token_loss(logits: Tensor, row: Tensor) -> Tensor:
 
 
 def dtensor(work: Work) -> Step:
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+
     model = work.model()
     plan: dict[str, Any] = {
         f"model.{pattern}": ColwiseParallel() if style == "colwise" else RowwiseParallel()
@@ -178,6 +181,8 @@ class _Half(nn.Module):
 
 
 def pipeline(work: Work) -> Step:
+    from torch.distributed import pipelining
+
     half = _Half(work.model(), first=dist.get_rank() == 0)
     stage = pipelining.PipelineStage(half, dist.get_rank(), 2, torch.device("cpu"))
     schedule, optimizer = pipelining.Schedule1F1B(stage, work.rows, _next_token_loss), _adamw(half.parameters())
@@ -197,3 +202,31 @@ def pipeline(work: Work) -> Step:
         return totals[1].item()
 
     return step
+
+
+Contenders = dict[str, Callable[[Work], Step]]
+
+
+@dataclass(frozen=True)
+class Case:
+    layout: str
+    peers: Contenders
+    rows: int = 4
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"parallel.{item}" for item in self.layout.split()]
+
+
+def _sharded(stage: int) -> Contenders:
+    return {"FSDP2": partial(fsdp, stage=stage), f"ZeRO-{stage}": partial(zero, stage=stage)}
+
+
+CASES = {
+    "dp": Case("dp=2", {"DDP": ddp}),
+    "stage1": Case("sharding=2 sharding_stage=1", _sharded(1) | {"DDP+ZRO": partial(ddp, shard_optimizer=True)}),
+    "stage2": Case("sharding=2 sharding_stage=2", _sharded(2)),
+    "stage3": Case("sharding=2 sharding_stage=3", _sharded(3)),
+    "mp": Case("mp=2", {"DTensor": dtensor}),
+    "pp": Case("pp=2", {"pipelining": pipeline}, rows=8),
+}

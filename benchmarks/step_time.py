@@ -1,4 +1,4 @@
-"""Our step time over that of the best peer, on two CPU ranks of one thread.
+"""Our step time over that of the best peer, on two CPU ranks of one thread, and our bytes over the least.
 
     python -m benchmarks.step_time [--model 40m|smollm2_135m] [--rounds N] [CASE ...]
 
@@ -7,58 +7,34 @@ same samples. A ratio is taken within each round; the table gives its median and
 """
 
 import argparse
-import json
 import math
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import torch
 import torch.distributed as dist
-import transformers
 
 from benchmarks import peers
+from benchmarks.workload import prepare, spread
 from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
+from launcher.comm.meter import Meter
 from launcher.config import Config, compose
 from launcher.placement import Placement
 from launcher.topology import resolve_degrees
 from launcher.training.trainer import Trainer, group_kinds
 
-TOKENS, WARM_UP = 256, 1
-LLAMA_40M = transformers.LlamaConfig(
-    vocab_size=16384,
-    hidden_size=512,
-    intermediate_size=1408,
-    num_hidden_layers=8,
-    num_attention_heads=8,
-    num_key_value_heads=4,
-)
-Contenders = dict[str, Callable[[peers.Work], peers.Step]]
-
-
-def _sharded(stage: int) -> Contenders:
-    return {"FSDP2": partial(peers.fsdp, stage=stage), f"ZeRO-{stage}": partial(peers.zero, stage=stage)}
-
-
-# Our overrides, the rows of a step, and the peers.
-CASES: dict[str, tuple[str, int, Contenders]] = {
-    "dp": ("dp=2", 4, {"DDP": peers.ddp}),
-    "stage1": ("sharding=2 sharding_stage=1", 4, _sharded(1) | {"DDP+ZRO": partial(peers.ddp, shard_optimizer=True)}),
-    "stage2": ("sharding=2 sharding_stage=2", 4, _sharded(2)),
-    "stage3": ("sharding=2 sharding_stage=3", 4, _sharded(3)),
-    "mp": ("mp=2", 4, {"DTensor": peers.dtensor}),
-    "pp": ("pp=2", 8, {"pipelining": peers.pipeline}),
-}
+TOKENS, WARM_UP, FP32 = 256, 2, 4
 # Stock torch cannot cut 9 heads in two, or tie an embedding across stages.
 NO_PEER = {"smollm2_135m": ("mp", "pp")}
 
 
-def race(placement: Placement, config: Config, contenders: Contenders, batches: torch.Tensor) -> dict[str, list[float]]:
-    """Seconds of each contender's steps. Raises if a peer's loss differs from ours."""
+def race(
+    placement: Placement, config: Config, contenders: peers.Contenders, batches: torch.Tensor
+) -> tuple[dict[str, list[float]], float]:
+    """Seconds of each contender's steps, and our bytes over the least. Raises if a peer's loss differs from ours."""
     torch.set_num_threads(1)
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel))) as groups:
         trainer = Trainer(config, groups)
@@ -77,51 +53,55 @@ def race(placement: Placement, config: Config, contenders: Contenders, batches: 
                 seconds[name].append(time.perf_counter() - started)
             if not all(math.isclose(losses[name], losses["ours"], rel_tol=1e-3) for name in contenders):
                 raise AssertionError(f"the losses of step {number + 1} differ: {losses}")
-        return {name: times[WARM_UP:] for name, times in seconds.items()}
+        meter = Meter({}, groups.device)
+        with meter.measuring():
+            trainer.train_step()
+        times = {name: times[WARM_UP:] for name, times in seconds.items()}
+        return times, sum(meter.sent.values()) / least_bytes(trainer)
 
 
-def prepare(model: str, folder: Path, steps: int, rows: int, tokens: int) -> tuple[list[str], torch.Tensor]:
-    """Our overrides for a model and random rows, and those rows as [steps, rows, tokens]."""
-    path = "HuggingFaceTB/SmolLM2-135M" if model == "smollm2_135m" else folder / "model"
-    if isinstance(path, Path) and not path.exists():
-        transformers.LlamaForCausalLM(LLAMA_40M).save_pretrained(path)
-    batches = torch.randint(LLAMA_40M.vocab_size, (steps, rows, tokens), generator=torch.Generator().manual_seed(0))
-    data = folder / f"rows_{rows}.jsonl"
-    data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in batches.flatten(0, 1).tolist()))
-    overrides = (
-        f"model=hf model.path={path} data=tokens data.path={data} data.cache_dir={folder} data.shuffle=false "
-        f"data.seq_len={tokens} train.global_batch={rows} optim.lr={peers.LR} cluster.device=cpu"
-    )
-    return overrides.split(), batches
-
-
-def _spread(ours: list[float], theirs: list[float]) -> str:
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+def least_bytes(trainer: Trainer) -> float:
+    """What each of two ranks sends in a step of the textbook algorithm, with ring collectives."""
+    degrees, model, rows = trainer.groups.degrees, trainer.blueprint.hf_config, trainer.config.train.global_batch
+    activations = rows * TOKENS * model.hidden_size * FP32
+    if degrees.mp > 1:  # Two all-reduces a layer in each direction, and one each for the embedding and the head.
+        return (4 * model.num_hidden_layers + 2) * activations
+    if degrees.pp > 1:
+        return activations + model.tie_word_embeddings * model.vocab_size * model.hidden_size * FP32
+    blueprint, microbatches = trainer.blueprint, rows // 2
+    half = sum(math.prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers) * FP32 / 2
+    stage = trainer.config.parallel.sharding_stage if degrees.sharding > 1 else 1
+    return half * {1: 2, 2: microbatches + 1, 3: 3 * microbatches}[stage]
 
 
 def main() -> None:
     from benchmarks import step_time  # Ranks find functions by module, and do not run this one as a script.
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=list(peers.CASES))
     parser.add_argument("--model", choices=["40m", "smollm2_135m"], default="40m")
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    print("| Layout | Ours, s | Peers, s | Over the best peer | Over the floor |\n|---|---|---|---|---|")
+    print("| Layout | Ours, s | Peers, s | Over the best peer | Over the floor | Bytes over the least |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for case in flags.cases:
-            layout, rows, contenders = CASES[case]
-            contenders = {} if case in NO_PEER.get(flags.model, ()) else contenders
-            overrides, batches = prepare(flags.model, Path(folder), WARM_UP + flags.rounds, rows, TOKENS)
-            config = compose([*overrides, *(f"parallel.{item}" for item in layout.split())])
-            times = run_ranks(step_time.race, config, contenders, batches, ranks=2, log_dir=Path(folder))[0]
-            ranked = sorted(contenders, key=lambda name: median(times[name]))
-            others = ", ".join(f"{name} {median(times[name]):.2f}" for name in ranked)
-            best = _spread(times["ours"], times[ranked[0]]) if ranked else "no peer runs it"
-            floor = _spread(times["ours"], times["floor"])
-            print(f"| `{layout}` | {median(times['ours']):.2f} | {others} | {best} | {floor} |", flush=True)
+        for name in flags.cases:
+            case = peers.CASES[name]
+            contenders = {} if name in NO_PEER.get(flags.model, ()) else case.peers
+            overrides, batches = prepare(flags.model, Path(folder), WARM_UP + flags.rounds, case.rows, TOKENS)
+            config = compose([*overrides, *case.overrides])
+            ranks = run_ranks(step_time.race, config, contenders, batches, ranks=2, log_dir=Path(folder))
+            times, sent = ranks[0][0], fmean(rank[1] for rank in ranks)
+            ranked = sorted(contenders, key=lambda peer: median(times[peer]))
+            cells = [
+                f"`{case.layout}`",
+                f"{median(times['ours']):.2f}",
+                ", ".join(f"{peer} {median(times[peer]):.2f}" for peer in ranked),
+                spread(times["ours"], times[ranked[0]]) if ranked else "no peer runs it",
+                spread(times["ours"], times["floor"]),
+                f"{sent:.2f}",
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
