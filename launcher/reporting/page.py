@@ -66,21 +66,29 @@ def _plans(runs: Sequence[Run]) -> list[Json | None]:
     from launcher.planning.plan import Nodes, changed, make_plan
 
     plans: list[Json | None] = [None] * len(runs)
+    models: dict[str, Model] = {}
     for number, run in enumerate(runs):
-        if run.config and (topology := run.topology):
-            start, degrees = run.starts[-1], topology.degrees
-            settled = {"parallel.dp": degrees.dp, "parallel.sharding": degrees.sharding}
+        if run.config and run.names_its_model and (topology := run.topology):
+            start = run.starts[-1]
+            settled = {f"parallel.{axis}": size for axis, size in vars(topology.degrees).items()}
             # Memory depends on the device that the run had, whatever its profile assumed.
             config = replace(changed(run.config, settled), hardware=HardwareConfig(device=start["device"]))
             with suppress(RequestError), quietly():
                 nodes = Nodes(find_hardware(config), topology.world, start["ranks_per_node"])
-                plans[number] = make_plan(config, nodes, Model(config)).document()
+                # A `Model` keeps traces, which depend on more of the config than the model's section.
+                key = repr(
+                    (config.model, config.data, config.loss, config.plugins, config.engine, config.train.precision)
+                )
+                model = models[key] = models.get(key) or Model(config)
+                plans[number] = make_plan(config, nodes, model).document()
     return plans
 
 
 def _figures(run: Run) -> dict[str, str]:
     figures = {"status": run.status}
-    if run.config:
+    if run.config and run.config.script:
+        figures["script"] = run.config.script
+    if run.config and run.names_its_model:
         figures["model"] = (not run.config.model.type and run.config.model.path) or run.config.model.name
     if run.topology:
         figures["layout"] = str(run.topology.degrees)

@@ -35,6 +35,12 @@ class Run:
             else None
         )
 
+    @property
+    def names_its_model(self) -> bool:
+        """A script may have trained a model of its own making, whatever preset the config holds."""
+        config = self.config
+        return config is not None and bool(not config.script or config.model.path or config.model._target_)
+
     def series(self, key: str) -> tuple[list[int], list[float]]:
         known = [line for line in self.metrics if isinstance(line.get(key), int | float)]
         return [line["step"] for line in known], [line[key] for line in known]

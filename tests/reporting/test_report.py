@@ -101,6 +101,19 @@ def test_a_sweeps_text_stays_text(run, browse, tmp_path):
     assert body.count(f"data.path=1{shown}</text>") == 4  # Three legends and one axis.
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "planned"), [("script: null", "script: loop.py", False), ("  pp: 2", "  pp: 4", True)]
+)
+def test_the_plan_is_only_for_what_ran(old, new, planned, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "profiles"))
+    text = (copy / "config.yaml").read_text()
+    assert old in text
+    (copy / "config.yaml").write_text(text.replace(old, new))
+    assert main(["report", str(copy)]) == 0
+    body = (copy / "report.html").read_text().rpartition("<body>")[2]
+    assert ("plan, stage 1" in body, "<dd>tiny</dd>" in body, "plan, stage 2" in body) == (planned, planned, False)
+
+
 def test_a_run_without_steps_or_a_config_still_has_a_page(tmp_path):
     (tmp_path / "status.json").write_text('{"state": "failed", "error": "out of memory"}')
     assert main(["report", str(tmp_path)]) == 0
