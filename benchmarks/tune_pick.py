@@ -1,4 +1,4 @@
-"""How good the pick of `launch tune tune.trials=3` is on two ranks: `python benchmarks/tune_pick.py [ROUNDS]`.
+"""How good the pick of `launch tune tune.trials=3` is on two ranks: `python benchmarks/tune_pick.py [OVERRIDES]`.
 
 Every valid layout is timed, apart from the trials. The best of many noisy times is too low, so the leaders and the
 pick are then timed again in turns, and their medians are compared. Exits 1 if the pick is over 10% behind.
@@ -9,7 +9,10 @@ import json
 import shlex
 import sys
 import tempfile
+from argparse import ArgumentParser
 from contextlib import redirect_stdout
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -20,18 +23,19 @@ from launcher.jobs.auto import search_layouts
 from launcher.jobs.folder import read_metrics
 from launcher.planning.plan import as_overrides
 from launcher.planning.space import AXES, Space
+from launcher.topology import resolve_degrees
 from launcher.training.loop import train
 
-BOUND, LEADERS = 0.10, 4
+BOUND, RIVALS = 0.10, 4
 BASE = shlex.split(
     "cluster.ranks_per_node=2 cluster.device=cpu data.seq_len=128 train.global_batch=4 checkpoint.enabled=false "
     "model.config.hidden_size=192 model.config.intermediate_size=512 profile.every=0"
 )
 
 
-def all_layouts():
-    config = compose(BASE)
-    search = search_layouts(config, BASE)
+def all_layouts(base):
+    config = compose(base)
+    search = search_layouts(config, base)
     space = Space(config, search.nodes, search.model, search.fixed)
     for degrees in space.degrees():
         sizes = {f"parallel.{axis}": getattr(degrees, axis) for axis in AXES if getattr(degrees, axis) > 1}
@@ -39,33 +43,45 @@ def all_layouts():
             yield from (as_overrides(sizes | choice | saving) for saving in space.savings(degrees))
 
 
-def step_seconds(layout, steps):
+def identity(words):
+    """The same for two ways to write one layout."""
+    config = compose(words)
+    return resolve_degrees(config.parallel, 2), replace(config.parallel, dp=1, sharding=1), config.train
+
+
+def step_seconds(words, steps):
     with tempfile.TemporaryDirectory() as folder:
-        config = compose([*BASE, *layout, f"train.steps={steps}", f"run.dir={folder}"])
-        run_ranks(lambda placement: train(config, placement), ranks=2, log_dir=Path(folder))
+        config = compose([*words, f"train.steps={steps}", f"run.dir={folder}"])
+        run_ranks(lambda placement: train(config, placement), ranks=2, timeout=300, log_dir=Path(folder))
         return median(line["step_seconds"] for line in read_metrics(Path(folder))[2:])
 
 
-def pick():
+def pick(base):
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as said:
-        assert launch(["tune", "--json", *BASE, "tune.trials=3", f"run.dir={folder}"]) == 0
+        assert launch(["tune", "--json", *base, "tune.trials=3", f"run.dir={folder}"]) == 0
     return json.loads(said.getvalue())["candidates"][0]["overrides"]
 
 
-def main(rounds):
-    picked, layouts = pick(), list(all_layouts())
-    first = sorted((step_seconds(layout, 5), layout) for layout in layouts)
+def main(base, rounds):
+    picked, layouts = pick(base), list(all_layouts(base))
+    first = sorted((step_seconds([*base, *layout], 5), layout) for layout in layouts)
     print(f"{len(layouts)} layouts, from {first[0][0] * 1e3:.0f} to {first[-1][0] * 1e3:.0f} ms a step\n")
-    finalists = [picked, *(layout for _, layout in first[:LEADERS])]
-    times = list(zip(*([step_seconds(layout, 12) for layout in finalists] for _ in range(rounds)), strict=True))
+    # Timed against itself, the pick would only be behind by noise.
+    rivals = (layout for _, layout in first if identity([*base, *layout]) != identity([*base, *picked]))
+    finalists = [picked, *islice(rivals, RIVALS)]
+    turns = [[step_seconds([*base, *layout], 12) for layout in finalists] for _ in range(rounds)]
+    times = list(zip(*turns, strict=True))
     print("| | Layout | Median ms | Range |\n|---|---|--:|--:|")
-    for number, (layout, seconds) in enumerate(zip(finalists, times, strict=True)):
+    for layout, seconds in zip(finalists, times, strict=True):
         figures = f"{median(seconds) * 1e3:.0f} | {min(seconds) * 1e3:.0f}-{max(seconds) * 1e3:.0f}"
-        print(f"| {f'timed {number}.' if number else 'picked'} | `{' '.join(layout)}` | {figures} |")
+        print(f"| {'picked' if layout is picked else 'rival'} | `{' '.join(layout)}` | {figures} |")
     behind = median(times[0]) / min(map(median, times)) - 1
     print(f"\nthe pick is {behind:.1%} behind the best")
     return int(behind > BOUND)
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 5))
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="turns of the pick and its rivals")
+    flags, overrides = parser.parse_known_args()
+    sys.exit(main([*BASE, *overrides], flags.rounds))
