@@ -114,6 +114,10 @@ class _ScheduledStage(pipelining.PipelineStage):
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         self._pipeline.sync.run_deferred(self._local_index, self._count_one(), self._waiting.pop(bwd_chunk_id))
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        # Private. At the turn of a V, torch 2.11 would greet its own rank, which gloo cannot do.
+        return [send for send in super()._get_init_p2p_neighbors_ops() if send.group_peer != self.group_rank]
+
     def _count_one(self) -> bool:
         """Count a microbatch as finished, and say whether it was the step's last."""
         self._finished = (self._finished + 1) % self._pipeline.microbatches

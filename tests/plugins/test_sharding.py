@@ -61,7 +61,9 @@ def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
     layers, hidden, inner = (32, 192, 256) if "bubble" in pipeline else (16, 64, 1024)
     sizes = f"model.config.num_hidden_layers={layers} model.config.hidden_size={hidden}"
     sizes += f" model.config.intermediate_size={inner}"
-    run = f"data.seq_len=2 train.global_batch=8 sharding=2 sharding_stage={stage} cluster.device=cpu"
+    # Without shared memory, whose slots of a fixed size are not small beside this model.
+    run = "data.seq_len=2 train.global_batch=8 cluster.device=cpu cluster.backend=gloo"
+    run += f" sharding=2 sharding_stage={stage}"
     ranks = on_ranks(compose(expand(f"{sizes} {run} {pipeline}")), _copies_held_between_microbatches)
     promised = whole + halved / 2
     assert all(promised - 0.1 < copies < promised + 0.25 for copies in ranks), ranks
