@@ -50,11 +50,12 @@ def _end_backward_alike(job: Job) -> None:
 
 def _recomputed(task: Task, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # In a pipeline, other microbatches run between a forward pass and its repeat.
-    def run(batch: Batch, *inputs: Any) -> Any:
+    def run(batch: Batch, _: Tensor, *inputs: Any) -> Any:
         current, task.batch = task.batch, batch
         try:
             return forward(*inputs, **kwargs)
         finally:
             task.batch = current
 
-    return checkpoint(partial(run, task.batch), *args, use_reentrant=False)
+    # Dropout is replayed only on the GPUs of positional tensors, and a model may pass its layers none.
+    return checkpoint(partial(run, task.batch), task.batch.real, *args, use_reentrant=False)

@@ -49,7 +49,11 @@ class Task(nn.Module):
         self.after_chunk: Callable[[], None] = lambda: None
         """Called when a chunk has added to the head's gradient."""
 
-    def forward(self, *activations: Tensor) -> Tensor:
+    def __call__(self, *activations: Tensor) -> Tensor:
+        # On a GPU, the FSDP of torch 2.11 and 2.12 fails on a call with no arguments.
+        return super().__call__(*activations, unused=None)
+
+    def forward(self, *activations: Tensor, unused: None) -> Tensor:
         return self.compute(*activations)
 
     def loss(self) -> Tensor:

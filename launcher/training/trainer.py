@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.comm.groups import Groups
 from launcher.config import Config
@@ -77,9 +77,7 @@ class Trainer:
             RouterLoss(job)
         for plugin in plugins_for(config, groups.degrees) if plugins is None else plugins:
             plugin.apply(job)
-        for module in job.model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(groups.device))
+        _move_buffers(job.model, groups.device)
         self.engine = job.make_engine(job)
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
         self._loss_scale = LossScale() if job.dtype == torch.float16 else None
@@ -232,6 +230,14 @@ class Trainer:
         largest = torch.tensor(peak, device=device)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.groups.world)
         return int(largest)
+
+
+def _move_buffers(model: nn.Module, device: torch.device) -> None:
+    """A buffer that modules share stays one tensor, since it is loaded under only one of its names."""
+    moved = {buffer: buffer.to(device) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, moved[buffer])
 
 
 def _check_same_data(fingerprint: str, groups: Groups) -> None:

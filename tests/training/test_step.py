@@ -13,6 +13,7 @@ from launcher.training import plugin
 from launcher.training.gradients import owned_square_sum
 from launcher.training.loop import train
 from launcher.training.optimizer import LossScale, learning_rate
+from launcher.training.trainer import _move_buffers
 from tests.parity.harness import (
     assemble,
     assert_parity,
@@ -41,6 +42,23 @@ V_SCHEDULES = ("zero_bubble", "dualpipe")
 def test_replicas_match_one_process(model, layout, batch):
     """Ranks and microbatches get one label, none, or all: a mean of means would be far off."""
     assert_parity(model, layout, batch)
+
+
+def _let_fsdp_move_inputs(trainer):
+    """FSDP does that on GPUs, and on the device type that this function names."""
+    torch._C._get_privateuse1_backend_name = lambda: "cpu"
+
+
+def test_the_sharded_model_takes_the_path_that_fsdp_keeps_for_gpus():
+    assert_parity("llama", "sharding=2", steps=1, prepare=_let_fsdp_move_inputs)
+
+
+def test_a_buffer_that_modules_share_moves_as_one():
+    model, table = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity()), torch.ones(2)
+    for module in model:
+        module.register_buffer("table", table)
+    _move_buffers(model, torch.device("meta"))
+    assert model[0].table.is_meta and model[0].table is model[1].table
 
 
 def _in_small_chunks(trainer):
