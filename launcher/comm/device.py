@@ -61,6 +61,11 @@ def claim_device(cluster: ClusterConfig, local_rank: int) -> torch.device:
     return device
 
 
+def forbid_tf32() -> None:
+    """For comparisons in fp32. GPUs round a convolution's inputs to 10 bits, and in NVIDIA's images a matmul's too."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+
 def _too_few_gpus(wanted: int, gpus: int, key: str) -> Problem:
     return Problem(
         key,

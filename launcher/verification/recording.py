@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from launcher.comm.device import forbid_tf32
 from launcher.comm.groups import connect
 from launcher.config import Config
 from launcher.models.blueprint import Blueprint
@@ -70,6 +71,7 @@ def first_step(placement: Placement, config: Config) -> Metrics:
 
 @contextmanager
 def _trainer(placement: Placement, config: Config) -> Iterator[Trainer]:
+    forbid_tf32()
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
         trainer = Trainer(config, groups)
         trainer.fill_weights()
