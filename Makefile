@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-all test-gpu test-wheel bench lint
+.PHONY: install run test test-all test-gpu test-wheel bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -21,9 +21,10 @@ test: install
 test-all: install
 	$(BIN)/pytest -m ''
 
-# Parity of every axis on CUDA: on NCCL where each rank has a GPU, and otherwise on gloo with the ranks sharing.
+# Needs one GPU. Parity of every axis runs on NCCL where each rank has a GPU, and otherwise on gloo with ranks sharing.
 test-gpu: install
-	LAUNCHER_TEST_DEVICE=cuda $(BIN)/pytest tests/plugins tests/training/test_step.py -k 'one_process or half_precision'
+	LAUNCHER_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu tests/plugins tests/training/test_step.py \
+		-k 'test_cuda.py or one_process or half_precision'
 
 # The wheel, away from the checkout. It borrows only the dependencies from the venv.
 test-wheel: install
@@ -35,6 +36,10 @@ test-wheel: install
 
 bench: install
 	$(BIN)/python -m benchmarks.step_time
+
+bench-gpu: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench-gpu]'
+	$(BIN)/python -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

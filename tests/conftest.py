@@ -2,6 +2,17 @@ import os
 
 import pytest
 
+collect_ignore = [] if "LAUNCHER_TEST_DEVICE" in os.environ else ["gpu"]
+
+
+def pytest_sessionstart():
+    if os.environ.get("LAUNCHER_TEST_DEVICE") == "cuda":
+        import torch
+
+        if not torch.cuda.device_count():
+            why = "none is visible" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
+            pytest.exit(f"these tests need a GPU, and {why}. `make test` runs on CPUs.", returncode=1)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _apart_from_this_machine(tmp_path_factory):

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from launcher.cluster import run_ranks
+from launcher.comm.device import forbid_tf32
 from launcher.comm.groups import connect
 from launcher.config import compose
 from launcher.errors import RequestError
@@ -25,6 +26,8 @@ from tests.parity.reference import train_plainly, uneven_rows
 # The references are tiny, and a second thread only spins while ranks use the other cores.
 torch.set_num_threads(1)
 
+DEVICE = os.environ.get("LAUNCHER_TEST_DEVICE", "cpu")
+AS_HOSTS = "LAUNCHER_TEST_RANKS_AS_HOSTS"
 TOLERANCE = 1e-4
 STEPS, SEQ_LEN, LR, MOMENTUM, CLIP = 2, 21, 0.5, 0.9, 0.5
 
@@ -78,17 +81,34 @@ def parity_config(path, layout, batch=4, steps=STEPS, seq_len=SEQ_LEN, vocab=VOC
     return compose(expand(f"{common} {layout}"))
 
 
+def on_test_device(config):
+    """Under `make test-gpu`: on CUDA, still in fp32 by default, over NCCL if each rank has a GPU or seems to."""
+    if DEVICE == "cpu":
+        return config
+    enough = torch.cuda.device_count() >= resolve_topology(config.parallel).world
+    backend = "nccl" if enough or os.environ.get(AS_HOSTS) else "gloo"
+    backend = backend if config.cluster.backend == "auto" else config.cluster.backend
+    precision = "fp32" if config.train.precision == "auto" else config.train.precision
+    cluster = replace(config.cluster, device=DEVICE, backend=backend)
+    return replace(config, cluster=cluster, train=replace(config.train, precision=precision))
+
+
+def prepare_rank(placement):
+    forbid_tf32()
+    if os.environ.get(AS_HOSTS) and torch.cuda.device_count() < placement.world:
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank{placement.rank}", NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0")
+
+
 def on_ranks(config, work, *args, timeout=240):
     """`work(trainer, *args)` on each rank of the layout, after the checks that a launch makes."""
-    topology = resolve_topology(config.parallel)
-    if os.environ.get("LAUNCHER_TEST_DEVICE") == "cuda":
-        backend = "nccl" if torch.cuda.device_count() >= topology.world else "gloo"
-        config = replace(config, cluster=replace(config.cluster, device="cuda", backend=backend))
+    config, topology = on_test_device(config), resolve_topology(config.parallel)
     preflight(config, topology)
     return run_ranks(_with_trainer, config, work, args, ranks=topology.world, timeout=timeout)
 
 
 def _with_trainer(placement, config, work, args):
+    prepare_rank(placement)
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
         trainer = Trainer(config, groups)
         trainer.fill_weights()
