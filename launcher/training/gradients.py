@@ -11,6 +11,7 @@ from torch import Tensor
 from launcher.comm.collectives import start_exchange
 from launcher.comm.groups import Groups
 from launcher.shards import Box, Shard
+from launcher.training.job import Job
 
 _MODEL_AXES = ("mp", "pp")
 
@@ -66,6 +67,28 @@ class SharedSums:
         for index, number, box in common:
             piece, view = list(self._shards[index].views(grads[index]))[number]
             yield view[box.within(piece.box).slices]
+
+
+class MpCopies:
+    """Gives all mp ranks the first one's gradient of each tensor that they all hold, and all compute in full.
+
+    A GPU's atomic sums and autotuned kernels round differently on each rank, and the copies would drift apart.
+    """
+
+    def __init__(self, job: Job, shards: list[Shard]) -> None:
+        """`shards` must be cut alike over the data axes on all mp ranks."""
+        self._group, cuts = job.groups["mp"], job.blueprint.cuts()["tensors"]
+        self._indices = [
+            index
+            for index, shard in enumerate(shards)
+            if job.shards[shard.name].local_shape == shard.shape
+            and not ("mp" in shard.summed_over or cuts[shard.name].get("first_rank_only"))
+            and shard.pieces
+        ]
+
+    def make_equal(self, grads: list[Tensor]) -> None:
+        for index in self._indices:
+            dist.broadcast(grads[index], group=self._group, group_src=0)
 
 
 def owned_square_sum(shards: list[Shard], grads: list[Tensor]) -> Tensor:

@@ -24,7 +24,7 @@ from launcher.shards import Held
 from launcher.topology import Degrees
 from launcher.training.batch import Batch, make_batch
 from launcher.training.callback import Metrics
-from launcher.training.gradients import SharedSums, owned_square_sum
+from launcher.training.gradients import MpCopies, SharedSums, owned_square_sum
 from launcher.training.job import Job
 from launcher.training.layers import prepare_layers
 from launcher.training.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
@@ -80,6 +80,9 @@ class Trainer:
         _move_buffers(job.model, groups.device)
         self.engine = job.make_engine(job)
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
+        # DeepSpeed's flat partitions end at other elements on each mp rank.
+        drifts = groups.degrees.mp > 1 and groups.device.type == "cuda" and config.engine.name == "torch"
+        self._mp_copies = MpCopies(job, self.engine.trained) if drifts else None
         self._loss_scale = LossScale() if job.dtype == torch.float16 else None
         self._optimizer_steps = 0
 
@@ -187,6 +190,8 @@ class Trainer:
     ) -> bool:
         """Finish, measure and clip the gradients, and say whether to apply them."""
         shards, scale = self.engine.trained, self.job.task.loss_scale
+        if self._mp_copies:
+            self._mp_copies.make_equal(grads)
         self._shared_sums.add_up(grads)
         totals = self._summed(self.job.task.totals | {"squares": owned_square_sum(shards, grads), "tokens": tokens})
         loss = totals["loss"].item() / max(1, totals["tokens"].item() / self.groups.topology.world)

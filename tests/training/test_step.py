@@ -10,7 +10,7 @@ from launcher.errors import RequestError, RunError
 from launcher.shards import Shard
 from launcher.topology import resolve_degrees
 from launcher.training import plugin
-from launcher.training.gradients import owned_square_sum
+from launcher.training.gradients import MpCopies, owned_square_sum
 from launcher.training.loop import train
 from launcher.training.optimizer import LossScale, learning_rate
 from launcher.training.trainer import _move_buffers
@@ -51,6 +51,33 @@ def _let_fsdp_move_inputs(trainer):
 
 def test_the_sharded_model_takes_the_path_that_fsdp_keeps_for_gpus():
     assert_parity("llama", "sharding=2", steps=1, prepare=_let_fsdp_move_inputs)
+
+
+def _round_the_last_norm_differently(trainer):
+    """As GPUs may, only far more."""
+    trainer._mp_copies, prepare = MpCopies(trainer.job, trainer.engine.trained), trainer._prepare_update
+
+    def with_noise(*args):
+        for shard, grad in zip(trainer.engine.trained, args[-1], strict=True):
+            if shard.name in ("model.norm.weight", "transformer.ln_f.weight"):
+                grad += trainer.groups.at["mp"]
+        return prepare(*args)
+
+    trainer._prepare_update = with_noise
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("gpt2", "mp=2 pp=2"),
+        slow("qwen3", "mp=2 sharding=2 sharding_stage=3"),
+        slow("qwen2_moe", "mp=2 ep=2"),
+        slow("qwen2_moe", "mp=2 sequence_parallel=true"),
+        slow("llama_2_heads", "mp=2"),
+    ],
+)
+def test_copies_on_mp_ranks_stay_equal_though_their_gradients_differ(model, layout):
+    assert_parity(model, layout, prepare=_round_the_last_norm_differently)
 
 
 def test_a_buffer_that_modules_share_moves_as_one():
