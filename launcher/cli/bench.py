@@ -125,7 +125,8 @@ def _sweep_text(results: Json) -> str:
     rows, lines, operations = [], [], []
     for point in results["points"]:
         label = " ".join(point["overrides"])
-        lines += [f"{label}: {line}" for line in ([point["error"]] if "error" in point else _findings(point))]
+        findings = [point["error"]] if "error" in point else _findings(point)
+        lines += [f"{label}: {line}" if label else line for line in findings]
         for kind, group in point.get("groups", {}).items():
             operations = list(group["operations"])
             cells = [

@@ -133,7 +133,10 @@ def _text(document: dict[str, Any]) -> str:
         lines.append(f"{document['too_large']:,} were dropped on the way because they do not fit")
     for place, one in enumerate(document["candidates"], start=1):
         mfu = f", MFU {one['mfu']:.1%}" if one["mfu"] else ""
-        figures = f"{format_seconds(one['step_seconds'])} a step{mfu}, peak {format_size(one['peak_memory_bytes'])}"
+        figures = (
+            "planned " * bool(one["trial"])
+            + f"{format_seconds(one['step_seconds'])} a step{mfu}, peak {format_size(one['peak_memory_bytes'])}"
+        )
         lines += ["", f"{place:>2}. {' '.join(one['overrides'])}", f"    {figures}; {one['reason']}"]
     lines += ["", *(f"note: {note}" for note in document["notes"]), *document["errors"]]
     if document["config"]:

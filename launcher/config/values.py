@@ -76,6 +76,8 @@ def _checked(key: Key, given: Any) -> Any:
         if _within(value, limits):
             return value
     fix = f"use {describe(key)}"
+    if key.is_free:
+        fix += f", as in {key.name}.NAME={'NUMBER' if get_args(key.types[0])[1] is float else 'VALUE'}"
     if "choices" in limits:
         fix = choose_from(str(given), [str(choice) for choice in limits["choices"]])
     raise RequestError(Problem(key.name, f"cannot be {'null' if given is None else repr(given)}", fix))

@@ -67,7 +67,7 @@ def _collectives(group: ProcessGroup, size: int, device: torch.device) -> dict[s
     ahead, behind = ((group.rank() + step) % group.size() for step in (1, -1))
     return {
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
-        "all_gather": lambda: dist.all_gather_single(whole, part, group=group),
+        "all_gather": lambda: collectives.all_gather_single(whole, part, group=group),
         "reduce_scatter": lambda: collectives.reduce_scatter_into(part, whole, group),
         "broadcast": lambda: dist.broadcast(whole, group=group, group_src=0),
         "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),

@@ -16,6 +16,8 @@ from launcher.topology import Topology
 
 BENCH_FILE = "bench.json"
 PROFILE = Path("presets", "hardware", "measured.yaml")
+# In between, a message's time is partly the one and partly the other.
+_SHOWS_LATENCY, _SHOWS_BANDWIDTH = 2**16, 2**23
 Json = dict[str, Any]
 
 
@@ -93,10 +95,11 @@ def save_profile(results: Json, hardware: Hardware, ranks_per_node: int, folder:
         for group in groups[-1:] if link == "intra_node" else groups[:1]:
             rows = group["operations"]["all_reduce"]
             cores = min(1, share) if hardware.device == "cpu" else 1
-            measured[f"{link}_gbps"] = rows[-1]["bus_gbps"] / (
-                cores if link == "intra_node" else group["ranks_on_a_node"]
-            )
-            measured[f"{link}_microseconds"] = rows[0]["microseconds"] / latency_steps(group["ranks"])
+            if rows[-1]["bytes"] >= _SHOWS_BANDWIDTH:
+                users = cores if link == "intra_node" else group["ranks_on_a_node"]
+                measured[f"{link}_gbps"] = rows[-1]["bus_gbps"] / users
+            if rows[0]["bytes"] <= _SHOWS_LATENCY:
+                measured[f"{link}_microseconds"] = rows[0]["microseconds"] / latency_steps(group["ranks"])
     profile = asdict(hardware) | measured | {"name": "measured"}
     rounded = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in profile.items()}
     path = folder / PROFILE

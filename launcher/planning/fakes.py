@@ -174,7 +174,7 @@ def _silent(method: str) -> Callable[..., _Done]:
         cost = group.ledger.costs[group.ledger.place]
         cost.calls[group.kind] += method != "recv"
         cost.sent_bytes[group.kind] += sent_bytes(method, group, args)
-        if method.endswith("_single") and not any(isinstance(tensor, FakeTensor) for tensor in args[:2]):
+        if method.endswith(("_single", "_base")) and not any(isinstance(tensor, FakeTensor) for tensor in args[:2]):
             received, sent = args[0].view(-1), args[1].flatten()
             received.copy_(sent[torch.arange(len(received)) % len(sent)])
         return _Done()

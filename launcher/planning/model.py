@@ -28,10 +28,13 @@ from launcher.planning.fakes import Place
 from launcher.planning.microbatch import Microbatch, ShallowBehaviour, trace_microbatch
 from launcher.shards import Shard
 from launcher.topology import GROUP_KINDS, Degrees
+from launcher.training.layers import is_plain_lookup
 from launcher.training.replicas import replica_kind
 
 # glibc serves blocks of up to 32 MiB from its heap.
-HEAP_ELEMENTS = 2**23
+HEAP_ELEMENTS = 2**20
+# DeepSpeed's default for `stage3_param_persistence_threshold`.
+_ZERO_PERSISTENT = 10**5
 # Enough for any pattern in which kinds of layer take turns.
 _LAYERS_TRIED = 12
 
@@ -55,6 +58,8 @@ class Unit:
     """The parts of `whole` and `shard` that are not frozen."""
     small: int = 0
     """The part of `whole` in tensors below `HEAP_ELEMENTS`."""
+    persistent: int = 0
+    """The part of `whole` in tensors that DeepSpeed's stage 3 keeps gathered all through a step."""
     traded: float = 0
     """Gradient terms that it sends to other mp ranks, which hold the same elements."""
 
@@ -110,6 +115,8 @@ class Model:
             for name, cut in blueprint.cuts()["tensors"].items()
             if not cut.get("buffer") and all(place in (FIRST, LAST, *self.kinds) for place in cut.get("place", ()))
         }
+        embedding = blueprint.parts.embedding
+        self.has_plain_lookup = bool(embedding) and is_plain_lookup(blueprint.model.get_submodule(embedding))
         self._known: dict[Any, Any] = {}
 
     def microbatch(self, config: Config, degrees: Degrees, device: str) -> Microbatch:
@@ -186,6 +193,7 @@ class Model:
             whole, share = prod(shard.local_shape), prod(cut_by_data(shard, cut, degrees, at).local_shape)
             unit.whole, unit.shard = unit.whole + whole, unit.shard + share
             unit.small += whole * (whole < HEAP_ELEMENTS)
+            unit.persistent += whole * (whole <= _ZERO_PERSISTENT)
             if cut.get("frozen"):
                 continue
             unit.trained, unit.trained_shard = unit.trained + whole, unit.trained_shard + share

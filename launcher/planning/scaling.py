@@ -14,7 +14,8 @@ def scaled_costs(model: Model, config: Config, degrees: Degrees, device: str) ->
     """From the trace of one whole sequence under the same mp, with the traffic of sep, cp and ep added by formula."""
     traced = model.microbatch(changed(config, {"train.micro_batch": 1}), Degrees(mp=degrees.mp), device)
     scale = config.train.micro_batch / (degrees.sep * degrees.cp)
-    size = scale * model.tokens * compute_dtype(config.train.precision, device).itemsize / degrees.mp
+    share, forwards = scale * model.tokens / degrees.mp, 1 + config.train.recompute
+    size = share * compute_dtype(config.train.precision, device).itemsize
     costs = {}
     for place, one in traced.items():
         # The loss is taken in chunks, and the embedding's gradient does not grow with the tokens.
@@ -23,8 +24,16 @@ def scaled_costs(model: Model, config: Config, degrees: Degrees, device: str) ->
         work = (one.matmul_flops * scale, one.attention_flops * scale, one.moved_bytes * scale, one.operators)
         costs[place] = Cost(*work, dict(one.calls), sent, kept, kept + passing, one.linear_bytes * scale)
         if isinstance(place, int):
-            _add_traffic(costs[place], model.widths[place], degrees, size, forwards=1 + config.train.recompute)
+            _add_traffic(costs[place], model.widths[place], degrees, size, forwards)
+            costs[place].moved_bytes += (forwards + 1) * share * _copied_bytes(model.widths[place], degrees)
     return costs
+
+
+def _copied_bytes(widths: tuple[int, int, int], degrees: Degrees) -> int:
+    """What sep's regrouping and the ring's merging move for a token in a pass: a little less than traces show."""
+    queries, keys, _ = widths
+    ring = 20 * queries + degrees.cp * (14 * queries + 28 * keys)
+    return 30 * queries * (degrees.sep > 1) + ring * (degrees.cp > 1)
 
 
 def _add_traffic(cost: Cost, widths: tuple[int, int, int], degrees: Degrees, size: float, forwards: int) -> None:

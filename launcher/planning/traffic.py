@@ -86,8 +86,10 @@ def _zero(case: Case, stage: Stage) -> Iterator[Transfer]:
     else:
         # Parameters that are used again soon enough stay gathered for the backward pass.
         again = max(0.0, 1 - ZERO_LIVE / 2 / held.whole)
-        yield Transfer(axis, buckets, gathered, True, "forward")
-        yield Transfer(axis, buckets, gathered * again, True, "backward")
+        once = gathered * sum(unit.persistent * count for unit, count in case.units(stage)) / held.whole
+        yield Transfer(axis, 1, once, False)
+        yield Transfer(axis, buckets, gathered - once, True, "forward")
+        yield Transfer(axis, buckets, (gathered - once) * again, True, "backward")
         yield Transfer(axis, buckets, gradients * _share(case, "reduce_scatter", axis), True, "backward")
     for other in sorted({"dp", "sep"} - {axis}):
         yield Transfer(other, 1, gradients / group_size(case, axis) * _share(case, "all_reduce", other), False)

@@ -27,12 +27,18 @@ def test_it_times_each_group_misses_a_threshold_and_writes_a_profile(capfd):
     assert len(results["missed"]) == 6 and all(line.startswith("dp ") for line in results["missed"])
     hardware = find_hardware(compose(["--config-dir", str(Path(results["profile"]).parents[1]), "hardware=measured"]))
     assert hardware.matmul_tflops * hardware.share(3) == pytest.approx(results["rates"]["matmul_tflops"], rel=1e-3)
+    assert hardware.intra_node_gbps == find_hardware(compose(QUICK)).intra_node_gbps  # 4 KiB show no bandwidth.
 
 
 def test_a_training_runs_folder_is_left_alone(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
     assert main(["bench", f"run.dir={tmp_path}"]) == 2
     assert not (tmp_path / "config.yaml").exists()
+
+
+def test_a_threshold_without_its_group_is_shown_how_to_name_one(capsys):
+    assert main(["bench", "bench.min_gbps=200"]) == 2
+    assert "bench.min_gbps.NAME=NUMBER" in capsys.readouterr().err
 
 
 def test_a_flag_that_promises_to_run_nothing_starts_no_ranks(tmp_path):
@@ -69,6 +75,7 @@ def test_the_profile_tells_the_links_apart(tmp_path):
     hardware = compose(["--config-dir", str(tmp_path / "presets"), "hardware=measured"]).hardware
     assert (hardware.intra_node_gbps, hardware.inter_node_gbps, hardware.matmul_tflops) == (150, 10, 600)
     assert hardware.peak_tflops == 989
+    assert hardware.intra_node_microseconds == 20  # As assumed: a gigabyte's time is no latency.
 
 
 def test_a_threshold_that_nothing_is_held_to_does_not_pass():

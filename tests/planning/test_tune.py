@@ -10,10 +10,11 @@ from launcher.cli.main import main
 from launcher.config import compose, thaw
 from launcher.jobs.auto import search_layouts
 from launcher.planning.plan import changed, make_plan
+from launcher.planning.scaling import scaled_costs
 from launcher.planning.space import AXES, Space
 from launcher.training.callback import Callback
 from tests.jobs.conftest import cluster, in_scratch_folder, slurm  # noqa: F401
-from tests.planning.test_plan import plan_of
+from tests.planning.test_plan import WIDE, plan_of
 
 TWO = ["cluster.ranks_per_node=2", "cluster.device=cpu", "data.seq_len=32", "train.global_batch=4"]
 # These leave dp=2, pp=2 and sharding=2.
@@ -68,6 +69,14 @@ def test_the_search_finds_what_planning_every_layout_does(monkeypatch):
     assert not min(plans, key=lambda plan: plan.seconds.total).fits
     assert all(candidate.plan.fits for candidate in search.candidates)
     assert search.candidates[0].plan.seconds.total == min(plan.seconds.total for plan in plans if plan.fits)
+
+
+@pytest.mark.parametrize("layout", ["parallel.sep=2", "parallel.cp=4"])
+def test_scaled_costs_lie_just_below_the_traced_ones(layout):
+    """Above them, the search would pass over good layouts. Far below, it would trace many bad ones."""
+    case = plan_of(f"{WIDE} model.config.num_hidden_layers=1 {layout}").case
+    scaled, traced = scaled_costs(case.model, case.config, case.degrees, "cuda")[0], case.costs[0]
+    assert 0.95 * traced.moved_bytes < scaled.moved_bytes <= traced.moved_bytes
 
 
 def test_it_says_so_if_nothing_fits(capfd):
