@@ -1,6 +1,7 @@
 """A peer's whole training script: `torchrun -m benchmarks.peer_run CASE PEER MODEL BATCHES RECOMPUTE SEED`."""
 
 import json
+import os
 import resource
 import sys
 
@@ -19,8 +20,9 @@ def main(case: str, peer: str, model: str, batches_file: str, recompute: str, se
     peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        print(json.dumps({"loss": losses[-1], "peak_memory_bytes": peak.item()}))
-    dist.destroy_process_group()
+        print(json.dumps({"loss": losses[-1], "peak_memory_bytes": peak.item()}), flush=True)
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an orderly exit, and this one is quicker.
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 Each layout trains for a few steps on CPU ranks. Its `peak_memory_bytes`, and the bytes counted at its collectives,
 are held against the plan. Words choose the cases that contain all of them. Exits 1 if a bound is missed.
-With MALLOC_MMAP_THRESHOLD_=65536 the resident set follows the live tensors, as the peak on a GPU does.
 """
 
 import json

@@ -7,6 +7,7 @@ from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
+from launcher.cluster.heap import OWN_PAGES_BYTES
 from launcher.config import Config
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, RequestError
@@ -31,10 +32,9 @@ from launcher.topology import GROUP_KINDS, Degrees
 from launcher.training.layers import is_plain_lookup
 from launcher.training.replicas import replica_kind
 
-# glibc serves blocks of up to 32 MiB from its heap.
-HEAP_ELEMENTS = 2**20
 # DeepSpeed's default for `stage3_param_persistence_threshold`.
 _ZERO_PERSISTENT = 10**5
+_HEAP_ELEMENTS = OWN_PAGES_BYTES // 4
 # Enough for any pattern in which kinds of layer take turns.
 _LAYERS_TRIED = 12
 
@@ -57,7 +57,7 @@ class Unit:
     trained_shard: int = 0
     """The parts of `whole` and `shard` that are not frozen."""
     small: int = 0
-    """The part of `whole` in tensors below `HEAP_ELEMENTS`."""
+    """The part of `whole` in tensors that a CPU rank keeps in its heap."""
     persistent: int = 0
     """The part of `whole` in tensors that DeepSpeed's stage 3 keeps gathered all through a step."""
     traded: float = 0
@@ -192,7 +192,7 @@ class Model:
             )
             whole, share = prod(shard.local_shape), prod(cut_by_data(shard, cut, degrees, at).local_shape)
             unit.whole, unit.shard = unit.whole + whole, unit.shard + share
-            unit.small += whole * (whole < HEAP_ELEMENTS)
+            unit.small += whole * (whole < _HEAP_ELEMENTS)
             unit.persistent += whole * (whole <= _ZERO_PERSISTENT)
             if cut.get("frozen"):
                 continue

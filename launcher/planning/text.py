@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from launcher.planning.advice import Remedy, remedies
 from launcher.planning.memory import Memory
 from launcher.planning.plan import Plan, as_overrides
-from launcher.planning.runtime import has_heap_slack
 from launcher.planning.search import Search
 from launcher.tables import format_seconds, format_size, table
 
@@ -97,9 +96,7 @@ def notes(plan: Plan) -> list[str]:
         "speeds are those of a typical CPU; `launch bench` measures this one, and hardware=h100 plans for GPUs": (
             not case.on_gpu and config.hardware.matmul_tflops is None
         ),
-        "on CPUs, runtime includes a rough figure for freed memory that the C library keeps": (
-            not case.on_gpu and has_heap_slack()
-        ),
+        "on CPUs, runtime includes a rough figure for freed memory that the C library keeps": not case.on_gpu,
         "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
         "the optimizer is taken to keep two fp32 values for each weight": bool(config.optim._target_),
         "memory is that of uncompiled layers, which usually keep more": config.train.compile,

@@ -51,10 +51,9 @@ def test_candidates_are_ranked_keep_what_is_fixed_and_paste_into_a_plan(capfd):
     assert (pasted.case.degrees.world, pasted.seconds.total) == (8, candidates[-1]["step_seconds"])
 
 
-def test_the_search_finds_what_planning_every_layout_does(monkeypatch):
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+def test_the_search_finds_what_planning_every_layout_does():
     words = [*TWO, "parallel.mp=1", "parallel.sep=1", "train.micro_batch=1", "tune.top=4"]
-    words += ["hardware.runtime_mib=0", f"hardware.memory_gib={2 * 2.4 / 1024}"]
+    words += ["hardware.runtime_mib=0", f"hardware.memory_gib={2 * 2.8 / 1024}"]
     config = compose(words)
     search = search_layouts(config, words)
     space = Space(config, search.nodes, search.model, search.fixed)
