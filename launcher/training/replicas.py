@@ -55,6 +55,9 @@ class Replicas(GradientSync):
         self._waits: deque[Callable[[], object]] = deque()
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
+        if self._sending is not None:
+            # A parameter that this rank's samples did not use holds its bucket back. No other stage's may overtake it.
+            self._send(self._sending)
         self._sending = stage if last and not deferring else None
         if self._sending is not None:
             for bucket in self._stages[stage]:

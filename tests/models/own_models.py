@@ -75,11 +75,11 @@ class Layer(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, mlp="plain", quirk=None):
+    def __init__(self, mlp="plain", quirk=None, layers=2):
         super().__init__()
         self.quirk = quirk
         self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(32, WIDTH)
-        self.layers = nn.ModuleList(Layer(mlp, quirk) for _ in range(2))
+        self.layers = nn.ModuleList(Layer(mlp, quirk) for _ in range(layers))
         self.head = nn.Linear(WIDTH, WORDS, bias=False)
         self.head.weight = self.words.weight
         self.words.weight.data = 0.3 * torch.randn(WORDS, WIDTH)

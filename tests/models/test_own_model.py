@@ -36,6 +36,7 @@ def _split(blueprint):
     [
         f"{PLAN} {Z_LOSS} mp=3 sequence_parallel=true model.args.mlp=halves model.plan.outputs={{mlp:{HERE}.halved}}",
         "sharding=2 sharding_stage=2 model.args.quirk=routed data.seq_len=5",
+        "dp=2 pp=2 schedule=interleaved model.args.quirk=routed model.args.layers=4 data.seq_len=31",
         slow(f"{PLAN} mp=2 pp=2 model.args.mlp=pairs"),
         slow("pp=2 sharding=2 sharding_stage=3 model.args.quirk=reads_table"),
         slow("mp=2 model.args.mlp=residual"),
