@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
@@ -54,7 +54,7 @@ class Destination:
             self.check(source)
             _replace(target, unfinished)
         except OSError as error:
-            raise RunError(f"{self.path} could not be written, and nothing was changed: {error}") from None
+            raise RunError(f"{self.path} could not be written, and is as it was: {error}") from None
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
 
@@ -63,9 +63,19 @@ class Destination:
 
 
 def _replace(target: Path, finished: Path) -> None:
+    """An `OSError` from here means that `target` is as it was."""
     old = target.with_name(f"{target.name}.replaced-{token_hex(4)}")
-    if target.exists():
-        target.rename(old)
-    finished.rename(target)
-    sync(target.parent)
+    undo = ExitStack()
+    try:
+        if target.exists():
+            undo.callback(target.rename(old).rename, target)
+        undo.callback(finished.rename(target).rename, finished)
+        sync(target.parent)
+    except BaseException as error:
+        try:
+            undo.close()
+        except OSError:
+            kept = f" What it held before is in {old}." if old.exists() else ""
+            raise RunError(f"{target} could not be written, nor put back as it was: {error}.{kept}") from None
+        raise
     shutil.rmtree(old, ignore_errors=True)

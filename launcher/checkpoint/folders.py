@@ -128,12 +128,19 @@ def publish(unfinished: Path, step: int, keep: int | None, damaged: set[Path]) -
     sync(folder)
     sync(folder.parent)
     for path in [path for path in published(folder) if step_of(path) <= step][keep:] if keep else ():
-        hidden = path.rename(path.with_name(UNFINISHED + path.name))
-        if hidden.is_symlink():
-            hidden.unlink()
-        else:
-            # A reader on NFS can keep a file alive. The next start clears what is left.
-            shutil.rmtree(hidden, ignore_errors=True)
+        try:
+            _remove(path)
+        except OSError as error:
+            _log.warning("step %d is saved, but %s could not be removed: %s", step, path, error.strerror)
+
+
+def _remove(checkpoint: Path) -> None:
+    hidden = checkpoint.rename(checkpoint.with_name(UNFINISHED + checkpoint.name))
+    if hidden.is_symlink():
+        hidden.unlink()
+    else:
+        # A reader on NFS can keep a file alive. The next start clears what is left.
+        shutil.rmtree(hidden, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

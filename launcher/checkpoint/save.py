@@ -152,7 +152,7 @@ class Saver:
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)
             raise RunError(
-                f"step {step} could not be saved in {self._folder}: {error}. Earlier checkpoints are untouched."
+                f"step {step} could not be saved in {self._folder}: {error}. No earlier checkpoint was removed."
             ) from None
 
 

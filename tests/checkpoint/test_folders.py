@@ -71,6 +71,15 @@ def test_pruning_keeps_the_newest_by_number_and_spares_what_is_damaged_or_foreig
     assert names(tmp_path) == ["step_13.damaged", "step_14", "step_best"]
 
 
+def test_a_checkpoint_that_cannot_be_pruned_does_not_fail_the_save(tmp_path, caplog):
+    for step in (1, 2):
+        save(tmp_path, step)
+    (tmp_path / f"{folders.UNFINISHED}step_2" / "in_the_way").mkdir(parents=True)
+    save(tmp_path, 3, keep=1)
+    assert [path.name for path in folders.published(tmp_path)] == ["step_3", "step_2"]
+    assert "step 3 is saved, but" in caplog.text
+
+
 def test_a_folder_has_one_writer(tmp_path):
     held = folders.lock(tmp_path)
     with pytest.raises(RequestError, match="another run is writing"):

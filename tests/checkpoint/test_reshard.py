@@ -1,6 +1,11 @@
+import errno
+import os
+import re
 import subprocess
 import sys
 import tracemalloc
+from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +13,7 @@ import torch
 from launcher.checkpoint import Key
 from launcher.checkpoint.destination import Destination
 from launcher.config import compose
-from launcher.errors import RequestError
+from launcher.errors import RequestError, RunError
 from launcher.models.layout import shards_of
 from launcher.topology import resolve_topology
 from tests.checkpoint.helpers import (
@@ -120,3 +125,36 @@ def test_overwrite_replaces_adapters_and_spares_another_programs_manifest(tmp_pa
     Destination(tmp_path / "peft", overwrite=True).check(tmp_path / "source")
     with pytest.raises(RequestError, match="is not a checkpoint or an export"):
         Destination(tmp_path / "site", overwrite=True).check(tmp_path / "source")
+
+
+def _files(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+def test_a_failure_at_any_call_of_an_overwrite_says_where_the_old_output_is(tmp_path, failures):
+    for fatal in count():
+        target = write_checkpoint(tmp_path / f"{fatal}" / "out", sample_state())
+        before, calls = _files(target), count(-fatal)
+
+        def failing(real, calls=calls):
+            def call(*args):
+                if 0 <= next(calls) < failures:
+                    raise OSError(errno.EIO, "Input/output error")
+                return real(*args)
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("fsync", "rename"):
+                patch.setattr(os, name, failing(getattr(os, name)))
+            try:
+                with Destination(target, overwrite=True).writing(tmp_path / "source") as folder:
+                    (folder / "new").touch()
+                break
+            except RunError as error:
+                message = str(error)
+        moved = re.search("What it held before is in (.*)[.]$", message)
+        assert bool(moved) != ("and is as it was" in message)
+        assert _files(Path(moved[1]) if moved else target) == before
+    assert fatal > 3 and _files(target) == {"new"}
