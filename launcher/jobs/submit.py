@@ -4,8 +4,8 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,7 +57,7 @@ def submit(runs: Sequence[tuple[Request, Layout]], sweep: Path | None = None) ->
         with ExitStack() as starts:
             for request, _ in group:
                 starts.enter_context(new_start(request))
-                update_status(folder_of(request.config), state="queued")
+                starts.enter_context(_queued(folder_of(request.config)))
             job = queue.submit(script)
         (logs / f"slurm_{job}.sh").write_text(script)
         for index, (request, _) in enumerate(group):
@@ -66,6 +66,18 @@ def submit(runs: Sequence[tuple[Request, Layout]], sweep: Path | None = None) ->
         log = logs / (f"slurm_{job}_*.log" if sweep else f"slurm_{job}.log")
         print(f"Submitted Slurm job {job}" + f", an array of {len(group)}" * bool(sweep), flush=True)
         print(f"  log:  {log}\n  stop: scancel {job}", flush=True)
+
+
+@contextmanager
+def _queued(folder: Path) -> Iterator[None]:
+    """Around `sbatch`. The status is set first, since the job may begin before `sbatch` returns."""
+    update_status(folder, state="queued")
+    try:
+        yield
+    except BaseException as error:
+        if read_status(folder).state == "queued":
+            update_status(folder, state="failed", error=f"sbatch gave no job id: {error!r}")
+        raise
 
 
 def _script(layouts: Sequence[Layout], sweep: Path | None) -> str:

@@ -1,8 +1,12 @@
 """A request that is refused after the run folder has been written to."""
 
+from contextlib import suppress
+from unittest.mock import Mock
+
 import pytest
 
 from launcher.cli.main import main
+from launcher.cluster.slurm import queue
 from launcher.errors import Problem, RequestError
 from launcher.jobs.folder import read_status
 from launcher.training.callback import Callback
@@ -27,6 +31,14 @@ def refusing_sbatch(tmp_path, monkeypatch):
 def test_a_job_that_slurm_refuses_is_not_left_queued(run, refusing_sbatch):
     assert main([*QUICK, "cluster=slurm", f"run.dir={run}"]) == 2
     assert read_status(run).state == "failed" and "QOSMaxSubmitJob" in read_status(run).error
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError("Cannot allocate memory")])
+def test_an_sbatch_that_never_answers_leaves_nothing_queued(run, refusing_sbatch, monkeypatch, failure):
+    monkeypatch.setattr(queue, "submit", Mock(side_effect=failure))
+    with suppress(type(failure)):
+        main([*QUICK, "cluster=slurm", f"run.dir={run}"])
+    assert read_status(run).state == "failed" and "sbatch gave no job id" in read_status(run).error
 
 
 def test_a_refusal_leaves_the_earlier_runs_config_and_status(run, refusing_sbatch):
