@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+LINK_NAMES = {"intra_node": "inside a node", "inter_node": "between nodes"}
+
 
 def format_size(count: float) -> str:
     for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):

@@ -22,10 +22,9 @@ from launcher.jobs.hydra_app import App, config_of, hydra_job
 from launcher.jobs.start import is_one_of_many, start
 from launcher.jobs.summary import Row
 from launcher.jobs.sweep import Sweep
-from launcher.tables import format_size, table
+from launcher.tables import LINK_NAMES, format_size, table
 
 _log = logging.getLogger(__name__)
-_LINKS = {"intra_node": "inside a node", "inter_node": "between nodes"}
 Json = dict[str, Any]
 
 
@@ -108,7 +107,7 @@ def _text(results: Json, every_size: bool) -> str:
             for operation, sizes in group["operations"].items()
             for row in (sizes if every_size or len(sizes) == 1 else (sizes[0], sizes[-1]))
         ]
-        lines.append(f"{kind}: {group['ranks']} ranks {_LINKS[group['link']]}, on {results['backend']}")
+        lines.append(f"{kind}: {group['ranks']} ranks {LINK_NAMES[group['link']]}, on {results['backend']}")
         lines += [table(["operation", "size", "time (us)", "algbw (GB/s)", "busbw (GB/s)"], rows), ""]
     if not lines:
         lines = ["one rank has no collectives to time: give degrees, such as parallel.dp=2", ""]

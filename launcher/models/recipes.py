@@ -114,7 +114,7 @@ class Recorder(TorchDispatchMode):
             return tensor
         recipe = self._of(tensor)
         if recipe.steps or recipe.values is None:
-            index = list(self._recipes).index(_storage(tensor))
+            index = list(self._recipes).index(storage_id(tensor))
             recipe.values, recipe.steps = recipe.make(Box.whole(recipe.blank.shape), self._seed, index), []
         return recipe.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -160,11 +160,11 @@ class Recorder(TorchDispatchMode):
         return nn.Parameter(blank, parameter.requires_grad)
 
     def _new(self, blank: Tensor) -> Tensor:
-        self._recipes[_storage(blank)] = Recipe(blank)
+        self._recipes[storage_id(blank)] = Recipe(blank)
         return blank
 
     def _of(self, tensor: Tensor) -> Recipe:
-        return self._recipes[_storage(tensor)]
+        return self._recipes[storage_id(tensor)]
 
 
 class _Undispatched(TorchFunctionMode):
@@ -189,7 +189,7 @@ def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]
 
     None if it shows no box. A dim of length one has no dim behind it.
     """
-    if _storage(view) != _storage(base):
+    if storage_id(view) != storage_id(base):
         return None
     by_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.shape[dim] > 1}
     size = [1] * base.ndim
@@ -206,8 +206,9 @@ def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]
     return (box, tuple(dims)) if box.intersect(Box.whole(base.shape)) == box else None
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def storage_id(tensor: Tensor) -> int:
+    """Tells storages apart also where they have no memory, and so no address."""
+    return tensor.untyped_storage()._cdata  # Private; tried on torch 2.13.
 
 
 def _on_real_tensor(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:

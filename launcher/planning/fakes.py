@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from launcher.comm.meter import METHODS, sent_bytes
+from launcher.models.recipes import storage_id
 from launcher.topology import Topology
 
 aten = torch.ops.aten
@@ -73,11 +74,11 @@ class Ledger(TorchDispatchMode):
     def weight(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         with self._fakes:
             weight = torch.empty(shape, dtype=dtype)
-        self._live[_storage(weight)] = ("weights", 0)
+        self._live[storage_id(weight)] = ("weights", 0)
         return weight
 
     def hand_over(self, tensor: Tensor, place: Place) -> None:
-        if (key := _storage(tensor)) in self._live:
+        if (key := storage_id(tensor)) in self._live:
             self._live[key] = (place, self._live[key][1])
 
     def note_kept(self) -> None:
@@ -92,9 +93,9 @@ class Ledger(TorchDispatchMode):
         result = self._run(func, inputs, args, kwargs)
         outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
         self._count(func, args, kwargs, inputs, outputs)
-        shared = {_storage(tensor) for tensor in inputs}
+        shared = {storage_id(tensor) for tensor in inputs}
         for tensor in outputs:
-            if (key := _storage(tensor)) not in self._live and key not in shared:
+            if (key := storage_id(tensor)) not in self._live and key not in shared:
                 self._live[key] = (self.place, size := tensor.untyped_storage().nbytes())
                 self._total += size
                 weakref.finalize(tensor.untyped_storage(), self._free, key)
@@ -144,10 +145,6 @@ class Ledger(TorchDispatchMode):
         elif kind not in _FREE:
             touched = outputs * 2 if kind in _GATHERS else inputs + outputs
             cost.moved_bytes += sum(min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:

@@ -6,9 +6,7 @@ from launcher.planning.advice import Remedy, remedies
 from launcher.planning.memory import Memory
 from launcher.planning.plan import Plan, as_overrides
 from launcher.planning.search import Search
-from launcher.tables import format_seconds, format_size, table
-
-_LINKS = {"intra_node": "inside a node", "inter_node": "between nodes"}
+from launcher.tables import LINK_NAMES, format_seconds, format_size, table
 
 
 def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
@@ -31,7 +29,13 @@ def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
     ]
     if plan.sent_bytes:
         rows = [
-            [kind, _LINKS[link.name], f"{link.ranks:,}", format_size(sent), format_seconds(seconds.communication[kind])]
+            [
+                kind,
+                LINK_NAMES[link.name],
+                f"{link.ranks:,}",
+                format_size(sent),
+                format_seconds(seconds.communication[kind]),
+            ]
             for kind, sent in plan.sent_bytes.items()
             for link in [case.link(kind)]
             if kind in seconds.communication
