@@ -165,6 +165,10 @@ class _SilentGroup(ProcessGroup):
     ledger: Ledger
     kind: str
 
+    def _get_backend(self, device: torch.device) -> Any:
+        """From 2.14 on, torch asks it whether sends can be coalesced."""
+        return None
+
 
 def _silent(method: str) -> Callable[..., _Done]:
     def call(group: _SilentGroup, *args: Any, **kwargs: Any) -> _Done:
