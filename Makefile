@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-all test-gpu test-wheel bench bench-gpu lint
+.PHONY: install run test test-all test-core test-gpu test-wheel bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -21,6 +21,11 @@ test: install
 test-all: install
 	$(BIN)/pytest -m ''
 
+# What depends most on the versions of torch and transformers. For another environment: make test-core BIN=its/bin
+test-core:
+	$(BIN)/pytest tests/plugins tests/comm tests/cluster tests/verification tests/training/test_step.py \
+		tests/training/test_checkpointing.py tests/planning/test_against_runs.py tests/jobs/test_train.py
+
 # Needs one GPU. Parity of every axis runs on NCCL where each rank has a GPU, and otherwise on gloo with ranks sharing.
 test-gpu: install
 	LAUNCHER_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu tests/plugins tests/training/test_step.py \
@@ -36,6 +41,8 @@ test-wheel: install
 
 bench: install
 	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.step_time --model smollm2_135m --rounds 3
+	$(BIN)/python -m benchmarks.whole_runs
 
 bench-gpu: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench-gpu]'

@@ -23,7 +23,7 @@ from benchmarks.peers import CASES
 from benchmarks.workload import model_path, prepare, spread
 
 BIN, SWEEP_POINTS = Path(sys.executable).parent, 8
-MEMORY_CASES = [("dp", False), ("dp", True), ("stage1", True), ("stage2", True), ("stage3", False), ("stage3", True)]
+MEMORY_CASES = [("dp", False), ("dp", True), ("stage1", True), ("stage3", True)]
 
 
 class Result(NamedTuple):

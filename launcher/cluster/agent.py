@@ -1,4 +1,4 @@
-"""torch's elastic agent with our ranks. The only user of its protected names; tried on torch 2.13.
+"""torch's elastic agent with our ranks. The only user of its protected names.
 
 `LocalElasticAgent` will not do: it kills the other ranks before their stacks can be read, truncates logs at
 each restart, and turns a stop signal into an exception before the ranks can save.

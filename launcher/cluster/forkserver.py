@@ -53,7 +53,7 @@ def fork(target: Callable[..., None], *args: Any) -> BaseProcess:
 @atexit.register
 def _kill() -> None:
     """Left alone, it would finish its imports first, and keep our terminal or pipes open for seconds."""
-    if pid := forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]  # Tried on Python 3.11.
+    if pid := forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]  # Private.
         with suppress(ProcessLookupError, ChildProcessError):
             if os.waitpid(pid, os.WNOHANG) == (0, 0):
                 os.kill(pid, signal.SIGKILL)

@@ -93,7 +93,7 @@ class Groups:
             shared.timeout = timeout.total_seconds()
         for group in self._made:
             if group is not self.saving:
-                dist.distributed_c10d._set_pg_timeout(timeout, group)  # Private; tried on torch 2.13.
+                dist.distributed_c10d._set_pg_timeout(timeout, group)  # Private.
 
     def _name(self, kind: str) -> str:
         own, shared = (given(self._nccl.get(layer)).get("name") for layer in (kind, "default"))

@@ -1,7 +1,7 @@
 """The bytes that each group sends and the time that it holds a rank up, whoever calls the collective.
 
 Every collective of torch.distributed, FSDP, the pipeline schedules and DeepSpeed ends in a method of `ProcessGroup`.
-Those are replaced only while a step is measured, so all other steps pay nothing. Tried on torch 2.13.
+Those are replaced only while a step is measured, so all other steps pay nothing.
 """
 
 import time

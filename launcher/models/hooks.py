@@ -30,4 +30,4 @@ def map_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Removab
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether hooks run around the module. If it were split, they would see slices or partial sums."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)  # Private; tried on torch 2.13.
+    return bool(module._forward_hooks or module._forward_pre_hooks)  # Private.

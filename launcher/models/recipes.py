@@ -3,7 +3,7 @@
 A model is built with its parameters on the meta device, while a `Recorder` writes down what its own
 initialisation does to each. A `Recipe` replays that on any box, in fixed tiles with their own seeds.
 
-Private torch names, tried on 2.13: `_python_dispatch`, `_pytree`, `_cdata`, `_schema`, `_no_grad_trunc_normal_`.
+Private torch names: `_python_dispatch`, `_pytree`, `_cdata`, `_schema`, `_no_grad_trunc_normal_`.
 """
 
 import hashlib

@@ -1,7 +1,7 @@
 """Running the real training code with no memory and no ranks, and writing down what it would have cost.
 
 Whatever depends on a weight is a fake tensor. Token ids, positions and routing stay real, so code that reads them
-on the host still runs. Private torch names, tried on 2.13: `_subclasses`, `_python_dispatch`, `_pytree`, `_world`.
+on the host still runs. Private torch names: `_subclasses`, `_python_dispatch`, `_pytree`, `_world`.
 """
 
 import weakref

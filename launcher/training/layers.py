@@ -19,7 +19,7 @@ def prepare_layers(job: Job) -> None:
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     if train.compile:
-        # Tried on torch 2.13. Layers share their compiled code, which must not carry one layer's hooks to the next.
+        # Private. Layers share their compiled code, which must not carry one layer's hooks to the next.
         torch._dynamo.config.skip_nnmodule_hook_guards = False
     for layer in job.layers:
         if train.compile:

@@ -1,6 +1,6 @@
 """torch's fused attention kernels, called directly because only there do they give and take the log-sum-exp.
 
-Private operators, tried on torch 2.13. Tensors are [rows, heads, tokens, dim]; keys may have fewer heads than queries.
+The operators are private. Tensors are [rows, heads, tokens, dim]; keys may have fewer heads than queries.
 """
 
 from typing import Any

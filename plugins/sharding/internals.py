@@ -1,4 +1,4 @@
-"""What FSDP2 has no public call for. The one module that uses its private names, tried on torch 2.11 to 2.14."""
+"""What FSDP2 has no public call for. The one module that uses its private names."""
 
 from collections.abc import Callable
 from functools import partial
