@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser
 from dataclasses import asdict
 from functools import reduce
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,9 @@ class FileConfigSource(HydraFileSource):
         except OmegaConfBaseException as error:
             cause = f"{error.full_key}: {str(error).splitlines()[0]}"
             raise RequestError(Problem(str(path), cause, "use plain values, and close each ${...}")) from None
+        frozen = self.provider == "main" and path == Path(self.path, f"{CONFIG_NAME}.yaml") and "defaults" not in tree
+        if frozen and "hydra" not in tree:  # Hydra's own output folders are shared by two launches in one second.
+            tree.hydra = OmegaConf.create((files("launcher.conf") / path.name).read_text()).hydra
         # Hydra would miss the package line after a comment or a `---`.
         package = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)
         return ConfigResult(self.provider, self.full_path(), tree, {"package": package[1] if package else None})

@@ -2,12 +2,13 @@ from importlib.resources import files
 
 import hydra
 import pytest
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.conf import GROUPS
 from launcher.config import Config, compose, freeze, from_hydra, hydra_argv, thaw
 from launcher.config.checks import batch_problems
-from launcher.config.hydra_setup import CONFIG_NAME, CONFIG_PATH, VERSION_BASE
+from launcher.config.hydra_setup import CONFIG_NAME, CONFIG_PATH, VERSION_BASE, config_loader
 from launcher.errors import RequestError
 
 
@@ -84,6 +85,13 @@ def test_a_frozen_config_keeps_auto_and_repeats_the_run(tmp_path):
     assert compose(["--config-path", str(tmp_path)]) == config
     config.parallel.mp = 2
     assert compose(["--config-path", str(tmp_path), "parallel.mp=2"]) == config
+
+
+def test_two_launches_of_a_frozen_config_get_two_folders(tmp_path):
+    freeze(compose(), tmp_path / "config.yaml")
+    loader = config_loader(str(tmp_path), None)
+    loaded = [loader.load_configuration(CONFIG_NAME, [], RunMode.RUN).hydra for _ in range(3)]
+    assert len({one.run.dir for one in loaded}) == len({one.sweep.dir for one in loaded}) == 3
 
 
 def test_interpolations_are_resolved_once():
