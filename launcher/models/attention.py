@@ -41,7 +41,7 @@ def configs_of(model: nn.Module) -> list[Any]:
 def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
     with ExitStack() as stack:
         for config in configs_of(model):
-            # Private, tried on transformers 5.27. The public setter would also overwrite each inner config's.
+            # Private. The public setter would also overwrite each inner config's.
             stack.enter_context(mock.patch.dict(vars(config), _attn_implementation_internal=implementation))
         yield
 

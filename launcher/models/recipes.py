@@ -208,7 +208,7 @@ def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]
 
 def storage_id(tensor: Tensor) -> int:
     """Tells storages apart also where they have no memory, and so no address."""
-    return tensor.untyped_storage()._cdata  # Private; tried on torch 2.13.
+    return tensor.untyped_storage()._cdata
 
 
 def _on_real_tensor(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,6 +1,6 @@
 """Read foreign pickles without running them: each allowed name maps to an inert stand-in, and nothing is imported.
 
-Tensors and arrays come out as lazy tensors. `pickle._Unpickler` was tried on Python 3.11.
+Tensors and arrays come out as lazy tensors. `pickle._Unpickler` is private.
 """
 
 import io
