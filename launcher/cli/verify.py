@@ -25,7 +25,8 @@ def run(argv: list[str]) -> int:
         "launch verify",
         usage="%(prog)s [--json] [--steps N] [--max-ranks N] [OVERRIDES]",
         description="Run a few steps of this layout and of one process, and compare them. Exits 1 if they differ.",
-        epilog="example: launch verify +model=llama3_70b parallel.mp=8 parallel.pp=4 parallel.sharding=16",
+        epilog="example: launch verify +model=llama3_70b parallel.mp=8 parallel.pp=4 parallel.sharding=16"
+        " train.global_batch=64",
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document")

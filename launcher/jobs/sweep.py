@@ -96,7 +96,7 @@ class Sweep:
             if folder == self.folder / str(point.composed.hydra.job.num):
                 numbered.append(config)
             elif folder in self._taken:
-                fix = "leave run.dir out and set hydra.sweep.dir, or put the swept values in the folder's name"
+                fix = "set hydra.sweep.dir with run.dir=null, or put the swept values in the folder's name"
                 raise RequestError(Problem("run.dir", f"several points of the sweep would share {folder}", fix))
             else:
                 self._taken.add(folder)
