@@ -175,7 +175,7 @@ def _side_channel(trace: Trace, layers: tuple[str, ...]) -> str | None:
             return f"the input of {name} is not shaped (batch, sequence, width)"
         if len(call.input) != 1:
             return f"the input of {name} does not have the batch as its first dim"
-        if previous and (call.input is not previous.output or call.input.grad_fn is not previous.made_by):
+        if previous and not previous.handed_on(call.input):
             return f"the model changes the hidden state ahead of {name}"
         if foreign := {source for source in trace.sources(call.output, [call.input]) if not is_inside(source, name)}:
             return f"{name} depends on {min(foreign)} other than through the hidden state"

@@ -39,12 +39,20 @@ class Call:
     result: Any = None
     made_by: Any = None
     """The operation that made the output. An in-place change later on replaces the tensor's own."""
+    copied_by: Any = None
+    """The operation that made the copy which the model got in place of a linear layer's output."""
     leaves_notes: bool = False
     """Whether it added to a list or a dict that it was given."""
 
     @property
     def output(self) -> Any:
         return self.result[0] if isinstance(self.result, tuple | list) and self.result else self.result
+
+    def handed_on(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is what the model got from this call, and unchanged since."""
+        if self.copied_by is not None:
+            return tensor.grad_fn is self.copied_by
+        return tensor is self.output and tensor.grad_fn is self.made_by
 
 
 @dataclass
@@ -119,7 +127,11 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
             for call in trace.calls.get(names[child], ()):
                 _drop_values((call.input, call.output), keep=(done.args, result))
         # The model may go on to change it in place, which would blur where the linear layer ends.
-        return result.clone() if isinstance(module, nn.Linear) and isinstance(result, Tensor) else result
+        if isinstance(module, nn.Linear) and isinstance(result, Tensor):
+            copy = result.clone()
+            done.copied_by = copy.grad_fn
+            return copy
+        return result
 
     def make_mask(**arguments: Any) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)

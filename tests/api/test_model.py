@@ -173,7 +173,7 @@ def regress():
         return losses
 
 
-@pytest.mark.parametrize("layout", ["parallel.sharding=2", slow("parallel.pp=2")])
+@pytest.mark.parametrize("layout", ["parallel.sharding=2", "parallel.pp=2"])
 def test_any_module_keeps_its_weights_hooks_and_frozen_parameters(tmp_path, layout):
     own = "model.input_shape=[6] loss._target_=torch.nn.MSELoss loss.args.reduction=sum"
     assert launch(tmp_path, regress, *own.split(), "optim=sgd", "train.steps=3", "train.global_batch=4", layout) == 0

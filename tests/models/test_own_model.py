@@ -139,3 +139,19 @@ def test_a_head_with_a_hook_stays_whole():
     config = compose([]).model
     config.plan.outputs = {"lm_head": "torch.tanh"}
     assert not Blueprint(config).splits.vocabulary
+
+
+class Linears(torch.nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.layers, self.between = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2)), between
+
+    def forward(self, hidden):
+        return self.layers[1](getattr(self.layers[0](hidden), self.between)())
+
+
+@pytest.mark.parametrize(("between", "refused"), [("contiguous", False), ("relu", True), ("relu_", True)])
+def test_bare_linear_layers_make_stages_unless_something_runs_between(between, refused):
+    words = [f"model._target_={__name__}.Linears", f"model.args.between={between}", "model.input_shape=[4]"]
+    cause = Blueprint(compose(words).model).parts.side_channel
+    assert cause == ("the model changes the hidden state ahead of layers.1" if refused else None)
