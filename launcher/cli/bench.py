@@ -17,7 +17,7 @@ from launcher.config.composition import prepare_command
 from launcher.errors import Problem, RunError, refuse
 from launcher.jobs.attend import Request
 from launcher.jobs.console import log_to_console
-from launcher.jobs.folder import folder_of, read_status
+from launcher.jobs.folder import METRICS, folder_of, read_status
 from launcher.jobs.hydra_app import App, config_of, hydra_job
 from launcher.jobs.start import is_one_of_many, start
 from launcher.jobs.summary import Row
@@ -56,7 +56,7 @@ def run(argv: list[str]) -> int:
 
 def _one(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | None:
     config = config_of(app.composed, problems, in_sweep=False)
-    if (folder_of(config) / "metrics.jsonl").exists():
+    if (folder_of(config) / METRICS).exists():
         problems.append(Problem("run.dir", f"{folder_of(config)} holds a training run", "choose another run.dir"))
     with app.running(), hydra_job(app.composed, start):
         start(Request(config, problems, ["bench", *overrides]))

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import Config, freeze
 from launcher.errors import Problem, RequestError
-from launcher.jobs.folder import CONFIG, STATUS, folder_of, hold, record, update_status
+from launcher.jobs.folder import CONFIG, METRICS, STATUS, folder_of, hold, record, update_status
 from launcher.jobs.layout import Layout
 from launcher.jobs.progress import show_progress
 from launcher.topology.nodes import placement_warnings
@@ -68,7 +68,7 @@ def new_start(request: Request) -> Iterator[None]:
 
 
 def _trained_at(folder: Path) -> int | None:
-    metrics = folder / "metrics.jsonl"
+    metrics = folder / METRICS
     return metrics.stat().st_mtime_ns if metrics.is_file() else None
 
 

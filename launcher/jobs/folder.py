@@ -17,6 +17,7 @@ from launcher.errors import Problem, RequestError, RunError
 
 CONFIG = "config.yaml"
 STATUS = "status.json"
+METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 
 
@@ -74,7 +75,7 @@ def folder_problems(folder: Path) -> Iterator[Problem]:
     elif (folder / _LOCK).exists():
         if is_held(folder):
             yield _in_use(folder)
-    elif (folder / CONFIG).exists() and not any((folder / name).exists() for name in (STATUS, "metrics.jsonl")):
+    elif (folder / CONFIG).exists() and not any((folder / name).exists() for name in (STATUS, METRICS)):
         cause = f"{folder / CONFIG} is not from a run, and would be overwritten"
         yield Problem("run.dir", cause, "choose a folder of its own for the run")
 
@@ -121,7 +122,7 @@ def record(folder: Path) -> Iterator[None]:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     try:
-        return parse_metrics((folder / "metrics.jsonl").read_bytes().splitlines())
+        return parse_metrics((folder / METRICS).read_bytes().splitlines())
     except FileNotFoundError:
         return []
 

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
-from launcher.jobs.folder import parse_metrics
+from launcher.jobs.folder import METRICS, parse_metrics
 
 _POLL_SECONDS = 0.2
 _PLAIN_LINES = 20
@@ -26,7 +26,7 @@ def show_progress(folder: Path, steps: int) -> Iterator[None]:
     """A live bar on a terminal, and otherwise plain lines."""
     console = Console()
     display = _Bar(steps, console) if sys.stdout.isatty() and not console.is_dumb_terminal else _Lines(steps)
-    tail, pace, done = _Tail(folder / "metrics.jsonl"), _Pace(steps), threading.Event()
+    tail, pace, done = _Tail(folder / METRICS), _Pace(steps), threading.Event()
 
     def follow() -> None:
         with suppress(OSError):  # The run goes on if its terminal or pipe has gone.

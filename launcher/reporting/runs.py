@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.config import Config, thaw
 from launcher.errors import Problem, RequestError
-from launcher.jobs.folder import CONFIG, parse_metrics, read_metrics, read_status
+from launcher.jobs.folder import CONFIG, METRICS, STATUS, parse_metrics, read_metrics, read_status
 from launcher.topology import Degrees, Topology
 
 Json = dict[str, Any]
@@ -50,7 +50,7 @@ def read_runs(folder: Path) -> tuple[list[Run], bool]:
     """The runs, and whether they are a sweep's."""
     if (folder / "sweep.json").is_file():
         return _sweep(folder), True
-    if (folder / "metrics.jsonl").is_file() or (folder / "status.json").is_file():
+    if (folder / METRICS).is_file() or (folder / STATUS).is_file():
         return [_run(folder, folder.resolve().name)], False
     if inside := sorted(path.parent for path in folder.glob("*/metrics.jsonl")):
         return [_run(path, path.name) for path in inside], True
@@ -83,7 +83,7 @@ def _run(folder: Path, name: str) -> Run:
     status = read_status(folder)
     run = Run(
         name,
-        status.state if (folder / "status.json").exists() else "unknown",
+        status.state if (folder / STATUS).exists() else "unknown",
         status.error,
         metrics=read_metrics(folder),
     )
