@@ -9,7 +9,8 @@ from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
-from launcher.checkpoint.dtypes import ITEMSIZE, TORCH_NAME, is_float, to_torch
+from launcher.checkpoint.casting import cast_weights
+from launcher.checkpoint.dtypes import ITEMSIZE, TORCH_NAME, to_torch
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import WEIGHT, Checkpoint
 from launcher.checkpoint.plan import write_item
@@ -32,9 +33,10 @@ class _Planner(DefaultSavePlanner):
 def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only: bool, stream: Stream) -> None:
     """Keys are those of `{**model.state_dict(), "optimizer": {"state": {NAME: {SLOT: ...}}}}`."""
     tensors: dict[tuple[str, ...], LazyTensor] = {}
+    weights = cast_weights(source.weights, dtype, source.about.cuts)
     for key, tensor in source.tensors.items():
         if key.slot == WEIGHT:
-            tensors[key.name,] = tensor.cast(dtype) if dtype and is_float(tensor.dtype) else tensor
+            tensors[key.name,] = weights[key.name]
         elif not weights_only:
             tensors["optimizer", "state", key.name, key.slot] = tensor
     tensors |= {(alias,): tensors[stored,] for alias, stored in source.about.aliases.items()}

@@ -10,8 +10,9 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
+from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.describe import listed
-from launcher.checkpoint.dtypes import TORCH_NAME, is_float
+from launcher.checkpoint.dtypes import TORCH_NAME
 from launcher.checkpoint.export_lora import merged_weights
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
@@ -31,16 +32,16 @@ def export_hf(
 ) -> None:
     if not source.about.hf_config:
         warn(f"{source.path} was imported without a model, so the export has no config.json")
-        _write_weights(folder, _cast(source.weights, dtype), stream)
+        _write_weights(folder, cast_weights(source.weights, dtype, source.about.cuts), stream)
         return
     model, scratch = source.about.config.get("model", {}), folder / "merged.tmp"
     weights = merged_weights(source, scratch, stream)
-    tensors = _cast(weights, dtype)
+    tensors = cast_weights(weights, dtype, source.about.cuts)
     if model.get("trust_remote_code") and source.about.hf_config.get("auto_map"):
         _point_to_code(source.about.hf_config, model["path"], folder)
     elif not model.get("_target_"):
         blueprint = _blueprint(source, weights, folder)
-        tensors = _cast(dict(_saved_tensors(weights, blueprint)), dtype)
+        tensors = dict(_saved_tensors(cast_weights(weights, dtype, blueprint.cuts()), blueprint))
         config = blueprint.hf_config
         config.architectures = [type(blueprint.model).__name__]
         config.dtype = TORCH_NAME[max(tensors.values(), key=lambda tensor: tensor.numel).dtype]
@@ -78,10 +79,6 @@ def _saved_tensors(weights: dict[str, LazyTensor], blueprint: Blueprint) -> Iter
             yield name, weights[name]
         else:
             yield from ((part.name, weights[name].window(part.box).rearranged(part.dims)) for part in parts)
-
-
-def _cast(tensors: dict[str, LazyTensor], dtype: str | None) -> dict[str, LazyTensor]:
-    return {name: t.cast(dtype) if dtype and is_float(t.dtype) else t for name, t in tensors.items()}
 
 
 def _write_weights(folder: Path, tensors: dict[str, LazyTensor], stream: Stream) -> None:

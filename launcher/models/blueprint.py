@@ -17,12 +17,13 @@ from launcher.models.building import as_causal_lm, build_model
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
 from launcher.models.parts import find_parts
 from launcher.models.plan import Plan, is_inside, parents
+from launcher.models.precision import fp32_under
 from launcher.models.recipes import Recorder
 from launcher.models.rehearsal import Rehearsal
 from launcher.models.sequence import Region, find_region
 from launcher.models.splits import EXPERT_ALIGNMENT, find_splits
 from launcher.models.trace import is_experts, trace_model
-from launcher.models.tuning import adapted_cuts, add_adapters, freeze, lora_targets, plain_name
+from launcher.models.tuning import adapted_cuts, add_adapters, freeze, is_adapter, lora_targets, plain_name
 from launcher.shards import Box
 
 # A cost is the multiplications that a token takes. An embedding has none, but a dense gradient and an update.
@@ -140,6 +141,8 @@ class Blueprint:
             cost = prod(shape)
             if stored in self.frozen:
                 cut["frozen"] = True
+            if not is_adapter(name) and (dtypes := fp32_under(self.model, plain_name(name))):
+                cut["fp32_under"] = dtypes
             # The trace shows an adapted layer as its plain weight.
             traced = next((f"{module}.weight" for module in modules if module in self.adapted), name)
             if self.region and traced in self.region.parameters:

@@ -38,6 +38,8 @@ class Cut(TypedDict, total=False):
     expert: bool
     buffer: bool
     frozen: bool
+    fp32_under: list[str]
+    """The 16-bit types, by torch's names, under which the model's class keeps it in fp32."""
     in_by_out: bool
     """For a LoRA adapter: the weight that it adapts is stored [in, out]."""
 
@@ -47,6 +49,11 @@ class Cuts(TypedDict):
     layer_costs: list[int]
     first_cost: int
     last_cost: int
+
+
+def stays_fp32(cut: Mapping[str, Any], dtype: object) -> bool:
+    """Whether the tensor is kept in fp32 where the model has `dtype`, which is a torch type or its name."""
+    return str(dtype).removeprefix("torch.") in cut.get("fp32_under", ())
 
 
 @dataclass(frozen=True)
