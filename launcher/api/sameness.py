@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
+from launcher.comm.collectives import largest
 from launcher.comm.groups import Groups
 from launcher.data import Samples
 from launcher.errors import Problem, RequestError, RunError
@@ -51,5 +51,4 @@ def _differences(digests: dict[int, int], places: int, groups: Groups) -> list[i
     extremes = torch.full((places, 2), _NOBODY)
     for place, digest in digests.items():
         extremes[place] = torch.tensor([digest, -digest])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=groups.control)
-    return extremes.sum(dim=1).nonzero().flatten().tolist()
+    return largest(extremes, groups.world, groups.device).sum(dim=1).nonzero().flatten().tolist()

@@ -25,6 +25,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.events import Event
 
+from launcher.cluster.allocator import allocator_variables
 from launcher.cluster.failures import judge
 from launcher.cluster.network import address_towards, interface_of
 from launcher.cluster.processes import Processes
@@ -114,6 +115,7 @@ class _Agent(SimpleElasticAgent):
             "GLOO_SOCKET_IFNAME": interface,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
             **os.environ,
+            **allocator_variables(),
             "WORLD_SIZE": str(self._world),
             "LOCAL_WORLD_SIZE": str(self._task.ranks),
         }

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
+from launcher.cluster.allocator import allocator_variables
 from launcher.cluster.heap import heap_variables
 from launcher.cluster.signals import STOP_SIGNALS
 
@@ -24,6 +25,7 @@ def warm_up() -> None:
     """Start the forkserver unless it runs. Returns at once, while it imports torch and transformers."""
     _CONTEXT.set_forkserver_preload(["launcher.cluster.preload"])
     variables = heap_variables()
+    os.environ.update(allocator_variables())
     # Terminals and Slurm signal every process of a job. Helpers inherit this mask, and so outlive a graceful stop.
     for helper in (resource_tracker, forkserver):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -9,7 +9,6 @@ _MODULES = (
     "torch",
     "torch._dynamo",
     "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",

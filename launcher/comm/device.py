@@ -1,5 +1,6 @@
 """Which device and backend the ranks use, and how many ranks the devices here make."""
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -59,6 +60,12 @@ def claim_device(cluster: ClusterConfig, local_rank: int) -> torch.device:
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy from pinned memory, which does not make the host wait for the device as any other would."""
+    tensor = torch.from_numpy(np.asarray(array, order="C"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def forbid_tf32() -> None:

@@ -43,6 +43,8 @@ class Groups:
         self.backend = backend_name(config.cluster)
         self._timeout = timedelta(seconds=config.cluster.timeout)
         self._made: list[ProcessGroup] = []
+        self.kinds: dict[ProcessGroup, str] = {}
+        """The kind of each group that carries tensors."""
         self._nccl = config.nccl
         self._tuning = NcclTuning(config.nccl) if self.backend == "nccl" else None
 
@@ -81,10 +83,13 @@ class Groups:
             raise ValueError(f"rank {self.rank} is not in {list(ranks)}; a rank that needs no group passes [rank]")
         name = self._name(like)
         if self._tuning is None or len(ranks) == 1:
-            return self._new_group(ranks, self.backend, name)
-        with self._tuning.applied(like) as options:
-            # Given a device, torch makes the communicator now, while the environment is this group's.
-            return self._new_group(ranks, "nccl", name, pg_options=options, device_id=self.device)
+            group = self._new_group(ranks, self.backend, name)
+        else:
+            with self._tuning.applied(like) as options:
+                # Given a device, torch makes the communicator now, while the environment is this group's.
+                group = self._new_group(ranks, "nccl", name, pg_options=options, device_id=self.device)
+        self.kinds[group] = like
+        return group
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Change how long collectives wait from now on. Saves keep theirs, since ranks write at different speeds."""

@@ -32,6 +32,8 @@ def describe(key: Key) -> str:
     limits = key.field.metadata
     if "choices" in limits:
         return ", ".join(map(str, limits["choices"]))
+    if "words" in limits:
+        return f"true, false, {', '.join(limits['words'])}, or a whole number"
     hint = key.types[0]
     if get_origin(hint) is list:
         (item,) = get_args(hint)
@@ -72,7 +74,7 @@ def _checked(key: Key, given: Any) -> Any:
         return None
     limits = key.field.metadata
     with suppress(ValueError, OverflowError):
-        value = _convert(given, key.types[0])
+        value = _switch_or_count(given, limits["words"]) if "words" in limits else _convert(given, key.types[0])
         if _within(value, limits):
             return value
     fix = f"use {describe(key)}"
@@ -84,7 +86,13 @@ def _checked(key: Key, given: Any) -> Any:
 
 
 def _takes_auto(key: Key) -> bool:
-    return str in key.types and not key.is_text
+    return str in key.types and not key.is_text and "words" not in key.field.metadata
+
+
+def _switch_or_count(value: Any, words: tuple[str, ...]) -> Any:
+    if value in words:
+        return value
+    return int(value) if str(value).isdigit() else _convert(value, bool)
 
 
 def _convert(value: Any, hint: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The planner's part in a launch: `parallel=auto`, and the warning that a run will not fit."""
+"""`parallel=auto`: a launch on the layout that the search ranks first."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from math import lcm, prod
+from math import lcm
 from typing import TYPE_CHECKING
 
 from launcher.cluster.slurm.allocation import current_allocation, current_step
@@ -15,8 +15,6 @@ from launcher.errors import Problem, RequestError, collect
 
 if TYPE_CHECKING:
     from launcher.jobs.attend import Request
-    from launcher.jobs.layout import Layout
-    from launcher.models.blueprint import Blueprint
     from launcher.planning.search import Search
 
 _log = logging.getLogger(__name__)
@@ -78,42 +76,3 @@ def choose_for_launch(request: Request) -> None:
     with collect(request.problems):
         choose_layout(placed, request.argv)
     config.parallel, config.train = placed.parallel, placed.train
-
-
-def warn_if_too_large(layout: Layout, blueprint: Blueprint) -> None:
-    """A run that is far from the limit is not planned at all, so that small ones start no later."""
-    import torch
-
-    from launcher.comm.device import device_type
-    from launcher.comm.hardware import find_hardware
-
-    config = layout.config
-    on_cpus_here = config.cluster.name == "local" and device_type(config.cluster) == "cpu"
-    hardware = find_hardware(config, torch.device("cpu") if on_cpus_here else None)
-    if _generous_bytes(config, blueprint) + hardware.runtime_mib * 2**20 < hardware.capacity(layout.ranks_per_node):
-        return
-    from launcher.planning.advice import quietly, remedies
-    from launcher.planning.model import Model
-    from launcher.planning.plan import Nodes, make_plan
-    from launcher.planning.text import remedy_lines, verdict
-
-    try:
-        with quietly():
-            nodes = Nodes(hardware, layout.topology().world, layout.ranks_per_node)
-            plan = make_plan(config, nodes, Model(config, blueprint))
-        advice = [] if plan.fits else remedy_lines(plan, remedies(plan))
-    except Exception as error:  # A model that cannot be planned can still be trained.
-        _log.info("not checked whether the run fits: %s", str(error).partition("\n")[0])
-        return
-    if advice:
-        _log.warning("by `launch plan`, on %s this run %s\n  %s", hardware.name, verdict(plan), "\n  ".join(advice))
-
-
-def _generous_bytes(config: Config, blueprint: Blueprint) -> int:
-    """More than any layout needs: the whole model and the whole batch on one rank, with unfused attention."""
-    trace, length = blueprint.trace, config.data.seq_len
-    outputs = (call.output for calls in trace.calls.values() for call in calls)
-    widths = sum(output.shape[-1] for output in outputs if getattr(output, "ndim", 0))
-    scores = sum(call.query.shape[1] for call in trace.attention.values()) * length
-    rows = config.train.global_batch if config.parallel.pp > 1 else config.train.micro_batch
-    return 40 * sum(map(prod, blueprint.shapes.values())) + 16 * rows * length * (widths + scores)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from launcher.config import Config
 from launcher.errors import Problem, collect, refuse
-from launcher.jobs.auto import warn_if_too_large
+from launcher.jobs.fit import check_fit, warn_of_bubble
 from launcher.jobs.folder import folder_of, folder_problems
 from launcher.jobs.layout import Layout, layout_problems
 from launcher.topology import Topology, resolve_topology
@@ -39,6 +39,8 @@ def check(config: Config, problems: list[Problem], find_layout: Callable[[Config
         with collect(problems):
             blueprint = preflight(config, topology)
             if not problems:
-                warn_if_too_large(layout, blueprint)
+                check_fit(layout, blueprint)
     refuse(problems)
+    if not config.bench.enabled:
+        warn_of_bubble(layout)
     return layout

@@ -64,15 +64,20 @@ class Supervision(Callback):
     def on_start(self, trainer: Trainer) -> None:
         self._last_step_ended = time.monotonic()
         trainer.interrupted = partial(self._interrupted, trainer)
+        trainer.flags["stop"] = stop_requested
         tell("progress", (trainer.step, self.patience))
 
     def _interrupted(self, trainer: Trainer) -> bool:
         tell("progress", (trainer.step, self.patience))
-        return _stop_agreed(trainer)
+        stop = torch.tensor([int(stop_requested())], device="cpu")
+        dist.all_reduce(stop, dist.ReduceOp.MAX, trainer.groups.control)
+        if stop:
+            trainer.raised.add("stop")
+        return bool(stop)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         last = trainer.step >= trainer.config.train.steps
-        if _stop_agreed(trainer) and not last:
+        if "stop" in trainer.raised and not last:
             trainer.stopping = self.stopped_early = True
             tell("stopping")
         limit = self.patience if last or trainer.stopping else self._timeout
@@ -82,9 +87,3 @@ class Supervision(Callback):
         now = time.monotonic()
         took, self._last_step_ended = now - self._last_step_ended, now
         tell("progress", (trainer.step, limit + 2 * took + _SLACK_SECONDS))
-
-
-def _stop_agreed(trainer: Trainer) -> bool:
-    stop = torch.tensor([int(stop_requested())], device="cpu")
-    dist.all_reduce(stop, dist.ReduceOp.MAX, trainer.groups.control)
-    return bool(stop)

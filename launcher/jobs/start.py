@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from launcher.cluster import warm_up
+from launcher.cluster.allocator import allocator_variables
 from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.slurm.allocation import Allocation, current_allocation, current_step
 from launcher.config import Config
@@ -26,6 +27,8 @@ _log = logging.getLogger(__name__)
 def start(request: Request) -> None:
     """Check the request and carry it out."""
     config = request.config
+    if is_one_of_many(config):  # This process may be a rank itself.
+        os.environ.update(allocator_variables())
     choose_for_launch(request)
     if submits(config):
         submit([(request, check_submission(request))])

@@ -31,6 +31,12 @@ def wrap_attention(module: Any, wrapper: Attend) -> None:
     module.launcher_attend = partial(wrapper, module.launcher_attend)
 
 
+def make_no_masks(model: nn.Module) -> None:
+    """No mask is registered under our name, so the model makes none. Wrap every attention module first."""
+    for config in configs_of(model):
+        config._attn_implementation = _IMPLEMENTATION
+
+
 def configs_of(model: nn.Module) -> list[Any]:
     """The transformers configs that the model's modules read. A composite model has several."""
     configs = (vars(module).get("config") for module in model.modules())

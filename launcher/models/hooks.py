@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
-def map_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
-    """Apply `change` to the module's first tensor argument."""
+def map_input(module: nn.Module, change: Callable[[Tensor], Tensor], first: bool = False) -> RemovableHandle:
+    """Apply `change` to the module's first tensor argument; with `first`, ahead of all earlier changes."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], Tensor):
@@ -16,7 +16,7 @@ def map_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Removabl
         name = next(name for name, value in kwargs.items() if isinstance(value, Tensor))
         return args, kwargs | {name: change(kwargs[name])}
 
-    return module.register_forward_pre_hook(hook, with_kwargs=True)
+    return module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)
 
 
 def map_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> RemovableHandle:

@@ -1,7 +1,7 @@
 """The arithmetic of who holds what. It needs no model and no torch, so plugins and offline tools share it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NotRequired, TypedDict
 
@@ -147,6 +147,13 @@ def stage_layers(cuts: Cuts, parallel: ParallelConfig) -> list[range]:
     return [range(*edges) for edges in pairwise(best[layers][2])]
 
 
+def recomputed_layers(cuts: Cuts, parallel: ParallelConfig, recompute: bool | int | str) -> list[int]:
+    """The layers that `train.recompute` runs again: all, none, or the first so many of each stage."""
+    if isinstance(recompute, bool | str):
+        return list(range(len(cuts["layer_costs"]))) if recompute else []
+    return [layer for stage in stage_layers(cuts, parallel) for layer in stage[:recompute]]
+
+
 def cut_by_pp(shard: Shard, cut: Cut, layers: Sequence[range], ranks: Sequence[int], index: int) -> Shard | None:
     """What pp rank `index` keeps, where stage s has `layers[s]` and runs on `ranks[s]`; None if nothing."""
     rank_of: dict[int | str, int] = {layer: rank for span, rank in zip(layers, ranks, strict=True) for layer in span}
@@ -159,7 +166,7 @@ def cut_by_pp(shard: Shard, cut: Cut, layers: Sequence[range], ranks: Sequence[i
 
 
 def sharding_dim(local_shape: Sequence[int], is_expert: bool, ranks: int) -> int:
-    """The dim that FSDP splits. A rank may hold fewer experts than there are ranks to split them over."""
+    """The dim that sharding splits. A rank may hold fewer experts than there are ranks to split them over."""
     return 1 if is_expert and local_shape[0] % ranks and local_shape[1] % ranks == 0 else 0
 
 
@@ -174,6 +181,8 @@ def cut_by_data(shard: Shard, cut: Cut, degrees: Degrees, at: Mapping[str, int])
     ranks = getattr(degrees, axis)
     if cut.get("buffer"):
         replicas += (axis,)
+    elif not shard.local_shape:  # A single number cannot be split, so the first rank takes it.
+        shard = replace(shard, pieces=()) if at[axis] else shard
     elif ranks > 1:
         dim = sharding_dim(shard.local_shape, bool(cut.get("expert")), ranks)
         length = shard.local_shape[dim]

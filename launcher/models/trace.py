@@ -4,7 +4,7 @@ It runs the model's own code on real tensors, so data-dependent branches work, b
 number stretched to its shape and every matmul is skipped, so the size of the model hardly matters.
 """
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,6 +82,8 @@ class Trace:
     """The modules that number the tokens themselves."""
     changed_buffers: list[str] = field(default_factory=list)
     is_random: bool = False
+    reads_masks: bool = False
+    """Whether the model computes with an attention mask itself, rather than only handing it to the interface."""
 
     def sources(self, tensor: Tensor, until: Iterable[Tensor | None] = ()) -> set[str]:
         """The parameters that `tensor` depends on, other than through the tensors in `until`."""
@@ -170,7 +172,8 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         floats = torch.ones(1, *input_shape, requires_grad=True).clone()
         inputs = {"input_ids": floats if input_shape else torch.ones(1, _TOKENS, dtype=torch.long), "use_cache": False}
         tensors, chance = weights | buffers, torch.get_rng_state()
-        with _SkipMatmuls(lambda: trace.counting.update(name for name, _ in running[-1:])):
+        counting = _SkipMatmuls(lambda: trace.counting.update(name for name, _ in running[-1:]))
+        with counting, _WatchMasks(trace, masks):
             trace.logits = torch.func.functional_call(model, tensors, (), inputs).logits
         trace.is_random = not torch.equal(chance, torch.get_rng_state())
     trace.graph = Graph(trace.logits, numbers)
@@ -204,6 +207,20 @@ def _depending_on(shape: tuple[int, ...], *tensors: Tensor | None) -> Tensor:
 
 def _skip_experts(module: nn.Module, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
     return _depending_on(hidden_states.shape, hidden_states, *routing, *named.values(), *module.parameters())
+
+
+class _WatchMasks(TorchFunctionMode):
+    def __init__(self, trace: Trace, mask_ids: Container[int]) -> None:
+        super().__init__()
+        self._trace, self._mask_ids = trace, mask_ids
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # The trace itself asks every tensor for these two.
+        is_ours = getattr(func, "__self__", None) in (Tensor.requires_grad, Tensor.grad_fn)
+        if not is_ours and any(id(given) in self._mask_ids for given in (*args, *kwargs.values())):
+            self._trace.reads_masks = True
+        return func(*args, **kwargs)
 
 
 class _SkipMatmuls(TorchFunctionMode):

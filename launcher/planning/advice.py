@@ -61,6 +61,8 @@ def _savings(plan: Plan) -> Iterator[Change]:
     case, degrees = plan.case, plan.case.degrees
     parallel, train = case.config.parallel, case.config.train
     if not train.recompute:
+        yield {"train.recompute": "selective"}
+    if train.recompute is not True:
         yield {"train.recompute": True}
     if train.micro_batch > 1:
         yield {"train.micro_batch": 1}

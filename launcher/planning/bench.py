@@ -68,7 +68,7 @@ def _collectives(group: ProcessGroup, size: int, device: torch.device) -> dict[s
     return {
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
         "all_gather": lambda: collectives.all_gather_single(whole, part, group=group),
-        "reduce_scatter": lambda: collectives.reduce_scatter_into(part, whole, group),
+        "reduce_scatter": lambda: collectives.start_reduce_scatter(part, whole, group)(),
         "broadcast": lambda: dist.broadcast(whole, group=group, group_src=0),
         "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
         "send": lambda: collectives.start_exchange({ahead: whole}, {behind: whole}, group, device)(),

@@ -33,10 +33,10 @@ class Case:
         self.itemsize = self.dtype.itemsize
         self.microbatches = config.train.global_batch // degrees.readers // config.train.micro_batch
         self.sequence_parallel = config.parallel.sequence_parallel and degrees.mp > 1
-        self.stages = self.model.stages(config.parallel)
+        self.stages = self.model.stages(config.parallel, config.train.recompute)
         self.level = config.parallel.sharding_stage
         sharded = degrees.sharding > 1 or (degrees.ep > 1 and degrees.moe_sharding > 1)
-        self.sync = "zero" if config.engine.name == "deepspeed" else "fsdp" if sharded else "replicas"
+        self.sync = "zero" if config.engine.name == "deepspeed" else "sharded" if sharded else "replicas"
         """What holds the parameters and sums their gradients."""
         self.zero_axis = "sharding" if degrees.sharding > 1 else "dp"
         self._units: dict[int, list[tuple[Unit, int]]] = {}

@@ -25,7 +25,7 @@ from torch.distributed.distributed_c10d import _world
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.comm.meter import METHODS, sent_bytes
+from launcher.comm.interception import METHODS, sent_bytes
 from launcher.models.recipes import storage_id
 from launcher.topology import Topology
 
@@ -58,6 +58,8 @@ class Cost:
     """The most that is held while the part runs, on top of what earlier parts keep."""
     linear_bytes: float = 0
     """What its linear layers need for their weight gradients, which some schedules put off."""
+    overlapped_bytes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The part of `sent_bytes` that travels while a matmul runs."""
 
 
 class Ledger(TorchDispatchMode):
@@ -154,9 +156,13 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
     return fake.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
-class _Done:
+class _Work:
+    def __init__(self, cost: Cost, kind: str, sent: float) -> None:
+        self._cost, self._kind, self._sent, self._flops_before = cost, kind, sent, cost.matmul_flops
+
     def wait(self) -> None:
-        pass
+        if self._cost.matmul_flops > self._flops_before:
+            self._cost.overlapped_bytes[self._kind] += self._sent
 
 
 class _SilentGroup(ProcessGroup):
@@ -170,15 +176,16 @@ class _SilentGroup(ProcessGroup):
         return None
 
 
-def _silent(method: str) -> Callable[..., _Done]:
-    def call(group: _SilentGroup, *args: Any, **kwargs: Any) -> _Done:
+def _silent(method: str) -> Callable[..., _Work]:
+    def call(group: _SilentGroup, *args: Any, **kwargs: Any) -> _Work:
         cost = group.ledger.costs[group.ledger.place]
         cost.calls[group.kind] += method != "recv"
-        cost.sent_bytes[group.kind] += sent_bytes(method, group, args)
+        sent = sent_bytes(method, group, args)
+        cost.sent_bytes[group.kind] += sent
         if method.endswith(("_single", "_base")) and not any(isinstance(tensor, FakeTensor) for tensor in args[:2]):
-            received, sent = args[0].view(-1), args[1].flatten()
-            received.copy_(sent[torch.arange(len(received)) % len(sent)])
-        return _Done()
+            received, values = args[0].view(-1), args[1].flatten()
+            received.copy_(values[torch.arange(len(received)) % len(values)])
+        return _Work(cost, group.kind, sent)
 
     return call
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from launcher.models.layout import FIRST, LAST
 from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
 from launcher.planning.microbatch import SHARED
-from launcher.planning.model import Held, Stage
+from launcher.planning.model import Held, Stage, Unit
 from launcher.planning.pipeline import in_flight
 from launcher.planning.runtime import runtime_bytes
 from launcher.planning.traffic import shared_elements
@@ -45,10 +45,14 @@ def stage_memory(case: Case, stage: Stage) -> Memory:
     held, offload = Held.of(case.units(stage)), case.config.parallel.offload
     activations, updated = _activations(case, stage), held.trained_shard
     if case.sync == "replicas":
+        masters: float
         masters, state = int(case.itemsize != FP32 or offload), (held.whole * case.itemsize, held.trained * FP32)
         moments = [_Moment(*state, max(activations[:3]), 0), _Moment(*state, 0, _traded(case, stage))]
-    elif case.sync == "fsdp":
-        masters, moments = int(offload), list(_fsdp_moments(case, stage, activations))
+    elif case.sync == "sharded":
+        moments = list(_sharded_moments(case, stage, activations))
+        # What no rank shares has a master apart from its weights, as a replica has.
+        unshared = Held.of([(unit, count) for unit, count in case.units(stage) if not _is_split(case, unit)])
+        masters = 1 if offload else (case.itemsize != FP32) * unshared.trained / max(1, updated)
     else:
         ranks = getattr(case.degrees, case.zero_axis)
         masters, updated, moments = 1, held.trained // ranks, list(_zero_moments(case, activations, held, ranks))
@@ -62,7 +66,7 @@ def stage_memory(case: Case, stage: Stage) -> Memory:
 def _activations(case: Case, stage: Stage) -> _Activations:
     costs, parallel, chunks = case.costs, case.config.parallel, len(stage.layers)
     counts = dict(stage.places)
-    layers = [(costs[place], count) for place, count in stage.places if place not in (FIRST, LAST)]
+    layers = [(costs[place], count) for place, count in stage.runs if place not in (FIRST, LAST)]
     held, waiting = in_flight(parallel, stage.index, case.microbatches)
     chunk = sum(cost.kept_bytes * count for cost, count in layers) / chunks + costs[SHARED].kept_bytes
     deferred = sum(cost.linear_bytes * count for cost, count in layers) / chunks if waiting else 0
@@ -80,25 +84,26 @@ def _activations(case: Case, stage: Stage) -> _Activations:
 
 
 def _pipeline_buffers(case: Case, stage: Stage) -> float:
-    """torch keeps a tensor to receive into for every microbatch, and most schedules keep all that they sent."""
-    parallel, size, count = case.config.parallel, case.activation_bytes, case.microbatches
-    if parallel.pp == 1:
+    """The output of each microbatch in flight, and for each stage one tensor on its way in and one on its way out."""
+    if case.degrees.pp == 1:
         return 0
-    ends = sum(place in (FIRST, LAST) for place, _ in stage.places)
-    receiving = (2 * len(stage.layers) - ends) * count
-    # What it receives also gets a gradient, which stays until the next step.
-    gradients = (len(stage.layers) - (stage.index == 0)) * count
-    outputs = in_flight(parallel, stage.index, count)[0] if parallel.schedule == "1f1b" else len(stage.layers) * count
-    return size * (receiving + gradients + outputs)
+    held = in_flight(case.config.parallel, stage.index, case.microbatches)[0]
+    return case.activation_bytes * (held + 2 * len(stage.layers))
 
 
 def _traded(case: Case, stage: Stage) -> float:
-    """Gradients of tied or shared weights, copied out and received."""
-    return 2 * FP32 * shared_elements(case, stage)
+    """Gradients of tied or shared weights, on their way in."""
+    return FP32 * shared_elements(case, stage)
 
 
-def _fsdp_moments(case: Case, stage: Stage, activations: _Activations) -> Iterator[_Moment]:
-    units, size, level = case.units(stage), case.itemsize, case.level
+def _is_split(case: Case, unit: Unit) -> bool:
+    return getattr(case.degrees, unit.axis) > 1
+
+
+def _sharded_moments(case: Case, stage: Stage, activations: _Activations) -> Iterator[_Moment]:
+    size, level = case.itemsize, case.level
+    units = [(unit, count) for unit, count in case.units(stage) if _is_split(case, unit)]
+    unshared = Held.of([(unit, count) for unit, count in case.units(stage) if not _is_split(case, unit)])
     root, rest = (Held.of([(unit, n) for unit, n in units if unit.is_root == is_root]) for is_root in (True, False))
     at = {
         place: Held.of([(u, 1) for u, _ in units if u.places == (place,) and not u.is_root])
@@ -107,34 +112,34 @@ def _fsdp_moments(case: Case, stage: Stage, activations: _Activations) -> Iterat
     on_gloo = not case.on_gpu and (case.config.cluster.backend == "gloo" or case.degrees.world > case.ranks_per_node)
     embedding = at.pop(FIRST, Held())
     layer = max(at.values(), default=Held())
-    masters, reduced = (rest.shard + root.shard) * FP32, (rest.trained_shard + root.trained_shard) * FP32
+    trained = rest.trained_shard + root.trained_shard
+    frozen = rest.shard + root.shard - trained
+    stored = trained * (size if case.config.parallel.offload else FP32) + (frozen + unshared.whole) * size
     accumulating = level == 1 and case.microbatches > 1
-    gradients = (root.trained + (rest.trained if accumulating else rest.trained_shard)) * FP32
+    gradients = (root.trained + unshared.trained + (rest.trained if accumulating else rest.trained_shard)) * FP32
     early = gradients if activations.after_a_backward else 0
     # The loss has made the head's gradient by then.
     later = max(early, root.trained * FP32)
 
     def gathered(elements: int) -> float:
-        return masters + size * (root.whole + (elements if level == 3 else rest.whole))
+        return stored + size * (root.whole + (elements if level == 3 else rest.whole))
 
     def reducing(unit: Held) -> float:
-        """Its gradients and their flat copy. gloo then receives into a second one."""
-        return unit.trained * (FP32 + (FP32 if on_gloo else size))
+        """Its bucket, and the rank's part of the sum. gloo receives into a second bucket."""
+        return (unit.trained * (1 + on_gloo) + unit.trained_shard) * FP32
 
-    # A unit's flat gradients are kept until the next one's are made, and the next unit is gathered ahead.
-    behind = 0 if accumulating else layer.trained * FP32
-    ahead = layer.whole * size * (2 if on_gloo else 1) * (level == 3)
-    yield _Moment(gathered(0), early, activations.top, ahead)
-    yield _Moment(gathered(layer.whole), later + layer.trained * size, activations.in_layer, ahead + behind)
-    yield _Moment(gathered(0), later, activations.in_layer, reducing(layer))
+    # While a layer fills its bucket, the last one's is reduced and the next one's weights arrive.
+    filling, behind = (0, 0) if accumulating else (layer.trained * FP32, reducing(layer))
+    ahead = layer.whole * size * (level == 3)
+    yield _Moment(gathered(0), early, activations.top, 0)
+    yield _Moment(gathered(layer.whole), later + filling, activations.in_layer, ahead + behind)
     # The step's last backward pass frees the gathered layers as it goes.
-    stay = gathered(embedding.whole) if case.microbatches > 1 else masters + size * (root.whole + embedding.whole)
-    yield _Moment(stay, gradients, activations.bottom, behind)
-    if not accumulating:
-        yield _Moment(
-            stay - size * embedding.whole * (level == 3), gradients, 0, max(map(reducing, (embedding, layer)))
-        )
-    yield _Moment(masters, reduced, 0, max(2 * root.trained * FP32, _traded(case, stage)))
+    stay = gathered(0) if case.microbatches > 1 else stored + size * root.whole
+    last_bucket = 0 if accumulating else embedding.trained * FP32
+    yield _Moment(stay, gradients + last_bucket, activations.bottom, behind)
+    yield _Moment(stay, gradients, 0, 0 if accumulating else reducing(embedding))
+    reduced = (trained + unshared.trained) * FP32
+    yield _Moment(stored, reduced, 0, max(reducing(root), _traded(case, stage)))
 
 
 def _zero_moments(case: Case, activations: _Activations, held: Held, ranks: int) -> Iterator[_Moment]:

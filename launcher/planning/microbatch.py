@@ -25,9 +25,8 @@ from launcher.planning.fakes import Cost, Ledger, Place, silent_groups
 from launcher.topology import Degrees, Topology
 from launcher.training.batch import make_batch
 from launcher.training.job import Job, compute_dtype
-from launcher.training.layers import prepare_layers
+from launcher.training.layers import prepare_model
 from launcher.training.plugin import plugins_for
-from launcher.training.router import RouterLoss
 from launcher.training.task import CHUNK_LOGITS
 
 SHARED = "shared"
@@ -35,6 +34,14 @@ SHARED = "shared"
 
 Microbatch = dict[Place, Cost]
 """By place: `first`, `last`, `shared`, and the index of the first layer of each kind."""
+
+
+def recomputed(kind: int) -> Place:
+    return f"recomputed {kind}"
+
+
+def with_recomputed(plain: Microbatch, again: Microbatch) -> Microbatch:
+    return plain | {recomputed(place): cost for place, cost in again.items() if isinstance(place, int)}
 
 
 def trace_microbatch(
@@ -52,11 +59,7 @@ def trace_microbatch(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(one_thread())
         job = Job(config, groups, _only(blueprint, layers))
-        prepare_layers(job)
-        if job.blueprint.parts.routers:
-            RouterLoss(job)
-        for plugin in plugins_for(config, degrees):
-            plugin.apply(job)
+        prepare_model(job, plugins_for(config, degrees))
         _give_weights(job, ledger)
         _mark_layers(job, sorted(layers), ledger)
         task = job.task
@@ -64,7 +67,6 @@ def trace_microbatch(
         task.batch = make_batch(_samples(config), job.tokens, groups.device)
         if config.model.input_shape:  # Without the data, the shape of the targets is not known.
             task.cross_entropy = lambda outputs, _: outputs.float().sum()
-        task.token_weight, task.loss_scale = torch.ones(()), 1.0
         if device == "cuda":
             fused = partial(_without_dropout, nn.functional.scaled_dot_product_attention)
             stack.enter_context(mock.patch.object(nn.functional, "scaled_dot_product_attention", fused))

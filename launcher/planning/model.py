@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -22,11 +22,12 @@ from launcher.models.layout import (
     cut_by_mp,
     data_axes,
     deal_heads,
+    recomputed_layers,
     stage_layers,
     stage_ranks,
 )
 from launcher.planning.fakes import Place
-from launcher.planning.microbatch import Microbatch, ShallowBehaviour, trace_microbatch
+from launcher.planning.microbatch import Microbatch, ShallowBehaviour, recomputed, trace_microbatch, with_recomputed
 from launcher.shards import Shard
 from launcher.topology import GROUP_KINDS, Degrees
 from launcher.training.layers import is_plain_lookup
@@ -85,7 +86,9 @@ class Stage:
     index: int
     layers: tuple[range, ...]
     places: tuple[tuple[Place, int], ...]
-    """Each part of the model that it runs, and how many of it."""
+    """Each part of the model that it holds, and how many of it."""
+    runs: tuple[tuple[Place, int], ...]
+    """The same by their costs, which tell the layers that `train.recompute=N` picks from the others."""
     sends: int
     """Tensors that it sends for a microbatch: activations on, and gradients back."""
 
@@ -120,7 +123,14 @@ class Model:
         self._known: dict[Any, Any] = {}
 
     def microbatch(self, config: Config, degrees: Degrees, device: str) -> Microbatch:
+        """Under `train.recompute=N` it has each kind of layer twice: as it is, and as `recomputed(kind)`."""
         train = config.train
+        if type(train.recompute) is int:
+            plain, again = (
+                self.microbatch(replace(config, train=replace(train, recompute=on)), degrees, device)
+                for on in (False, True)
+            )
+            return with_recomputed(plain, again)
         splits = (degrees.mp, degrees.sep, degrees.cp, degrees.ep, degrees.mp > 1 and config.parallel.sequence_parallel)
         key = ("microbatch", *splits, train.micro_batch, train.recompute, device)
         if key not in self._known:
@@ -134,12 +144,13 @@ class Model:
                 raise RequestError(Problem("model", f"cannot be planned: {cause}", fix)) from error
         return self._known[key]
 
-    def stages(self, parallel: ParallelConfig) -> list[Stage]:
-        ranks = stage_ranks(parallel)
-        key = ("stages", tuple(ranks), tuple(parallel.stage_layers or ()))
+    def stages(self, parallel: ParallelConfig, recompute: bool | int | str) -> list[Stage]:
+        ranks, count = stage_ranks(parallel), recompute if type(recompute) is int else 0
+        key = ("stages", tuple(ranks), tuple(parallel.stage_layers or ()), count)
         if key not in self._known:
-            spans = stage_layers(self.blueprint.cuts(), parallel)
-            self._known[key] = [self._stage(index, spans, ranks) for index in range(parallel.pp)]
+            cuts = self.blueprint.cuts()
+            spans, again = stage_layers(cuts, parallel), set(recomputed_layers(cuts, parallel, count))
+            self._known[key] = [self._stage(index, spans, ranks, again) for index in range(parallel.pp)]
         return self._known[key]
 
     def units(self, stage: Stage, degrees: Degrees, sequence_parallel: bool) -> list[tuple[Unit, int]]:
@@ -169,12 +180,18 @@ class Model:
             sum(chosen.shape[-1] for chosen in choices) * self.width,
         )
 
-    def _stage(self, index: int, spans: list[range], ranks: list[int]) -> Stage:
+    def _stage(self, index: int, spans: list[range], ranks: list[int], again: set[int]) -> Stage:
         mine = [number for number, rank in enumerate(ranks) if rank == index]
         layers = Counter(self.kinds[layer] for number in mine for layer in spans[number])
         first, last = ([(end, 1)] * (ranks[at] == index) for end, at in ((FIRST, 0), (LAST, -1)))
         sends = sum(0 <= n < len(ranks) and ranks[n] != index for number in mine for n in (number - 1, number + 1))
-        return Stage(index, tuple(spans[number] for number in mine), (*first, *layers.items(), *last), sends)
+        work = Counter[Place](
+            recomputed(self.kinds[layer]) if layer in again else self.kinds[layer]
+            for number in mine
+            for layer in spans[number]
+        )
+        places, runs = (*first, *layers.items(), *last), (*first, *work.items(), *last)
+        return Stage(index, tuple(spans[number] for number in mine), places, runs, sends)
 
     def _units(self, degrees: Degrees, sequence_parallel: bool) -> list[Unit]:
         units: dict[Any, Unit] = {}
@@ -203,14 +220,14 @@ class Model:
 
 
 def _traded(shard: Shard, cut: Cut, mp: int) -> float:
-    """The mean over the mp ranks. Each holder of an element sends its term to every other."""
+    """The mean over the mp ranks. Of n holders, each sends 2(n-1)/n of the elements, as in an all-reduce."""
     if "sections" not in cut:
-        return prod(shard.shape) * (mp - 1)
+        return prod(shard.shape) * 2 * (mp - 1) / mp
     slices = 0
     for section in cut["sections"]:
         if "queries" in section:
             holders = Counter(
                 key for share in deal_heads(section["queries"], section["units"], mp) for key in share.keys
             )
-            slices += section["width"] * sum(count * (count - 1) for count in holders.values())
+            slices += section["width"] * sum(2 * (count - 1) for count in holders.values())
     return slices * prod(shard.shape) / shard.shape[cut["dim"]] / mp

@@ -1,4 +1,4 @@
-"""What torch's pipeline schedules hold at once, and how long they idle."""
+"""What the pipeline schedules hold at once, and how long they idle."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,7 @@
 """A layout's memory, traffic and speed, with no ranks and no weights."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -69,10 +70,17 @@ def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Ha
 
 
 def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
-    degrees = resolve_topology(config.parallel, nodes.world).degrees
+    """Under ep, `sharding=auto` takes the fewest of dp's ranks with which the run fits, or else all of them."""
+    parallel, degrees = config.parallel, resolve_topology(config.parallel, nodes.world).degrees
     refuse(layout_problems(config, degrees, model, nodes.hardware))
     costs = model.microbatch(config, degrees, nodes.hardware.device)
-    return Plan(Case(model, nodes.hardware, config, degrees, nodes.ranks_per_node, costs))
+    plan = Plan(Case(model, nodes.hardware, config, degrees, nodes.ranks_per_node, costs))
+    if degrees.ep > 1 and parallel.sharding == parallel.dp == "auto":
+        for factor in range(2, degrees.dp + 1):
+            if degrees.dp % factor == 0 and not plan.fits:
+                with suppress(RequestError):  # `parallel.order` may have no place for it.
+                    plan = make_plan(changed(config, {"parallel.sharding": factor * degrees.sharding}), nodes, model)
+    return plan
 
 
 @dataclass

@@ -10,7 +10,7 @@ from launcher.planning.model import Stage
 
 _DEEPSPEED_BYTES = 76 * 2**20
 _OF_ACTIVATIONS = 0.3
-_OF_WEIGHTS = {"replicas": 0, "fsdp": 0.75, "zero": 2}
+_OF_WEIGHTS = {"replicas": 0, "sharded": 0.75, "zero": 2}
 
 
 def runtime_bytes(case: Case, stage: Stage, activations: float) -> float:

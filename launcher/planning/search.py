@@ -23,7 +23,7 @@ from launcher.planning.model import Model
 from launcher.planning.pipeline import pipeline_seconds
 from launcher.planning.plan import Nodes, Plan, as_overrides, changed, layout_problems, make_plan
 from launcher.planning.scaling import scaled_costs
-from launcher.planning.space import AXES, SEARCHED, Choice, Space, value_of
+from launcher.planning.space import AXES, RECOMPUTING, SEARCHED, Choice, Space, value_of
 from launcher.topology import Degrees, resolve_topology
 
 _FAR_TOO_LARGE = 1.25
@@ -118,7 +118,7 @@ class Search:
             return
         hopeless: list[Choice] = []
         for saving in reversed(savings):
-            if any(all(saving[key] <= other[key] for key in saving) for other in hopeless):
+            if any(all(_saves_no_more(key, saving[key], other[key]) for key in saving) for other in hopeless):
                 self.too_large += 1  # It saves less in every way than one that is far too large.
             elif (rough := self._rough(degrees, choice | saving)).fits:
                 self._push(rough.seconds.total, partial(self._trace, degrees, choice | saving))
@@ -161,3 +161,9 @@ class Search:
         kept = as_overrides({key: value_of(self.config, key) for key in (*sorted(self.fixed), "train.global_batch")})
         cause = f"no layout on {self.nodes.world} ranks has {' '.join(kept)}"
         raise RequestError(Problem("parallel", cause, "fix fewer keys, or change cluster.nodes or the batch"))
+
+
+def _saves_no_more(key: str, value: Any, other: Any) -> bool:
+    if value == other:
+        return True
+    return RECOMPUTING.index(value) < RECOMPUTING.index(other) if key == "train.recompute" else value < other

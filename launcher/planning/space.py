@@ -21,6 +21,8 @@ SEARCHED = (
 )
 Choice = dict[str, Any]
 _STAGES_PER_RANK = (2, 4)
+RECOMPUTING = (False, "selective", True)
+"""Each saves more memory than the one before."""
 
 
 def fixed_keys(config: Config, argv: Sequence[str]) -> set[str]:
@@ -92,7 +94,7 @@ class Space:
         elif not sharded:
             stages = [{}]
         return [
-            stage | {"train.recompute": on} for on in self._values("train.recompute", (False, True)) for stage in stages
+            stage | {"train.recompute": on} for on in self._values("train.recompute", RECOMPUTING) for stage in stages
         ]
 
     def _schedules(self, degrees: Degrees) -> Iterator[Choice]:

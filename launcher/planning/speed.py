@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+from launcher.models.layout import FIRST
 from launcher.planning.case import FP32, Case
 from launcher.planning.model import Held, Stage
 from launcher.planning.pipeline import pipeline_seconds
 from launcher.planning.traffic import Transfer, stage_transfers
 
-# An assumption: the share of elementwise traffic and of launches that is left when torch.compile has fused a layer.
+# An assumption: the share of elementwise traffic and of launches that is left when torch.compile has fused the code.
 _COMPILED = 1 / 3
 
 
@@ -36,9 +37,9 @@ class _StageTime(NamedTuple):
 
 
 def step_seconds(case: Case) -> Seconds:
-    alike = {(stage.places, stage.sends): stage for stage in case.stages}
+    alike = {(stage.runs, stage.sends): stage for stage in case.stages}
     known = {key: _stage_time(case, stage) for key, stage in alike.items()}
-    times = [known[stage.places, stage.sends] for stage in case.stages]
+    times = [known[stage.runs, stage.sends] for stage in case.stages]
     count, ranks = case.microbatches, len(times)
     paces = [time.compute + sum(time.each_microbatch.values()) for time in times]
     bubble = pipeline_seconds(case.config.parallel, paces, count) - count * sum(paces) / ranks
@@ -61,9 +62,9 @@ def _stage_time(case: Case, stage: Stage) -> _StageTime:
     memory_rate = hardware.memory_gbps * 1e9 * share
 
     attention = device = host = 0.0
-    for place, count in stage.places:
+    for place, count in stage.runs:
         cost = case.costs[place]
-        left = _COMPILED if case.config.train.compile and isinstance(place, int) else 1
+        left = _COMPILED if case.config.train.compile and place != FIRST else 1
         attention += count * cost.attention_flops / attention_rate
         device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
         host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
@@ -77,11 +78,11 @@ def _stage_time(case: Case, stage: Stage) -> _StageTime:
     optimizer = shard * FP32 * (7 + 2 * case.optimizer_slots) / memory_rate
     if case.config.parallel.offload and case.on_gpu:
         optimizer += shard * FP32 * (4 + 2 * case.optimizer_slots) / (hardware.host_gbps * 1e9)
-    backward = 3 / 4 if case.config.train.recompute else 2 / 3
+    backward = 3 / 4 if case.config.train.recompute is True else 2 / 3
     cover = {"attention": attention, "forward": compute * (1 - backward), "backward": compute * backward}
     transfers = stage_transfers(case, stage)
     repeated, once = ([t for t in transfers if t.each_microbatch == each] for each in (True, False))
-    if case.sync != "replicas":  # Copies into and out of the collectives' buffers.
+    if case.sync != "replicas":  # Copies out of the gathered buckets, and sums of the reduced ones.
         copied = (sum(t.sent_bytes for t in some if t.kind.endswith("sharding")) for some in (repeated, once))
         each, extra = (2 * size / memory_rate for size in copied)
         compute, optimizer = compute + each, optimizer + extra

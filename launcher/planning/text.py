@@ -65,7 +65,8 @@ def reason(plan: Plan, best: Plan) -> str:
     ours, theirs = _parts(plan), _parts(best)
     part = max(ours, key=lambda name: ours[name] - theirs.get(name, 0))
     behind, extra = plan.seconds.total / best.seconds.total - 1, ours[part] - theirs.get(part, 0)
-    recomputes = part == "compute" and plan.case.config.train.recompute > best.case.config.train.recompute
+    mine, other = plan.case.config.train.recompute, best.case.config.train.recompute
+    recomputes = part == "compute" and bool(mine) and mine != other and other is not True
     cause = f"{format_seconds(extra)} more in {part}" + ", as it recomputes" * recomputes
     return f"{behind:.1%} slower: {cause}" if behind > 0.0005 else "as fast as the first"
 
@@ -101,6 +102,9 @@ def notes(plan: Plan) -> list[str]:
             not case.on_gpu and config.hardware.matmul_tflops is None
         ),
         "on CPUs, runtime includes a rough figure for freed memory that the C library keeps": not case.on_gpu,
+        "rows are taken to be full; shorter ones take less time and memory": (
+            case.model.tokens > 1 and config.data.kind != "text" and not config.data.pack
+        ),
         "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
         "the optimizer is taken to keep two fp32 values for each weight": bool(config.optim._target_),
         "memory is that of uncompiled layers, which usually keep more": config.train.compile,

@@ -8,8 +8,8 @@ from launcher.models.layout import FIRST, LAST
 from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
 from launcher.planning.model import Held, Stage
 
-# The counts of tokens, the loss and the norm, and the peak memory: three small all-reduces.
-_METRICS_BYTES, _METRICS_CALLS = 48, 3
+# The count of tokens, and then the figures with each rank's peak memory: two small all-reduces of 8-byte numbers.
+_FIGURES, _METRICS_CALLS = 8, 2
 
 
 class Transfer(NamedTuple):
@@ -22,16 +22,19 @@ class Transfer(NamedTuple):
 
 
 def stage_transfers(case: Case, stage: Stage) -> list[Transfer]:
-    transfers = [
-        Transfer(kind, case.costs[place].calls[kind] * count, sent * count, True, "attention" if kind == "cp" else None)
-        for place, count in stage.places
-        for kind, sent in case.costs[place].sent_bytes.items()
-    ]
-    # Schedules with several stages on a rank do not wait for their sends.
-    beside = "backward" if len(stage.layers) > 1 else None
-    transfers.append(Transfer("pp", stage.sends, stage.sends * case.activation_bytes, True, beside))
-    transfers += {"replicas": _replicas, "fsdp": _fsdp, "zero": _zero}[case.sync](case, stage)
-    metrics = _METRICS_BYTES * bus_factor("all_reduce", case.degrees.world)
+    transfers = []
+    for place, count in stage.runs:
+        cost = case.costs[place]
+        for kind, sent in cost.sent_bytes.items():
+            hidden, beside = (sent, "attention") if kind == "cp" else (cost.overlapped_bytes.get(kind, 0), "backward")
+            for part, cover in ((sent - hidden, None), (hidden, beside)):
+                if part:
+                    transfers.append(Transfer(kind, count * cost.calls[kind] * part / sent, count * part, True, cover))
+    # With several stages, a rank has other work while a message travels.
+    cover = "backward" if len(stage.layers) > 1 else None
+    transfers.append(Transfer("pp", stage.sends, stage.sends * case.activation_bytes, True, cover))
+    transfers += {"replicas": _replicas, "sharded": _sharded, "zero": _zero}[case.sync](case, stage)
+    metrics = 8 * (_FIGURES + case.degrees.world) * bus_factor("all_reduce", case.degrees.world)
     transfers.append(Transfer("world", _METRICS_CALLS, metrics + FP32 * shared_elements(case, stage), False))
     return [transfer for transfer in transfers if transfer.sent_bytes]
 
@@ -62,12 +65,14 @@ def _replicas(case: Case, stage: Stage) -> Iterator[Transfer]:
         yield Transfer(unit.replicas, count * in_layer, sent, False, "backward" if in_layer else None)
 
 
-def _fsdp(case: Case, stage: Stage) -> Iterator[Transfer]:
+def _sharded(case: Case, stage: Stage) -> Iterator[Transfer]:
     for unit, count in case.units(stage):
         level, others = 1 if unit.is_root else case.level, group_size(case, unit.axis) - 1
         forward, backward = (None, None) if unit.is_root else ("forward", "backward")
         weights, gradients = count * unit.shard * case.itemsize, count * unit.trained_shard * FP32
-        yield Transfer(unit.axis, count, others * weights, level == 3, forward)
+        # Below stage 3, frozen weights stay gathered from step to step.
+        gathered = weights if case.level == 3 else count * unit.trained_shard * case.itemsize
+        yield Transfer(unit.axis, count, others * gathered, level == 3, forward)
         if level == 3 and (unit.places != (FIRST,) or (unit.trained and not case.model.has_plain_lookup)):
             yield Transfer(unit.axis, count, others * weights, True, backward)
         yield Transfer(unit.axis, count, others * gradients, level >= 2, backward)

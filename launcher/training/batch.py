@@ -8,7 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.attention.documents import Documents
+from launcher.comm.device import to_device
 from launcher.data import IGNORED, Samples
+
+_TOKEN_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class TokenShare:
     multiple: int = 1
     select: Callable[[int], np.ndarray] | None = None
     """From the padded length to the indices of this rank's tokens. None: all of them."""
+    trims: bool = True
+    """Whether a microbatch may end with its longest row."""
 
     def padded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple
@@ -25,51 +31,84 @@ class TokenShare:
 
 @dataclass(frozen=True)
 class Batch:
-    """Tensors are [rows, this rank's tokens]."""
+    """A microbatch. Tensors are [rows, this rank's tokens]."""
 
     input_ids: Tensor
-    targets: Tensor
-    """The token that each one predicts, or `IGNORED`."""
     positions: Tensor | None
     """None where the model's own count from 0 is right."""
     real: Tensor
     """False on padding."""
-    document_starts: list[list[int]] | None
-    """For packed rows: where each document starts in the whole sequence."""
+    labelled: Tensor | None
+    """The flat indices of the tokens that predict one. Where none does, the first, since the head must run."""
+    targets: Tensor
+    """What each of `labelled` predicts. For a model that reads no tokens, the samples' targets as they are."""
+    predicted: int
+    """The count of targets."""
+    length: int = 1
+    """The tokens of a row, on all the ranks that split it."""
+    documents: Documents | None = None
+    """For packed rows: those of the whole rows."""
 
     def model_inputs(self) -> dict[str, Any]:
         # Padding is on the right, where causal attention never looks, so there is no mask.
         positions = {} if self.positions is None else {"position_ids": self.positions}
         return {"input_ids": self.input_ids, "use_cache": False, **positions}
 
-    def split(self, rows: int) -> list["Batch"]:
-        return [
-            Batch(*(None if value is None else value[start : start + rows] for value in vars(self).values()))  # type: ignore[arg-type]
-            for start in range(0, len(self.input_ids), rows)
-        ]
+
+def make_microbatches(samples: Samples, rows: int, share: TokenShare, device: torch.device) -> list[Batch]:
+    batches = []
+    for start in range(0, len(samples.input_ids), rows):
+        arrays: list[Any] = [None if array is None else array[start : start + rows] for array in vars(samples).values()]
+        batches.append(make_batch(Samples(*arrays), share, device))
+    return batches
+
+
+def document_lengths(samples: Samples) -> np.ndarray:
+    """Without the padding."""
+    if samples.positions is None:
+        return samples.lengths
+    positions = samples.positions[np.arange(samples.positions.shape[1]) < samples.lengths[:, None]]
+    return np.diff(np.flatnonzero(positions == 0), append=len(positions))
+
+
+def trimmed_length(longest: int) -> int:
+    """Rounded up to one of eight lengths in each doubling, since kernels and allocators prepare for each shape."""
+    step = max(_TOKEN_ALIGNMENT, 2 ** longest.bit_length() // 16)
+    return -(-max(1, longest) // step) * step
 
 
 def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Batch:
     if samples.input_ids.dtype.kind == "f":  # Not tokens: inputs and targets stay as they are.
-        inputs, targets = (torch.from_numpy(array).to(device) for array in (samples.input_ids, samples.labels))
-        return Batch(inputs, targets, None, torch.from_numpy(samples.lengths[:, None] > 0).to(device), None)
+        arrays = (samples.input_ids, samples.lengths[:, None] > 0, samples.labels)
+        inputs, real, labels = (to_device(array, device) for array in arrays)
+        return Batch(inputs, None, real, None, labels, int((samples.labels != IGNORED).sum()))
     rows, length = samples.input_ids.shape
+    if share.trims:
+        length = min(length, trimmed_length(int(samples.lengths.max())))
     padded = share.padded(length)
     mine = slice(None) if share.select is None else share.select(padded)
 
-    def local(array: np.ndarray, fill: int) -> Tensor:
-        whole = np.pad(array, ((0, 0), (0, padded - array.shape[1])), constant_values=fill)
-        tensor = torch.from_numpy(np.ascontiguousarray(whole[:, mine]))
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    def local(array: np.ndarray, fill: int) -> np.ndarray:
+        array = array[:, :length]
+        return np.pad(array, ((0, 0), (0, padded - array.shape[1])), constant_values=fill)[:, mine]
 
     counting = np.broadcast_to(np.arange(length), (rows, length))
-    packed = samples.positions
-    plain = packed is None and share.select is None and padded == length
+    positions, documents = None, None
+    if samples.positions is not None:
+        starts = [np.flatnonzero(row[:length] == 0).tolist() for row in samples.positions]
+        positions, documents = samples.positions, Documents.of(starts, padded, device)
+    elif share.select is not None or padded != length:
+        positions = counting
+    targets = local(samples.labels[:, 1:], IGNORED).flatten()
+    labelled = np.flatnonzero(targets != IGNORED)
     return Batch(
-        input_ids=local(samples.input_ids, 0),
-        targets=local(samples.labels[:, 1:], IGNORED),
+        input_ids=to_device(local(samples.input_ids, 0), device),
         # Padding takes position 0: a learned table may have no row past the sequence.
-        positions=None if plain else local(counting if packed is None else packed, 0),
-        real=local(counting < samples.lengths[:, None], False),
-        document_starts=None if packed is None else [np.flatnonzero(row == 0).tolist() for row in packed],
+        positions=None if positions is None else to_device(local(positions, 0), device),
+        real=to_device(local(counting < samples.lengths[:, None], False), device),
+        labelled=to_device(labelled if len(labelled) else np.zeros(1, np.int64), device),
+        targets=to_device(targets[labelled], device),
+        predicted=len(labelled),
+        length=padded,
+        documents=documents,
     )

@@ -4,14 +4,18 @@ import json
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
+from launcher.comm.collectives import all_gather
+from launcher.comm.device import to_device
+from launcher.comm.interception import intercepting
 from launcher.comm.meter import Meter
 from launcher.topology import GROUP_KINDS
 from launcher.training.callback import Callback, Metrics
@@ -19,6 +23,7 @@ from launcher.training.trainer import Trainer
 
 RANKS_FILE, STARTS_FILE = "ranks.jsonl", "starts.jsonl"
 PARTS = ("data_seconds", "compute_seconds", "communication_seconds", "bubble_seconds")
+_KINDS = (*GROUP_KINDS, "world", "other")
 _WARM_UP_STEPS = 2
 
 
@@ -29,10 +34,13 @@ class Breakdown(Callback):
         self._run_dir, self._ranks_per_node = run_dir, ranks_per_node
         self._first_step = 0
         self._meter: Meter | None = None
+        self._hosts: Any = None
 
     def on_start(self, trainer: Trainer) -> None:
         groups, steps = trainer.groups, trainer.config.train.steps
         self._first_step = min(trainer.step + _WARM_UP_STEPS + 1, steps)
+        self._hosts = [None] * groups.topology.world if groups.rank == 0 else None
+        dist.gather_object(socket.gethostname(), self._hosts, group=groups.control, group_dst=0)
         if groups.rank == 0 and trainer.step < steps:
             where = {"ranks_per_node": self._ranks_per_node, "device": groups.device.type}
             start = {"time": time.time(), "step": trainer.step, "degrees": asdict(groups.degrees), **where}
@@ -44,10 +52,8 @@ class Breakdown(Callback):
         if not every or (step % every and step != self._first_step):
             yield
             return
-        kinds: dict[Any, str | None] = {groups.saving: None, groups.control: None, groups.world: "world"}
-        kinds |= {groups[kind]: kind for kind in GROUP_KINDS if kind in groups}
-        self._meter = Meter(kinds, groups.device)
-        with self._meter.measuring():
+        self._meter = Meter({groups.saving: None, groups.control: None} | groups.kinds, groups.device)
+        with self._meter.measuring(), intercepting(self._meter) if trainer.config.profile.intercept else nullcontext():
             yield
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
@@ -59,14 +65,24 @@ class Breakdown(Callback):
         bubble = waited.get("pp", 0.0) + (waited.get("world", 0.0) if groups.degrees.pp > 1 else 0.0)
         busy = max(0.0, metrics["step_seconds"] - trainer.data_seconds - sum(waited.values()))
         seconds = (trainer.data_seconds, busy, max(0.0, sum(waited.values()) - bubble), bubble)
-        mine = {"host": socket.gethostname(), **dict(zip(PARTS, seconds, strict=True)), "waited_seconds": waited}
-        mine["sent_bytes"] = {kind: round(count) for kind, count in meter.sent.items() if count}
-        ranks: Any = [None] * groups.topology.world if groups.rank == 0 else None
-        dist.gather_object(mine, ranks, group=groups.control, group_dst=0)
-        if ranks:
+        by_kind = [figures.get(kind, 0.0) for figures in (waited, meter.sent) for kind in _KINDS]
+        mine = to_device(np.array([[*seconds, *by_kind]]), groups.device)
+        table = all_gather(mine, groups.world)
+        if groups.rank == 0:
+            ranks = [_described(host, row) for host, row in zip(self._hosts, table.tolist(), strict=True)]
             metrics |= {part: fmean(rank[part] for rank in ranks) for part in PARTS}
             self._append(RANKS_FILE, {"step": trainer.step, "ranks": ranks})
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         with (self._run_dir / name).open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+
+def _described(host: str, row: list[float]) -> dict[str, Any]:
+    seconds, waited, sent = row[: len(PARTS)], row[len(PARTS) : -len(_KINDS)], row[-len(_KINDS) :]
+    return {
+        "host": host,
+        **dict(zip(PARTS, seconds, strict=True)),
+        "waited_seconds": {kind: took for kind, took in zip(_KINDS, waited, strict=True) if took},
+        "sent_bytes": {kind: round(count) for kind, count in zip(_KINDS, sent, strict=True) if count},
+    }

@@ -7,9 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-import torch
-import torch.distributed as dist
-
 from launcher.checkpoint import About, Checkpoint, folders
 from launcher.checkpoint.compatible import counters_for, resume_problems
 from launcher.checkpoint.describe import describe_model
@@ -103,7 +100,8 @@ class Checkpointing(Callback):
     def on_start(self, trainer: Trainer) -> None:
         if trainer.config.checkpoint.enabled:
             self._saver = self._make_saver(trainer)
-        self._saved_at = time.monotonic()
+        self._saved_at, minutes = time.monotonic(), trainer.config.checkpoint.minutes
+        trainer.flags["save"] = lambda: time.monotonic() - self._saved_at >= 60 * minutes
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         if self._saver and trainer.step < trainer.config.train.steps:
@@ -136,10 +134,7 @@ class Checkpointing(Callback):
         settings = trainer.config.checkpoint
         if settings.every:
             return trainer.step % settings.every == 0
-        # The first rank's clock decides for all.
-        due = torch.tensor(time.monotonic() - self._saved_at >= 60 * settings.minutes)
-        dist.broadcast(due, group=trainer.groups.control, group_src=0)
-        return bool(due)
+        return "save" in trainer.raised
 
     def _save(self, saver: Saver, trainer: Trainer, background: bool) -> None:
         started = time.monotonic()

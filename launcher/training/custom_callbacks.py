@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from launcher.comm.collectives import largest
 from launcher.config import Config
 from launcher.config.targets import blaming, find_target
 from launcher.errors import Problem, RequestError, RunError, collect
@@ -45,9 +45,8 @@ class _Afterwards(Callback):
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         make_plain(metrics)
-        stopping = torch.tensor(int(trainer.stopping))
-        dist.all_reduce(stopping, dist.ReduceOp.MAX, group=trainer.groups.control)
-        trainer.stopping = bool(stopping)
+        groups = trainer.groups
+        trainer.stopping = bool(largest(torch.tensor([int(trainer.stopping)]), groups.world, groups.device))
 
 
 def make_plain(metrics: Metrics) -> None:

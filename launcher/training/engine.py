@@ -57,6 +57,9 @@ class GradientSync(ABC):
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
         """A stage's backward pass is next. If `deferring`, `run_deferred` will follow with more gradients."""
 
+    def after_backward(self, stage: int) -> None:  # noqa: B027
+        """The stage's backward pass has ended."""
+
     @abstractmethod
     def run_deferred(self, stage: int, last: bool, work: Deferred) -> None:
         """Compute the weight gradients that a stage's backward pass left for later."""
@@ -71,6 +74,9 @@ class GradientSync(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Free what forward passes have gathered, when no backward pass follows."""
+
+    def reload(self) -> None:  # noqa: B027
+        """The tensors of `held` have new values, the frozen ones too."""
 
 
 class TorchEngine(Engine):
@@ -103,7 +109,7 @@ class TorchEngine(Engine):
                 torch.accelerator.synchronize()
             self.optimizer.step()
             self.optimizer.zero_grad()
-            self.publish()
+            self._copy_masters()
         self._sync.clear()
 
     def forward(self, batches: list[Batch]) -> None:
@@ -118,6 +124,10 @@ class TorchEngine(Engine):
         ]
 
     def publish(self) -> None:
+        self._copy_masters()
+        self._sync.reload()
+
+    def _copy_masters(self) -> None:
         for shard, tensor in self._sync.held:
             if (master := self._masters[shard.name]) is not tensor:
                 tensor.copy_(master, non_blocking=True)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from launcher.comm.groups import Groups
 from launcher.config import Config
+from launcher.models.behaviour import fixed_rope_length
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
+from launcher.models.layout import recomputed_layers, stays_fp32
 from launcher.shards import Shard
 from launcher.training.batch import Batch, TokenShare
 from launcher.training.engine import Engine, GradientSync, TorchEngine
@@ -31,8 +33,8 @@ class Job:
         self.config, self.groups, self.blueprint = config, groups, blueprint
         self.dtype = compute_dtype(config.train.precision, groups.device.type)
         self.model = blueprint.model
-        loss = make_loss(config.loss, blueprint.trace.reads_tokens, groups.device)
-        self.task = Task(self.model, blueprint.parts.body, blueprint.vocab_size, groups.device, loss)
+        loss = make_loss(config.loss, has_ignored=False, device=groups.device)
+        self.task = Task(blueprint, groups.device, loss)
         if not blueprint.trace.reads_tokens:
             map_input(self.model, lambda inputs: inputs.to(self.dtype))
         self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]
@@ -41,7 +43,12 @@ class Job:
         """The layers of each pipeline stage on this rank."""
         self.shards = {name: Shard.whole(name, shape) for name, shape in blueprint.shapes.items()}
         """What this rank holds of each tensor, before it is shared out over the data axes."""
-        self.tokens = TokenShare()
+        again = recomputed_layers(blueprint.cuts(), config.parallel, config.train.recompute)
+        self.recomputed = [name for index, name in enumerate(blueprint.parts.layers) if index in again]
+        """The names of the layers that run again in the backward pass."""
+        # Padding is left out unless the model would notice.
+        notices = blueprint.trace.changed_buffers or config.data.seq_len > fixed_rope_length(self.model)
+        self.tokens = TokenShare(trims=not notices)
 
         self.run_microbatches: Callable[[list[Batch], GradientSync], None] = self._one_by_one
         self.run_forward: Callable[[list[Batch]], None] = self._forward_one_by_one
@@ -83,13 +90,16 @@ class Job:
             if not self._homes[name]:
                 del self.shards[name]
 
-    def allocate(self, names: Iterable[str], dtype: torch.dtype) -> None:
-        """Give parameters their memory on the device, as zeros."""
+    def dtype_of(self, name: str) -> torch.dtype:
+        """What a parameter is computed with: the run's type, unless the model's class keeps it in fp32."""
+        return torch.float32 if stays_fp32(self.blueprint.cuts()["tensors"][name], self.dtype) else self.dtype
+
+    def allocate(self, names: Iterable[str], empty: bool = False) -> None:
+        """Give parameters their type and their device. They are zeros, or if `empty` have no memory yet."""
         for name in names:
             old = self.tensor(name)
-            self._put(
-                name, nn.Parameter(torch.zeros_like(old, dtype=dtype, device=self.groups.device), old.requires_grad)
-            )
+            zero = torch.zeros((), dtype=self.dtype_of(name), device=self.groups.device).expand(old.shape)
+            self._put(name, nn.Parameter(zero if empty else zero.contiguous(), old.requires_grad))
 
     def _put(self, name: str, parameter: nn.Parameter | None) -> None:
         for module, attribute in self._homes[name]:
@@ -101,6 +111,7 @@ class Job:
             loss = self.task()
             sync.before_backward(0, last=batch is batches[-1])
             loss.backward()
+            sync.after_backward(0)
 
     def _forward_one_by_one(self, batches: list[Batch]) -> None:
         for batch in batches:

@@ -1,31 +1,53 @@
-"""Recomputation and compilation, applied inside each layer so that hooks on the layer run once and uncompiled."""
+"""What is done to the model around the plugins' work, for training and for planning alike."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from launcher.models.hooks import map_input, map_output
-from launcher.training.batch import Batch
+from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
-from launcher.training.task import Task
+from launcher.training.plugin import Plugin
+from launcher.training.recompute import recompute
+from launcher.training.router import RouterLoss
+
+# All layers share one function, which is compiled for each kind of layer, for evaluation, and for varying lengths.
+_COMPILATIONS = 64
 
 
-def prepare_layers(job: Job) -> None:
+def prepare_model(job: Job, plugins: Iterable[Plugin]) -> RouterLoss | None:
+    """Compilation and recomputation go inside each layer, so that hooks on the layer run once and uncompiled."""
     train = job.config.train
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
+    attend_by_document(job)
     if train.compile:
-        # Private. Layers share their compiled code, which must not carry one layer's hooks to the next.
-        torch._dynamo.config.skip_nnmodule_hook_guards = False
-    for layer in job.layers:
-        if train.compile:
+        _set_up_compiler()
+        for layer in job.layers:
             layer.forward = torch.compile(layer.forward, backend=train.compile_backend)
-        if train.recompute:
-            layer.forward = partial(_recomputed, job.task, layer.forward)
+    for name in job.recomputed:
+        recompute(job, name)
+    router_loss = RouterLoss(job) if job.blueprint.parts.routers else None
+    for plugin in plugins:
+        plugin.apply(job)
+    # A loss of the user's own may do what no graph can.
+    if train.compile and job.blueprint.trace.reads_tokens and not job.config.loss._target_:
+        compiled = torch.compile(job.task.cross_entropy, backend=train.compile_backend)
+        job.task.cross_entropy = for_any_count(compiled, counted=2)
+    return router_loss
+
+
+def for_any_count(compiled: Callable[..., Tensor], counted: int) -> Callable[..., Tensor]:
+    """A function whose first `counted` arguments change their length with every call, and that compiles only once."""
+
+    def call(*tensors: Tensor) -> Tensor:
+        for tensor in tensors[:counted]:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)  # Private.
+        return compiled(*tensors)
+
+    return call
 
 
 def with_gradient(hidden: Tensor) -> Tensor:
@@ -38,6 +60,16 @@ def is_plain_lookup(embedding: nn.Module) -> bool:
     return type(embedding).forward is nn.Embedding.forward and names == ["weight"]
 
 
+def _set_up_compiler() -> None:
+    """These settings are private."""
+    config: Any = torch._dynamo.config
+    # Layers share their compiled code, which must not carry one layer's hooks to the next.
+    config.skip_nnmodule_hook_guards = False
+    config.recompile_limit = max(config.recompile_limit, _COMPILATIONS)
+    # A recomputed layer must run the graph that it ran at first, though a more general one has been made since.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
 def _end_backward_alike(job: Job) -> None:
     """Ranks hold different parameters, yet all must run the backward pass equally far: it has collectives in it."""
     routes = bool(job.blueprint.parts.routers)  # Their balance loss is reported from the backward pass.
@@ -46,16 +78,3 @@ def _end_backward_alike(job: Job) -> None:
         map_input(trained[0], with_gradient)
     else:
         map_output(job.layers[-1], with_gradient)
-
-
-def _recomputed(task: Task, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # In a pipeline, other microbatches run between a forward pass and its repeat.
-    def run(batch: Batch, _: Tensor, *inputs: Any) -> Any:
-        current, task.batch = task.batch, batch
-        try:
-            return forward(*inputs, **kwargs)
-        finally:
-            task.batch = current
-
-    # Dropout is replayed only on the GPUs of positional tensors, and a model may pass its layers none.
-    return checkpoint(partial(run, task.batch), task.batch.real, *args, use_reentrant=False)

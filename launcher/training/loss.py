@@ -19,7 +19,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 _KEY = "loss._target_"
 
 
-def make_loss(config: LossConfig, reads_tokens: bool, device: torch.device | str = "cpu") -> Loss:
+def make_loss(config: LossConfig, has_ignored: bool, device: torch.device | str = "cpu") -> Loss:
+    """With `has_ignored`, some targets may be `IGNORED`, which the user's function is not to see."""
     if not config._target_:
         return _cross_entropy
     target = find_target(_KEY, config._target_)
@@ -29,13 +30,13 @@ def make_loss(config: LossConfig, reads_tokens: bool, device: torch.device | str
         raise RequestError(
             Problem(_KEY, "the loss has parameters, which nothing would train", "move them to the model")
         )
-    return partial(_summed, function, reads_tokens)
+    return partial(_summed, function, has_ignored)
 
 
 def loss_problems(config: LossConfig, blueprint: Blueprint, samples: Samples) -> Iterator[Problem]:
     """Ranks and microbatches add their losses up, which is right only for a loss that is itself a sum."""
     reads_tokens, shape = blueprint.trace.reads_tokens, blueprint.trace.logits.shape
-    loss = make_loss(config, reads_tokens)
+    loss = make_loss(config, has_ignored=False)
     targets = torch.arange(4) % shape[-1] if reads_tokens else torch.from_numpy(samples.labels)
     outputs = torch.rand(len(targets), *shape[2 if reads_tokens else 1 :], generator=torch.Generator().manual_seed(0))
     given = f"outputs {list(outputs.shape)} and {targets.dtype} targets {list(targets.shape)}"
@@ -50,8 +51,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
 
 
-def _summed(function: Any, reads_tokens: bool, outputs: Tensor, targets: Tensor) -> Tensor:
-    if reads_tokens:
+def _summed(function: Any, has_ignored: bool, outputs: Tensor, targets: Tensor) -> Tensor:
+    if has_ignored:
         outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
-    # With nothing to predict, the backward pass must still run: other ranks wait in it.
     return function(outputs.float(), targets).sum() if len(targets) else outputs.float().sum()

@@ -1,7 +1,6 @@
 """Model FLOPs utilisation, where the hardware's peak is known."""
 
 from launcher.comm.hardware import find_hardware
-from launcher.models.flops import flops_per_token
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 
@@ -9,17 +8,13 @@ from launcher.training.trainer import Trainer
 class Mfu(Callback):
     def __init__(self, ranks_per_node: int) -> None:
         self._ranks_per_node = ranks_per_node
-        self._seconds_at_peak: float | None = None
+        self._peak_flops: float | None = None
 
     def on_start(self, trainer: Trainer) -> None:
-        config, groups = trainer.config, trainer.groups
-        if config.model.input_shape:
-            return  # FLOPs are counted by the token.
-        peak = find_hardware(config, groups.device).peak_flops(trainer.job.dtype, self._ranks_per_node)
-        if peak and (flops := flops_per_token(trainer.blueprint, config.data.seq_len)):
-            tokens = config.train.global_batch * config.data.seq_len
-            self._seconds_at_peak = tokens * flops / (peak * groups.topology.world)
+        hardware = find_hardware(trainer.config, trainer.groups.device)
+        self._peak_flops = hardware.peak_flops(trainer.job.dtype, self._ranks_per_node)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        if self._seconds_at_peak:
-            metrics["mfu"] = self._seconds_at_peak / metrics["step_seconds"]
+        if self._peak_flops and trainer.flops:
+            at_peak = trainer.flops / (self._peak_flops * trainer.groups.topology.world)
+            metrics["mfu"] = at_peak / metrics["step_seconds"]

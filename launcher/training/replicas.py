@@ -39,13 +39,15 @@ class Replicas(GradientSync):
     def __init__(self, job: Job) -> None:
         self._job = job
         names = job.parameter_names()
-        job.allocate(names, job.dtype)
+        job.allocate(names)
         cuts, groups = job.blueprint.cuts()["tensors"], job.groups
         self.held = [
             (cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at), job.tensor(name).detach())
             for name in names
         ]
         self._grads: dict[str, Tensor] = {}
+        # A step's first gradient overwrites the last step's sum, which saves clearing the buckets.
+        self._written: set[str] = set()
         self._bucket_of: dict[str, _Bucket] = {}
         # What lies outside the layers may be used twice, or ahead of the backward pass, so it goes last.
         self._stages = [self._make_buckets(job.parameter_names(layers)) for layers in job.stages]
@@ -79,9 +81,7 @@ class Replicas(GradientSync):
 
     def clear(self) -> None:
         self._unsent = [deque(buckets) for buckets in self._stages]
-        for buckets in self._stages:
-            for bucket in buckets:
-                bucket.grads.zero_()
+        self._written.clear()
 
     def _make_buckets(self, names: list[str]) -> list[_Bucket]:
         """Buckets in the order in which the backward pass fills them."""
@@ -107,7 +107,11 @@ class Replicas(GradientSync):
 
     def _take(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:
-            self._grads[name].add_(parameter.grad)
+            if name in self._written:
+                self._grads[name].add_(parameter.grad)
+            else:
+                self._grads[name].copy_(parameter.grad)
+                self._written.add(name)
             parameter.grad = None
         if self._sending is not None:
             self._bucket_of[name].missing.discard(name)
@@ -118,5 +122,7 @@ class Replicas(GradientSync):
         unsent = self._unsent[stage]
         while unsent and not (only_full and unsent[0].missing):
             bucket = unsent.popleft()
+            for name in bucket.names - self._written:
+                self._grads[name].zero_()
             if self._job.groups.topology.size(bucket.kind) > 1:
                 self._waits.append(start_all_reduce(bucket.grads, self._job.groups[bucket.kind]))

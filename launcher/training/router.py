@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.comm.collectives import all_reduce
-from launcher.comm.differentiable import own_part
+from launcher.comm.differentiable import all_reduce, own_part
 from launcher.training.job import Job
 
 
@@ -30,19 +29,30 @@ class RouterLoss:
         self._sequence_groups += [self._mp] if self._mp else []
         self._reports = self._mp is not None or groups.at["mp"] == 0
 
-        experts = max(job.blueprint.trace.calls[name][0].output.shape[-1] for name in routers)
-        self._task.totals["router_loss"] = torch.zeros_like(self._task.totals["loss"])
-        self._task.totals["expert_load"] = self._task.totals["loss"].new_zeros(len(routers), experts)
-        for index, name in enumerate(routers):
-            job.model.get_submodule(name).register_forward_hook(torch.compiler.disable(partial(self._attach, index)))
+        # Each router's loss and counts add up as the gradient of its tally. That happens once a microbatch, also where
+        # the forward pass is recomputed, and a compiled layer can do it.
+        self._tallies = []
+        for name in routers:
+            experts = job.blueprint.trace.calls[name][0].output.shape[-1]
+            tally = torch.zeros(1 + experts, dtype=torch.float64, device=groups.device, requires_grad=True)
+            job.model.get_submodule(name).register_forward_hook(partial(self._attach, tally))
+            self._tallies.append(tally)
 
-    def _attach(self, index: int, router: nn.Module, args: Any, output: tuple[Tensor, Tensor, Tensor]) -> Any:
+    def take(self) -> dict[str, Tensor]:
+        """This rank's terms of the step's loss, and of the tokens that each expert of each layer got."""
+        rows = [tally.detach() if tally.grad is None or not self._reports else tally.grad for tally in self._tallies]
+        for tally in self._tallies:
+            tally.grad = None
+        table = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return {"router_loss": table[:, 0].sum(), "expert_load": table[:, 1:]}
+
+    def _attach(self, tally: Tensor, router: nn.Module, args: Any, output: tuple[Tensor, Tensor, Tensor]) -> Any:
         logits, weights, chosen = output
         if not torch.is_grad_enabled():
             return output
         real = self._task.batch.real
-        real = (own_part(real, self._mp, dim=1) if self._mp else real).float()
-        rows, experts = len(real), logits.shape[-1]
+        real = (real if self._mp is None else own_part(real, self._mp, dim=1)).float()
+        rows, experts = real.shape[0], logits.shape[-1]
         choices = real.repeat_interleave(chosen.shape[-1], dim=1)
         local_counts = counts = real.new_zeros(rows, experts).scatter_add_(1, chosen.reshape(rows, -1), choices)
         for group in self._sequence_groups:
@@ -50,13 +60,8 @@ class RouterLoss:
         tokens = (counts.sum(dim=1, keepdim=True) / chosen.shape[-1]).clamp(min=1)
         probabilities = (logits.float().softmax(dim=-1).view(rows, -1, experts) * real[..., None]).sum(dim=1)
         loss = experts * (counts * probabilities / tokens**2).sum() / self._terms
-        report = partial(self._report, index, loss.detach(), local_counts)
-        return logits, _AddLoss.apply(weights, loss, self._weight * self._task.loss_scale, report), chosen
-
-    def _report(self, index: int, loss: Tensor, counts: Tensor) -> None:
-        if self._reports:
-            self._task.totals["router_loss"] += loss
-            self._task.totals["expert_load"][index, : counts.shape[1]] += counts.sum(dim=0)
+        report = torch.cat([loss.detach()[None], local_counts.sum(dim=0)]).double()
+        return logits, _AddLoss.apply(weights, loss, self._weight * self._task.loss_scale, tally, report), chosen
 
 
 def load_metrics(load: Tensor) -> dict[str, float]:
@@ -69,12 +74,11 @@ class _AddLoss(torch.autograd.Function):
     """Starts a loss's backward pass with that of `carrier`, so that the loss need not leave its pipeline stage."""
 
     @staticmethod
-    def forward(ctx: Any, carrier: Tensor, loss: Tensor, weight: float, report: Any) -> Tensor:
-        ctx.weight, ctx.report = weight, report
+    def forward(ctx: Any, carrier: Tensor, loss: Tensor, weight: Tensor, tally: Tensor, report: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, report)
         return carrier.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        # The backward pass runs once, also where the forward pass is recomputed.
-        ctx.report()
-        return grad, grad.new_full((), ctx.weight, dtype=torch.float32), None, None
+        weight, report = ctx.saved_tensors
+        return grad, weight.clone(), None, report.clone(), None

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.models.blueprint import Blueprint
+from launcher.models.hooks import map_input
 from launcher.training.batch import Batch
 from launcher.training.loss import Loss
 
@@ -28,67 +30,82 @@ class Task(nn.Module):
     """The microbatch that is running, also while a layer is recomputed."""
     token_weight: Tensor
     """The loss scale over the predicted tokens of the global batch."""
-    loss_scale: float
-    totals: dict[str, Tensor]
-    """This rank's terms of the step's metrics, which are summed over all ranks."""
+    loss_scale: Tensor
+    loss_sum: Tensor
+    """This rank's term of the step's summed loss."""
 
-    def __init__(self, model: Any, body: str | None, vocab_size: int, device: torch.device, loss: Loss) -> None:
+    def __init__(self, blueprint: Blueprint, device: torch.device, loss: Loss) -> None:
         super().__init__()
-        self.model = model
-        self.body = body
+        parts, trace = blueprint.parts, blueprint.trace
+        self.model = blueprint.model
+        self.body = parts.body
         """The module whose output the loss is taken from in chunks; None to take it whole."""
-        self.local_vocab = vocab_size
+        gives_logits = parts.head in trace.calls and trace.calls[parts.head or ""][0].handed_on(trace.logits)
+        self._head = parts.head if gives_logits or parts.body else None
+        self.local_vocab = blueprint.vocab_size
         """The most logits of a token that any rank makes."""
         self.cross_entropy = loss
         self.compute: Callable[..., Tensor] = self.loss
         """What a call runs. A pipeline puts one of its stages here."""
         self.reports_loss = True
         """False where another rank computes the same loss."""
-        self.totals = {"loss": torch.zeros((), dtype=torch.float64, device=device)}
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
+        self.loss_scale, self.token_weight = torch.ones((), device=device), torch.ones((), device=device)
         self.chunk_logits = CHUNK_LOGITS[device.type]
-        self.after_chunk: Callable[[], None] = lambda: None
-        """Called when a chunk has added to the head's gradient."""
 
-    def __call__(self, *activations: Tensor) -> Tensor:
-        # On a GPU, the FSDP of torch 2.11 and 2.12 fails on a call with no arguments.
-        return super().__call__(*activations, unused=None)
-
-    def forward(self, *activations: Tensor, unused: None) -> Tensor:
+    def forward(self, *activations: Tensor) -> Tensor:
         return self.compute(*activations)
 
     def loss(self) -> Tensor:
-        inputs, targets = self.batch.model_inputs(), self.batch.targets.flatten()
-        if self.batch.input_ids.is_floating_point():
-            return self._weighted(self.model(**inputs).logits, self.batch.targets)
-        chunks = -(-len(targets) * self.local_vocab // self.chunk_logits)
-        if chunks == 1 or self.body is None:
-            return self._weighted(self.model(**inputs).logits.flatten(0, 1), targets)
-        return self._loss_in_chunks(self.model.get_submodule(self.body), inputs, targets, chunks)
+        """The head runs only on the tokens that have a label."""
+        inputs, labelled, targets = self.batch.model_inputs(), self.batch.labelled, self.batch.targets
+        if labelled is None:
+            return self._weighted(self.model(**inputs).logits, targets)
+        if self.body is not None:
+            return self._loss_in_chunks(self.model.get_submodule(self.body), inputs, labelled, targets)
+        if self._head is None:
+            return self._weighted(_select(labelled, self.model(**inputs).logits), targets)
+        with map_input(self.model.get_submodule(self._head), lambda hidden: _select(labelled, hidden)[None], True):
+            return self._weighted(self.model(**inputs).logits.squeeze(0), targets)
 
-    def _loss_in_chunks(self, body: nn.Module, inputs: dict[str, Any], targets: Tensor, chunks: int) -> Tensor:
+    def _loss_in_chunks(self, body: nn.Module, inputs: dict[str, Any], labelled: Tensor, targets: Tensor) -> Tensor:
         """Runs the head's backward pass at once for each chunk, so that full logits never exist."""
         with body.register_forward_hook(_leave_with_output):
             output = run_until_reached(self.model, inputs)
-        hidden = output.last_hidden_state.flatten(0, 1)
-        grads = []
-        for part, ids, part_targets in zip(
-            *(tensor.chunk(chunks) for tensor in (hidden.detach(), inputs["input_ids"].flatten(), targets)), strict=True
-        ):
-            part = part.requires_grad_()
+        kind, hidden = type(output), _select(labelled, output.last_hidden_state)
+        ids = _select(labelled, inputs["input_ids"])
+        del output
+
+        def chunk_loss(part: Tensor, part_ids: Tensor, part_targets: Tensor) -> Tensor:
             # The causal LM's own code turns hidden states into logits, with its scaling and its softcap.
-            with _returning(body, type(output)(last_hidden_state=part[None])):
-                loss = self._weighted(self.model(input_ids=ids[None], use_cache=False).logits[0], part_targets)
+            with _returning(body, kind(last_hidden_state=part[None])):
+                logits = self.model(input_ids=part_ids[None], use_cache=False).logits
+            return self._weighted(logits.squeeze(0), part_targets)
+
+        chunks = -(-len(targets) * self.local_vocab // self.chunk_logits)
+        if chunks <= 1:
+            return chunk_loss(hidden, ids, targets)
+        grads = []
+        for part, *rest in zip(*(tensor.chunk(chunks) for tensor in (hidden.detach(), ids, targets)), strict=True):
+            loss = chunk_loss(part.requires_grad_(), *rest)
             if loss.requires_grad:
                 loss.backward()
-                self.after_chunk()
                 grads.append(part.grad)
         return _WithGradient.apply(hidden, torch.cat(grads)) if grads else hidden.new_zeros((), dtype=torch.float32)
 
     def _weighted(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not len(targets):
+            # With nothing to predict, the backward pass must still run: other ranks wait in it.
+            return logits.float().sum() * 0
         total = self.cross_entropy(logits, targets)
         if self.reports_loss:
-            self.totals["loss"] += total.detach()
+            self.loss_sum += total.detach()
         return total * self.token_weight
+
+
+def _select(indices: Tensor, tensor: Tensor) -> Tensor:
+    """[rows, tokens, ...] -> [indices, ...]"""
+    return tensor.flatten(0, 1).index_select(0, indices)
 
 
 def run_until_reached(model: nn.Module, inputs: dict[str, Any]) -> Any:

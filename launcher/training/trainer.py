@@ -1,36 +1,41 @@
 """One rank's share of a run: the model as the plugins cut it, and the training step."""
 
 import math
-import resource
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.comm.collectives import all_reduce
+from launcher.comm.device import to_device
 from launcher.comm.groups import Groups
 from launcher.config import Config
 from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
+from launcher.models.flops import count_flops
 from launcher.models.layout import cut_by_data
 from launcher.models.pretrained import PretrainedWeights
 from launcher.models.recipes import derive_seed
 from launcher.shards import Held
 from launcher.topology import Degrees
-from launcher.training.batch import Batch, make_batch
+from launcher.training.batch import document_lengths, make_microbatches
 from launcher.training.callback import Metrics
-from launcher.training.gradients import MpCopies, SharedSums, owned_square_sum
+from launcher.training.figures import Terms, peak_memory_term, summed
+from launcher.training.gradients import MpCopies, owned_square_sum
 from launcher.training.job import Job
-from launcher.training.layers import prepare_layers
+from launcher.training.layers import prepare_model
 from launcher.training.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
 from launcher.training.plugin import Plugin, plugins_for
+from launcher.training.reader import Reader
 from launcher.training.replicas import replica_kind
-from launcher.training.router import RouterLoss, load_metrics
+from launcher.training.router import load_metrics
+from launcher.training.shared_sums import SharedSums
 
 Observer = Callable[[list[Held]], None]
 
@@ -70,13 +75,18 @@ class Trainer:
         """The samples of each global batch that this rank reads."""
         self.data_seconds = 0.0
         """How long the last step took to get its batch."""
+        self.flops = 0.0
+        """What MFU counts of the last step, over all ranks."""
+        self.flags: dict[str, Callable[[], bool]] = {}
+        """Questions that each rank answers in each step. The answers travel with the step's figures."""
+        self.raised: set[str] = set()
+        """The flags to which some rank said yes in the last step."""
+        # A dataset of the user's own draws from the global generators, which a second thread would take from dropout.
+        self._reader = Reader(self.dataset, self.my_rows, in_thread=not config.data._target_)
+        self._flops = count_flops(self.blueprint)
 
         self.job = job = Job(config, groups, self.blueprint)
-        prepare_layers(job)
-        if self.blueprint.parts.routers:
-            RouterLoss(job)
-        for plugin in plugins_for(config, groups.degrees) if plugins is None else plugins:
-            plugin.apply(job)
+        self._router_loss = prepare_model(job, plugins_for(config, groups.degrees) if plugins is None else plugins)
         _move_buffers(job.model, groups.device)
         self.engine = job.make_engine(job)
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
@@ -136,68 +146,84 @@ class Trainer:
         A script gives its own `samples`, which are this rank's rows, and may give its own `lr` and `clip`.
         """
         started = time.perf_counter()
-        train, task, at = self.config.train, self.job.task, self.groups.at
+        train, task, groups, at = self.config.train, self.job.task, self.groups, self.groups.at
         # mp ranks share a seed, since their dropout must agree on what they all compute.
         torch.manual_seed(derive_seed(train.seed, self.step, at["dp"], at["sharding"], at["sep"], at["pp"]))
-        batch = self._next_batch(samples)
+        if samples is None:
+            is_last = self.step + 1 >= train.steps
+            samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
+        batches = make_microbatches(samples, train.micro_batch, self.job.tokens, groups.device)
         self.data_seconds = time.perf_counter() - started
-        counts = torch.stack([(batch.targets != IGNORED).sum(), batch.real.sum()]) * (at["mp"] == at["pp"] == 0)
-        dist.all_reduce(counts, group=self.groups.world)
-        task.loss_scale = self._loss_scale.value if self._loss_scale else 1.0
-        task.token_weight = task.loss_scale / counts[0].clamp(min=1)
-        for total in task.totals.values():
-            total.zero_()
+
+        counts = self._counts(samples)
+        predicted = all_reduce(to_device(np.array([counts["tokens"]], np.int64), groups.device), groups.world)[0]
+        task.loss_scale.fill_(self._loss_scale.value if self._loss_scale else 1.0)
+        task.token_weight = task.loss_scale / predicted.clamp(min=1)
+        task.loss_sum.zero_()
 
         metrics: Metrics = {"step": self.step + 1}
         rate = learning_rate(self.config, self.step + 1) if lr is None else lr
         for group in self.engine.optimizer.param_groups:
             group["lr"] = rate
-        prepare = partial(self._prepare_update, counts[0], train.clip_norm if clip is None else clip, metrics, observe)
-        self.engine.step(batch.split(train.micro_batch), prepare)
+        clip = train.clip_norm if clip is None else clip
+        self.engine.step(batches, partial(self._prepare_update, counts, clip, metrics, observe))
 
         self.step += 1
         self.samples += train.global_batch
-        peak_memory = self._peak_memory()
-        predicted, read = counts.tolist()
-        seconds = time.perf_counter() - started
-        speed = {"step_seconds": seconds, "tokens_per_second": read / seconds, "peak_memory_bytes": peak_memory}
-        return metrics | {"lr": rate, "tokens": predicted} | speed
+        seconds, self.flops = time.perf_counter() - started, counts["flops"]
+        speed = {"step_seconds": seconds, "tokens_per_second": counts["read"] / seconds}
+        speed["peak_memory_bytes"] = int(counts["peak_memory"])
+        return metrics | {"lr": rate, "tokens": int(counts["tokens"])} | speed
 
     @torch.no_grad()
     def summed_loss(self, samples: Samples) -> tuple[float, int]:
         """A global batch's summed loss and predicted tokens, from this rank's rows. Training is not affected."""
-        task, at = self.job.task, self.groups.at
-        batch = make_batch(samples, self.job.tokens, self.groups.device)
-        task.loss_scale, task.token_weight = 1.0, torch.ones((), device=self.groups.device)
-        task.totals["loss"].zero_()
+        task = self.job.task
+        task.loss_sum.zero_()
         modes = {module: module.training for module in task.modules()}
         task.eval()
         try:
-            self.engine.forward(batch.split(self.config.train.micro_batch))
+            rows = self.config.train.micro_batch
+            self.engine.forward(make_microbatches(samples, rows, self.job.tokens, self.groups.device))
         finally:
             for module, training in modes.items():
                 module.training = training
-        tokens = (batch.targets != IGNORED).sum() * (at["mp"] == at["pp"] == 0)
-        totals = self._summed({"loss": task.totals["loss"], "tokens": tokens})
+        totals = summed({"loss": task.loss_sum, "tokens": self._counts(samples)["tokens"]}, self.groups)
         return totals["loss"].item(), int(totals["tokens"])
 
-    def _next_batch(self, samples: Samples | None) -> Batch:
-        samples = samples or self.dataset.take(self.samples + self.my_rows.start, len(self.my_rows))
-        return make_batch(samples, self.job.tokens, self.groups.device)
+    def _counts(self, samples: Samples) -> dict[str, float]:
+        """This rank's terms of the tokens that are predicted and read. Of the ranks with the same rows, one counts."""
+        if any(self.groups.at[axis] for axis in ("mp", "pp", "sep", "cp")):
+            return {"tokens": 0, "read": 0, "flops": 0}
+        labels = samples.labels[:, 1:] if self.blueprint.trace.reads_tokens else samples.labels
+        predicted = int((labels != IGNORED).sum())
+        flops = self._flops.of(document_lengths(samples), predicted) if self._flops else 0
+        return {"tokens": predicted, "read": int(samples.lengths.sum()), "flops": flops}
 
     def _prepare_update(
-        self, tokens: Tensor, clip: float | None, metrics: Metrics, observe: Observer | None, grads: list[Tensor]
+        self,
+        counts: dict[str, float],
+        clip: float | None,
+        metrics: Metrics,
+        observe: Observer | None,
+        grads: list[Tensor],
     ) -> bool:
-        """Finish, measure and clip the gradients, and say whether to apply them."""
-        shards, scale = self.engine.trained, self.job.task.loss_scale
+        """Finish, measure and clip the gradients, and say whether to apply them. `counts` become those of all ranks."""
+        shards, scale = self.engine.trained, self._loss_scale.value if self._loss_scale else 1.0
         if self._mp_copies:
             self._mp_copies.make_equal(grads)
         self._shared_sums.add_up(grads)
-        totals = self._summed(self.job.task.totals | {"squares": owned_square_sum(shards, grads), "tokens": tokens})
-        loss = totals["loss"].item() / max(1, totals["tokens"].item() / self.groups.topology.world)
-        norm = math.sqrt(totals["squares"].item()) / scale
+        terms: Terms = {"loss": self.job.task.loss_sum, "squares": owned_square_sum(shards, grads), **counts}
+        terms |= self._router_loss.take() if self._router_loss else {}
+        self._reader.while_waiting()
+        terms |= {"flags": [ask() for ask in self.flags.values()], "peaks": peak_memory_term(self.groups)}
+        totals = summed(terms, self.groups)
+
+        counts |= {name: totals[name].item() for name in counts} | {"peak_memory": totals["peaks"].max().item()}
+        self.raised = {name for name, votes in zip(self.flags, totals["flags"].tolist(), strict=True) if votes}
+        loss, norm = totals["loss"].item() / max(1, counts["tokens"]), math.sqrt(totals["squares"].item()) / scale
         metrics |= {"loss": loss, "grad_norm": norm}
-        if "router_loss" in totals:
+        if self._router_loss:
             metrics |= {"router_loss": totals["router_loss"].item()} | load_metrics(totals["expert_load"])
         if observe:
             observe([Held("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
@@ -218,23 +244,6 @@ class Trainer:
             torch._foreach_mul_(grads, factor)
         self._optimizer_steps += 1
         return True
-
-    def _summed(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The sums over all ranks, on the host, for one collective and one wait."""
-        flat = torch.cat([term.to(self.groups.device, torch.float64).flatten() for term in terms.values()])
-        dist.all_reduce(flat, group=self.groups.world)
-        sums = flat.cpu().split([term.numel() for term in terms.values()])
-        return {name: total.view(term.shape) for (name, term), total in zip(terms.items(), sums, strict=True)}
-
-    def _peak_memory(self) -> int:
-        device = self.groups.device
-        if device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated(device)
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        largest = torch.tensor(peak, device=device)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.groups.world)
-        return int(largest)
 
 
 def _move_buffers(model: nn.Module, device: torch.device) -> None:

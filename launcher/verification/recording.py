@@ -122,8 +122,6 @@ def watch_modules(modules: dict[str, nn.Module], keep: Callable[[str], Callable[
 
 def _watch(trainer: Trainer, seen: Activations) -> None:
     job, groups, train = trainer.job, trainer.groups, trainer.config.train
-    padded = job.tokens.padded(trainer.config.data.seq_len)
-    mine = job.tokens.select(padded) if job.tokens.select else np.arange(padded)
     first_row = groups.topology.reader(groups.rank) * (train.global_batch // groups.degrees.readers)
     batches: list[Any] = []
     done: set[tuple[str, int]] = set()
@@ -135,6 +133,8 @@ def _watch(trainer: Trainer, seen: Activations) -> None:
         if (name, index) in done:
             return None
         done.add((name, index))
+        length = job.task.batch.length
+        mine = job.tokens.select(length) if job.tokens.select else np.arange(length)
 
         def show(kind: str, values: Tensor) -> None:
             tokens = mine if values.shape[1] == len(mine) else np.split(mine, groups.degrees.mp)[groups.at["mp"]]

@@ -1,21 +1,40 @@
-"""Ring attention: queries stay, and keys and values go round, the next block travelling while this one is used."""
+"""Ring attention: queries stay, and keys and values go round, the next block travelling while this one is used.
 
-from collections.abc import Callable, Iterator
+See https://arxiv.org/abs/2310.01889. Tensors are [rows, heads, tokens, dim].
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, product
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.nn.functional import pad
 
+from launcher.attention import fused, kernels
+from launcher.attention.blocks import Block, visible_blocks
+from launcher.attention.documents import Documents, Starts
 from launcher.comm.collectives import start_exchange
+from launcher.operators.tape import costly
 from launcher.training.task import Task
 
-from . import kernels
-from .spans import Block, visible_blocks, zigzag
 
-_DIM_ALIGNMENT = 8
+def zigzag(length: int, ranks: int, rank: int) -> list[range]:
+    """An early and a late chunk of the sequence, so that causal attention costs every rank the same."""
+    if ranks == 1:
+        return [range(length)]
+    chunk = length // (2 * ranks)
+    return [range(index * chunk, (index + 1) * chunk) for index in (rank, 2 * ranks - 1 - rank)]
+
+
+def blocks_between(
+    mine: Sequence[range], theirs: Sequence[range], window: int | None, starts: Starts | None
+) -> Iterator[Block]:
+    """Where the queries of one chunk see the keys of another. In each row, only one document reaches across."""
+    for (queries, query_at), (keys, key_at) in product(_placed(mine), _placed(theirs)):
+        if keys.stop <= queries.start:
+            yield from visible_blocks(queries, keys, window, starts, query_at, key_at)
 
 
 def ring_attention(
@@ -32,12 +51,16 @@ def ring_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    ring = _Ring(group, query.shape[2] * group.size(), window, task.batch.document_starts, scale)
-    # The kernels need one aligned size for queries, keys and values. Zeros change no product.
+    rows, length, documents = len(query), task.batch.length, task.batch.documents
+    mine = zigzag(length, group.size(), group.rank())
+    if documents is None:
+        local = Documents.of([[0, len(mine[0])]] * rows, query.shape[2], query.device)
+    else:
+        local = documents.within(mine)
+    ring = _Ring(group, length, window, documents.starts if documents else None, local, scale)
     width = value.shape[-1]
-    size = -(-max(query.shape[-1], width) // _DIM_ALIGNMENT) * _DIM_ALIGNMENT
-    query, key, value = (t if t.shape[-1] == size else pad(t, (0, size - t.shape[-1])) for t in (query, key, value))
-    return _RingAttention.apply(query, torch.stack([key, value]), ring)[..., :width].transpose(1, 2), None
+    query, key, value = fused.aligned(query, key, value)
+    return _RingAttention.apply(query, torch.stack([key, value]), ring)[..., :width], None
 
 
 @dataclass(frozen=True)
@@ -45,8 +68,14 @@ class _Ring:
     group: ProcessGroup
     length: int
     window: int | None
-    document_starts: list[list[int]] | None
+    starts: Starts | None
+    local: Documents
+    """The documents inside this rank's chunks, which one call of the kernel attends to."""
     scale: float
+
+    @property
+    def local_options(self) -> tuple[Tensor, Tensor, int | None, float]:
+        return self.local.host_bounds, self.local.device_bounds, self.window, self.scale
 
     def pass_on(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Start sending to the next rank; call the result for what the previous one sent."""
@@ -54,70 +83,64 @@ class _Ring:
         finish = start_exchange({ahead: tensor}, {behind: tensor}, self.group, tensor.device)
         return lambda: finish()[behind]
 
-    def turns(self, keys_values: Tensor) -> Iterator[tuple[Tensor, Iterator[Block]]]:
-        """Each rank's keys and values in turn, with the blocks in which this rank's queries see them."""
+    def turns(self, keys_values: Tensor) -> Iterator[tuple[bool, Tensor, Iterator[Block]]]:
+        """Each rank's keys and values in turn, whether they are our own, and the blocks that reach across chunks."""
         ranks, rank = self.group.size(), self.group.rank()
         mine = zigzag(self.length, ranks, rank)
         for turn in range(ranks):
             arriving = self.pass_on(keys_values) if turn < ranks - 1 else None
             theirs = zigzag(self.length, ranks, (rank - turn) % ranks)
-            yield keys_values, visible_blocks(mine, theirs, self.window, self.document_starts)
+            yield turn == 0, keys_values, blocks_between(mine, theirs, self.window, self.starts)
             if arriving:
                 keys_values = arriving()
+
+    def attend(self, query: Tensor, keys_values: Tensor) -> list[Tensor]:
+        """The output as [rows, tokens, heads, dim], and the log-sum-exp."""
+        for is_own, (key, value), blocks in self.turns(keys_values):
+            if is_own:
+                output, lse = fused.forward(query, key, value, *self.local_options)
+                output = output.float().transpose(1, 2)
+            for block in blocks:
+                q, k = block.indices
+                part, part_lse = kernels.forward(query[q], key[k], value[k], block.bias(query), False, self.scale)
+                output[q].lerp_(part.float(), torch.sigmoid(part_lse - lse[q])[..., None])
+                lse[q] = torch.logaddexp(lse[q], part_lse)
+        return [output.transpose(1, 2).to(query.dtype).detach(), lse]
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, keys_values: Tensor, ring: _Ring) -> Tensor:
-        rows, heads, tokens, size = query.shape
-        # In this memory order the model's reshape of the result copies nothing.
-        output = query.new_zeros(rows, tokens, heads, size, dtype=torch.float32).transpose(1, 2)
-        lse = output.new_full((rows, heads, tokens), -torch.inf)
-        for (key, value), blocks in ring.turns(keys_values):
-            for block in blocks:
-                q, k = _indices(block)
-                part, part_lse = kernels.forward(
-                    query[q], key[k], value[k], _bias(block, query), block.is_causal, ring.scale
-                )
-                output[q].lerp_(part.float(), torch.sigmoid(part_lse - lse[q])[..., None])
-                lse[q] = torch.logaddexp(lse[q], part_lse)
-        output = output.to(query.dtype).detach()
+        output, lse = costly(lambda: ring.attend(query, keys_values), copy=True)
         ctx.save_for_backward(query, keys_values, output, lse)
         ctx.ring = ring
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        query, keys_values, output, lse = ctx.saved_tensors
+        (query, keys_values, output, lse), ring = ctx.saved_tensors, ctx.ring
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         # The gradient of a rank's keys and values follows them round, and one more step brings it home.
         arriving = None
-        for (key, value), blocks in ctx.ring.turns(keys_values):
+        for is_own, (key, value), blocks in ring.turns(keys_values):
             shared = torch.zeros_like(keys_values, dtype=torch.float32)
+            if is_own:
+                terms = fused.backward(grad, output, lse, query, key, value, *ring.local_options)
+                for total, term in zip((grad_query, *shared), terms, strict=True):
+                    total.add_(term.transpose(1, 2))
             for block in blocks:
-                q, k = _indices(block)
-                bias = _bias(block, query)
+                q, k = block.indices
+                its_grad, its_output = grad.transpose(1, 2)[q], output.transpose(1, 2)[q]
                 terms = kernels.backward(
-                    grad[q], query[q], key[k], value[k], output[q], lse[q], bias, block.is_causal, ctx.ring.scale
+                    its_grad, query[q], key[k], value[k], its_output, lse[q], block.bias(query), False, ring.scale
                 )
                 for total, term in zip((grad_query[q], shared[0][k], shared[1][k]), terms, strict=True):
                     total.add_(term)
-            arriving = ctx.ring.pass_on(shared.add_(arriving()) if arriving else shared)
+            arriving = ring.pass_on(shared.add_(arriving()) if arriving else shared)
         assert arriving is not None
         return grad_query.to(query.dtype), arriving().to(query.dtype), None
 
 
-def _indices(block: Block) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    return (block.rows, slice(None), block.queries), (block.rows, slice(None), block.keys)
-
-
-def _bias(block: Block, like: Tensor) -> Tensor | None:
-    if not block.needs_mask:
-        return None
-    size = (block.queries.stop - block.queries.start, block.keys.stop - block.keys.start)
-    seen = like.new_ones(size, dtype=torch.bool)
-    if block.nearest is not None:
-        seen = seen.tril(-block.nearest)
-    if block.furthest is not None:
-        seen = seen.triu(-block.furthest)
-    return like.new_zeros(size).masked_fill_(~seen, -torch.inf)
+def _placed(spans: Sequence[range]) -> list[tuple[range, int]]:
+    """Each span, with where it begins in the local tensors."""
+    return list(zip(spans, accumulate(map(len, spans), initial=0), strict=False))

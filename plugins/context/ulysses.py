@@ -11,7 +11,6 @@ from torch.distributed import ProcessGroup
 from launcher.comm.differentiable import all_to_all
 from launcher.models.attention import Attend, follow_queries
 from launcher.models.layout import deal_heads
-from launcher.training.task import Task
 
 
 def ulysses_attention(
@@ -40,33 +39,6 @@ def ulysses_attention(
     shapes = [[(rows, tokens, len(share.queries), width)] for share in shares]
     returned = _trade([[part] for part in output.split(tokens, dim=1)], shapes, group)
     return torch.cat([part for (part,) in returned], dim=2), None
-
-
-def with_whole_mask(
-    task: Task,
-    window: int | None,
-    implementation: str,
-    inner: Attend,
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    **options: Any,
-) -> Any:
-    """The model's own attention function on the whole sequence, with the mask that one process would make."""
-    length, starts = query.shape[2], task.batch.document_starts
-    if implementation == "sdpa" and starts is None and (window is None or window >= length):
-        return inner(module, query, key, value, None, **options)
-    seen = query.new_ones(1, 1, length, length, dtype=torch.bool).tril_().triu_(1 - (window or length))
-    if starts is not None:
-        seen = seen.repeat(len(starts), 1, 1, 1)
-        for row, row_starts in enumerate(starts):
-            for start in row_starts:
-                seen[row, 0, start:, :start] = False
-    if implementation != "sdpa":
-        seen = query.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(query.dtype).min)
-    return inner(module, query, key, value, seen, **options)
 
 
 def _heads(tensor: Tensor, heads: range) -> Tensor:

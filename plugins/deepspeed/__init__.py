@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from launcher.comm.device import device_type
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
-from launcher.training.job import Job
+from launcher.models.layout import stays_fp32
+from launcher.training.job import Job, compute_dtype
 from launcher.training.plugin import Plugin
 
 from .settings import override_problems, zero_axis
@@ -40,6 +41,11 @@ class DeepSpeedPlugin(Plugin):
         on_cpu = self.config.cluster.name == "local" and device_type(self.config.cluster) == "cpu"
         if on_cpu and self.config.train.precision == "fp16":
             yield Problem("train.precision", "DeepSpeed runs fp16 on GPUs only", "use bf16, or engine=torch")
+        dtype = compute_dtype(self.config.train.precision, "cpu" if on_cpu else "cuda")
+        cuts = blueprint.cuts()["tensors"]
+        if kept := [name for name, cut in cuts.items() if stays_fp32(cut, dtype) and not cut.get("buffer")]:
+            cause = f"the model's class keeps {kept[0]} in fp32, and DeepSpeed gives all parameters one type"
+            yield Problem("engine", cause, "use engine=torch, or train.precision=fp32")
         yield from override_problems(self.config)
 
     def apply(self, job: Job) -> None:

@@ -58,7 +58,7 @@ class DeepSpeedEngine(Engine):
         mpu = _Groups(self._group, groups["mp"])
         deepspeed.init_distributed(groups.backend, dist_init_required=False)
         for module in (*job.layers, job.task):
-            job.allocate([name for name in job.parameter_names([module]) if job.tensor(name).is_meta], job.dtype)
+            job.allocate([name for name in job.parameter_names([module]) if job.tensor(name).is_meta])
             if self._stage == 3:
                 deepspeed.zero.Init(module, self._group, config_dict_or_path=settings, dtype=job.dtype, mpu=mpu)
         names = [name for name in job.parameter_names() if job.tensor(name).requires_grad]

@@ -84,5 +84,7 @@ def deepspeed_config(config: Config, degrees: Degrees, dtype: torch.dtype, on_gp
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 2**62,
+        # Its timer waits for the device twice a microbatch.
+        "timers": {"throughput": {"enabled": False}},
     }
     return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(derived, config.engine.config)))

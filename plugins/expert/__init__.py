@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,9 +12,11 @@ from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_ep
 from launcher.shards import even_ranges
 from launcher.training.job import Job
+from launcher.training.layers import for_any_count
 from launcher.training.plugin import Plugin
 
-from .exchange import dispatch, once_among
+from .exchange import Compute, compute, dispatch, once_among
+from .grouped import by_grouped_matmuls, by_own_forward
 
 
 class ExpertPlugin(Plugin):
@@ -50,8 +53,13 @@ class ExpertPlugin(Plugin):
             experts = job.model.get_submodule(name)
             shares = even_ranges(experts.num_experts, group.size())
             experts.num_experts = len(shares[group.rank()])
-            forward = partial(dispatch, experts.forward, shares, group)
-            if tokens_are_shared:
-                forward = partial(once_among, job.groups["mp"], forward)
-            # The number of tokens that arrive changes with every call.
-            experts.forward = torch.compiler.disable(forward)
+            forward = partial(dispatch, self._local_compute(experts), shares, group)
+            experts.forward = partial(once_among, job.groups["mp"], forward) if tokens_are_shared else forward
+
+    def _local_compute(self, experts: Any) -> Compute:
+        if experts.config._experts_implementation not in ("grouped_mm", "auto") or "forward" in vars(experts):
+            return partial(compute, partial(by_own_forward, experts.forward))
+        local, train = partial(by_grouped_matmuls, experts), self.config.train
+        if not train.compile:
+            return partial(compute, local)
+        return for_any_count(partial(torch.compile(compute, backend=train.compile_backend), local), counted=1)

@@ -1,8 +1,7 @@
-"""Pipeline parallelism: each rank runs some of the layers, on a schedule from torch.distributed.pipelining."""
+"""Pipeline parallelism: each rank runs some of the layers, and microbatches pass through them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import count
 
 from launcher.errors import Problem
@@ -11,8 +10,8 @@ from launcher.models.layout import cut_by_pp, stage_layers, stage_ranks
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin
 
-from .forward import run_forward
-from .schedule import Pipeline, fits
+from .order import fits
+from .schedule import Pipeline
 from .stages import cut_into_stages
 
 
@@ -66,6 +65,5 @@ class PipelinePlugin(Plugin):
         stages = cut_into_stages(job, layers, [stage for stage, rank in enumerate(ranks) if rank == index])
         for name, shard in list(job.shards.items()):
             job.keep(name, cut_by_pp(shard, cuts["tensors"][name], layers, ranks, index))
-        pipeline = Pipeline(job, stages, len(ranks))
-        job.run_microbatches = pipeline.run
-        job.run_forward = partial(run_forward, job, stages, ranks, pipeline.activation())
+        pipeline = Pipeline(job, stages, ranks)
+        job.run_microbatches, job.run_forward = pipeline.run, pipeline.run_forward

@@ -1,4 +1,4 @@
-"""Sharded data parallelism on FSDP2: optimizer state (stage 1), gradients (2) and parameters (3)."""
+"""ZeRO (https://arxiv.org/abs/1910.02054): sharded optimizer state (stage 1), gradients (2) and parameters (3)."""
 
 from launcher.training.job import Job
 from launcher.training.plugin import Plugin

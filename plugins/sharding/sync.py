@@ -1,145 +1,169 @@
-"""FSDP2 units, and when each is gathered and reduced.
+"""When each unit is gathered, freed and reduced.
 
-Each layer is a unit, as are its experts under ep, and an embedding that the head does not share. The rest (the head
-and the last norm) is gathered once and reduced once a step: a microbatch needs it from its loss to its end anyway.
+Every collective starts at a fixed place in a pass, never when a gradient happens to arrive. All ranks therefore keep
+one order, also where their samples use different parameters.
 """
 
-from collections.abc import Iterator, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard as ShardDim
+from torch.utils._pytree import tree_map_only
 
-from launcher.models.layout import FIRST, Cut, cut_by_data, data_axes, sharding_dim
-from launcher.models.plan import is_inside
+from launcher.comm.collectives import Wait
+from launcher.errors import RunError
+from launcher.models.hooks import map_input
 from launcher.training.engine import Deferred, GradientSync
 from launcher.training.job import Job
-from launcher.training.layers import is_plain_lookup
-from launcher.training.replicas import replica_kind
 
-from . import internals, on_gloo
+from .buckets import Gradients
+from .units import Unit, make_units
 
 
 class ShardedSync(GradientSync):
     def __init__(self, job: Job) -> None:
-        self._job, self._level = job, job.config.parallel.sharding_stage
-        cuts, groups = job.blueprint.cuts()["tensors"], job.groups
-        self._meshes: dict[str, DeviceMesh] = {}
-        self._units_of = {layer: list(self._shard_layer(layer)) for layers in job.stages for layer in layers}
-        self._stages = [[unit for layer in layers for unit in self._units_of[layer]] for layers in job.stages]
-        embedding, before = job.blueprint.parts.embedding, job.blueprint.parts.before
-        for name in job.blueprint.plan.units if job.groups.at["pp"] == 0 else ():
-            if name != embedding and any(is_inside(name, module) for module in before):
-                self._stages[0].append(self._shard(job.model.get_submodule(name), Cut()))
-        if f"{embedding}.weight" in job.shards and cuts[f"{embedding}.weight"].get("place") == [FIRST]:
-            table = job.model.get_submodule(embedding)
-            self._stages[0].append(unit := self._shard(table, Cut()))
-            unit.set_unshard_in_backward(not is_plain_lookup(table))
-        self._root = self._shard(job.task, Cut())
-        self._root.set_reshard_after_forward(False, recurse=False)
-        self._root.set_is_last_backward(False)
-        job.task.after_chunk = partial(internals.accumulate_in_fp32, self._root)
+        self._level = job.config.parallel.sharding_stage
+        self._stages, self._root = make_units(job)
         self._units = [self._root, *(unit for units in self._stages for unit in units)]
-        self._sharded: dict[str, Any] = {name: job.tensor(name) for name in job.parameter_names()}
-        self.held = [
-            (cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at), parameter.detach().to_local())
-            for name, parameter in self._sharded.items()
-        ]
-        for shard, local in self.held:
-            if local.numel() != prod(shard.local_shape) or (local.numel() and local.shape != shard.local_shape):
-                raise RuntimeError(f"FSDP keeps {list(local.shape)} of {shard.name}, not {list(shard.local_shape)}")
+        held = {name: pair for unit in self._units for name, pair in unit.held.items()}
+        self.held = [held[name] for name in job.parameter_names()]
+
+        self._in_backward = self._is_last = self._deferring = False
+        self._unreduced: list[Unit] = []
+        """The units that the running backward pass has yet to leave."""
+        self._early: dict[str, Tensor] = {}
+        """Gradients whose layer's large ones are put off. Those are not to take up a whole bucket meanwhile."""
+        self._reducing: list[tuple[Gradients, Wait, bool]] = []
+        self._summing: list[Wait] = []
+
+        job.task.register_forward_pre_hook(lambda *_: self._root.gather())
+        for units in self._stages:
+            for index, unit in enumerate(units):
+                self._hook(unit, units[max(0, index - 1) : index], units[index + 1 : index + 2])
+        for unit in self._units:
+            for bucket in unit.gradients:
+                for name in bucket.table.shards:
+                    job.tensor(name).register_post_accumulate_grad_hook(partial(self._take, unit, bucket, name))
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
-        self._select(self._stages[stage], last and not deferring, reduce=not deferring)
+        self._in_backward, self._is_last, self._deferring = True, last, deferring
+        self._unreduced = list(self._stages[stage])
+
+    def after_backward(self, stage: int) -> None:
+        for unit in self._unreduced[::-1]:
+            self._leave_backward(unit)
+        self._in_backward = self._deferring = False
+        self._finish_reducing()
 
     def run_deferred(self, stage: int, last: bool, work: Deferred) -> None:
         # Layer by layer, so that from stage 2 on only one layer's gradient is ever whole.
-        remaining = list(self._stages[stage])
-        for layer, compute in work.items():
-            compute()
-            self._reduce(self._units_of[layer], last)
-            remaining = [unit for unit in remaining if unit not in self._units_of[layer]]
-        self._reduce(remaining, last)
+        for unit in reversed(self._stages[stage]):
+            if unit.layer in work:
+                work.pop(unit.layer)()
+            self._reduce(unit, last)
+        self._finish_reducing()
 
     def finish(self) -> dict[str, Tensor]:
-        self._root.set_is_last_backward(True)
-        self._reduce([self._root], last=True)
-        self._root.set_is_last_backward(False)
         self.release()
-        return {
-            name: torch.zeros_like(local) if parameter.grad is None else parameter.grad.to_local()
-            for (name, parameter), (_, local) in zip(self._sharded.items(), self.held, strict=True)
-            if parameter.requires_grad
-        }
-
-    def release(self) -> None:
-        for unit in self._units:
-            unit.reshard()
+        self._reduce(self._root, last=True)
+        self._finish_reducing()
+        while self._summing:
+            self._summing.pop(0)()
+        buckets = [bucket for unit in self._units for bucket in unit.gradients]
+        if late := [name for bucket in buckets for name in bucket.written]:
+            raise RunError(
+                f"the model uses {min(late)} outside its module, which sharding cannot follow; use parallel.dp"
+            )
+        return {name: grad for bucket in buckets for name, grad in bucket.take().items()}
 
     def clear(self) -> None:
-        for parameter in self._sharded.values():
-            parameter.grad = None
+        """`finish` has given the gradients away."""
 
-    def _select(self, units: Sequence[Any], last: bool, reduce: bool = True) -> None:
-        """Set what `units` do after their next backward pass. FSDP visits the others too, which must do nothing."""
-        chosen = set(units)
+    def release(self) -> None:
+        # Frozen weights cannot go out of date, so only stage 3 gathers them more than once.
         for unit in self._units:
-            active = unit in chosen
-            reducing = active and reduce and (last or self._level >= 2)
-            if reducing:
-                internals.match_gradient_dtypes(unit)
-            unit.set_requires_gradient_sync(reducing, recurse=False)
-            unit.set_requires_all_reduce(last, recurse=False)
-            unit.set_reshard_after_backward(active and (last or self._level == 3), recurse=False)
+            unit.release(frozen_too=self._level == 3)
 
-    def _reduce(self, units: Sequence[Any], last: bool) -> None:
-        self._select(units, last)
-        internals.end_backward(self._root)
+    def reload(self) -> None:
+        for unit in self._units:
+            unit.release()
 
-    def _shard_layer(self, layer: nn.Module) -> Iterator[Any]:
-        job = self._job
-        prefix = job.blueprint.parts.layers[job.layers.index(layer)] + "."
-        experts = job.blueprint.parts.experts if job.groups.degrees.ep > 1 else ()
-        # Inner units come first, since a unit takes all parameters that are still free.
-        for name in sorted({*experts, *job.blueprint.plan.units}, key=lambda name: (-name.count("."), name)):
-            if name.startswith(prefix):
-                yield self._shard(job.model.get_submodule(name), Cut(expert=name in experts))
-        yield self._shard(layer, Cut())
+    def _hook(self, unit: Unit, previous: list[Unit], following: list[Unit]) -> None:
+        """The next unit's gather starts before this one computes, so no wait for the device inside it delays that."""
 
-    def _shard(self, module: nn.Module, kind: Cut) -> Any:
-        job = self._job
-        # A unit is whole only until it is cut, so a rank never holds more than one.
-        names = [name for name in job.parameter_names([module]) if job.tensor(name).is_meta]
-        job.allocate(names, torch.float32)
-        axis, replicas = data_axes(kind, job.groups.degrees)
-        cuts, ranks = job.blueprint.cuts()["tensors"], job.groups[axis].size()
-        dims = {job.tensor(name): sharding_dim(job.tensor(name).shape, "expert" in cuts[name], ranks) for name in names}
-        if axis not in self._meshes:
-            self._meshes[axis] = self._mesh(axis, replica_kind(job.groups.degrees, replicas))
-        unit: Any = fully_shard(
-            module,
-            mesh=self._meshes[axis],
-            reshard_after_forward=self._level == 3,
-            shard_placement_fn=lambda parameter: ShardDim(dims[parameter]),
-            mp_policy=MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        )
-        # The loss is already divided by the tokens of the global batch, so gradients are summed, not averaged.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-        internals.reduce_unused_too(unit)
-        on_gloo.speed_up(unit, job.groups[axis])
-        return unit
+        def enter_forward(*_: Any) -> None:
+            unit.gather()
+            if not self._in_backward:  # A recomputed layer calls the units inside it again.
+                for other in following:
+                    other.prefetch()
 
-    def _mesh(self, axis: str, replica: str) -> DeviceMesh:
-        groups = self._job.groups
-        if groups[replica].size() == 1:
-            return DeviceMesh.from_group(groups[axis], groups.device.type, mesh_dim_names=(axis,))
-        ranks = [groups.topology.group_of(axis, rank) for rank in groups.topology.group_of(replica, groups.rank)]
-        return DeviceMesh.from_group(
-            [groups[replica], groups[axis]], groups.device.type, mesh=ranks, mesh_dim_names=(replica, axis)
-        )
+        def enter_backward(_: Tensor) -> None:
+            if unit.backward_needs_weights:
+                unit.gather()
+            for other in previous:
+                if other.backward_needs_weights:
+                    other.prefetch()
+
+        def watch_input(hidden: Tensor) -> Tensor:
+            if hidden.requires_grad and torch.is_grad_enabled():
+                # Autograd runs the latest operation first, so it reaches this view after all of the unit's.
+                hidden = hidden.view_as(hidden)
+                hidden.register_hook(lambda _: self._leave_backward(unit))
+            return hidden
+
+        def watch_output(output: Tensor) -> Tensor:
+            # A view may be one of the weights, and loses its hooks to a change in place.
+            if output._base is not None:
+                output = output.clone()
+            if output.requires_grad:
+                output.register_hook(enter_backward)
+            return output
+
+        def leave_forward(module: nn.Module, args: Any, output: Any) -> Any:
+            output = tree_map_only(Tensor, watch_output, output)
+            if not self._in_backward:
+                unit.release()
+            return output
+
+        if unit.runs_once and unit.layer is not None:
+            map_input(unit.module, torch.compiler.disable(watch_input), first=True)
+        unit.module.register_forward_pre_hook(torch.compiler.disable(enter_forward), prepend=True)
+        if self._level == 3:
+            unit.module.register_forward_hook(torch.compiler.disable(leave_forward))
+
+    def _leave_backward(self, unit: Unit) -> None:
+        if unit not in self._unreduced:
+            return
+        self._unreduced.remove(unit)
+        if self._level == 3 or self._is_last:
+            unit.release(frozen_too=self._level == 3)
+        if not self._deferring:
+            self._reduce(unit, self._is_last)
+
+    def _take(self, unit: Unit, bucket: Gradients, name: str, parameter: Tensor) -> None:
+        grad, parameter.grad = parameter.grad, None
+        if grad is None:
+            return
+        if not self._deferring or self._level == 1 or unit is self._root or bucket.table.ranks == 1:
+            bucket.add(name, grad)
+        elif name in self._early:
+            self._early[name].add_(grad)
+        else:
+            self._early[name] = grad.float()
+
+    def _reduce(self, unit: Unit, last: bool) -> None:
+        # One reduction travels while the next unit computes. More would only hold their buckets.
+        self._finish_reducing()
+        for bucket in unit.gradients:
+            if last or (self._level > 1 and bucket.table.ranks > 1):
+                for name in bucket.table.shards.keys() & self._early.keys():
+                    bucket.add(name, self._early.pop(name))
+                self._reducing.append((bucket, bucket.start_reducing(), last))
+
+    def _finish_reducing(self) -> None:
+        while self._reducing:
+            bucket, wait, last = self._reducing.pop(0)
+            wait()
+            if last and (summing := bucket.start_summing_replicas()):
+                self._summing.append(summing)

@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from launcher.comm.collectives import all_gather
-from launcher.comm.differentiable import copy_to, gather, join, own_part, scatter_sum, split, sum_from
+from launcher.comm.differentiable import all_gather, copy_to, gather, join, own_part, scatter_sum, split, sum_from
 from launcher.models.hooks import map_input, map_output
+from launcher.models.plan import is_inside
 from launcher.models.sequence import Region
 from launcher.training.job import Job
+from launcher.training.linear import Linear
 
+from .columns import Columns
 from .randomness import own_randomness
 
 
@@ -23,8 +25,10 @@ def split_layers(job: Job) -> None:
     for block in splits.blocks:
         module, row = model.get_submodule(block.name), model.get_submodule(block.row)
         by_sequence = region is not None and region.in_its_layers(block.name)
-        map_input(module, partial(_enter, group, by_sequence))
+        enter_block(job, block.name, by_sequence)
         map_output(row, partial(_leave, group, by_sequence))
+        if isinstance(taped := getattr(row.forward, "__self__", None), Linear):
+            taped.is_summed = True
         if block.attention and block.heads:
             block.heads.keep_share(model.get_submodule(block.attention), group.rank(), group.size())
         if job.blueprint.randomness and not by_sequence:
@@ -39,6 +43,39 @@ def split_layers(job: Job) -> None:
         _split_tokens(job, region)
 
 
+def enter_block(job: Job, name: str, by_sequence: bool) -> None:
+    """Give the module all tokens, and sum the ranks' terms of their gradient."""
+    module, group = job.model.get_submodule(name), job.groups["mp"]
+    if linears := _column_linears(job, name):
+        # A recomputed layer keeps nothing for long, so it need not gather twice.
+        keeps_slice = by_sequence and not any(is_inside(name, layer) for layer in job.recomputed)
+        map_input(module, Columns(linears, group, by_sequence, keeps_slice).enter)
+    else:
+        map_input(module, partial(_enter, group, by_sequence))
+
+
+def _column_linears(job: Job, name: str) -> list[Linear]:
+    """The linear layers that take the module's input as it is, and whose weights are there when the module starts."""
+    blueprint, calls = job.blueprint, job.blueprint.trace.calls
+    module, hidden = job.model.get_submodule(name), calls[name][0].input
+    gathers_late = job.config.engine.name == "deepspeed" and job.config.parallel.sharding_stage == 3
+    gathers_late |= any(unit != name and is_inside(unit, name) for unit in blueprint.plan.units)
+    # Another plugin may have given the module a `forward` of its own, which calls the layers on other tensors.
+    if gathers_late or ("forward" in vars(module) and not Linear.of(module)):
+        return []
+    columns = []
+    for inner, child in module.named_modules(prefix=name):
+        if len(calls.get(inner, ())) != 1 or calls[inner][0].input is not hidden:
+            continue
+        if inner not in blueprint.adapted:
+            columns.append(child)
+        else:
+            columns += (
+                [child.base_layer] if job.config.model.lora.dropout else [child.base_layer, *child.lora_A.values()]
+            )
+    return [linear for column in columns if (linear := Linear.of(column))]
+
+
 def _split_tokens(job: Job, region: Region) -> None:
     model, group = job.model, job.groups["mp"]
     map_input(model.get_submodule(region.begin), lambda hidden: split(hidden, group, 1))
@@ -46,7 +83,7 @@ def _split_tokens(job: Job, region: Region) -> None:
     # Attention that is not split still needs all tokens. Each rank keeps its own part of the result.
     whole = job.blueprint.trace.attention.keys() - {block.attention for block in job.blueprint.splits.blocks}
     for name in filter(region.in_its_layers, whole):
-        map_input(model.get_submodule(name), partial(_enter, group, True))
+        enter_block(job, name, by_sequence=True)
         map_output(model.get_submodule(name), lambda hidden: own_part(hidden, group, 1))
     for module in map(model.get_submodule, (*region.layers, *region.modules) if job.blueprint.randomness else ()):
         own_randomness(module, module, job.groups)
@@ -55,7 +92,7 @@ def _split_tokens(job: Job, region: Region) -> None:
 # The tokens are dim 1 of [batch, tokens, width], and dim 0 where a mixture of experts has flattened that.
 def _enter(group: ProcessGroup, by_sequence: bool, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
-        return all_gather(tensor, group) if by_sequence else tensor
+        return all_gather(tensor, group, 0) if by_sequence else tensor
     return gather(tensor, group, tensor.ndim - 2) if by_sequence else copy_to(tensor, group)
 
 
@@ -69,8 +106,8 @@ def _update_sizes(module: Any) -> None:
     elif hasattr(module, "nf") and hasattr(module, "nx"):
         module.nx, module.nf = module.weight.shape
         if module.bias is None:
-            # transformers' Conv1D has no path without a bias.
-            module.forward = lambda hidden: hidden @ module.weight
+            # transformers' Conv1D has no path without a bias, and ours has.
+            Linear.of(module)
 
 
 def _map_all(change: Callable[[Tensor], Tensor], module: nn.Module, args: Any, kwargs: Any) -> Any:

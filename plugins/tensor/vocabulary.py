@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm.collectives import all_gather
-from launcher.comm.differentiable import copy_to, join, sum_from
-from launcher.data import IGNORED
-from launcher.models.hooks import map_input
+from launcher.comm.differentiable import join, sum_from
 from launcher.shards import even_ranges
 from launcher.training.job import Job
+
+from .blocks import enter_block
 
 
 def split_vocabulary(job: Job) -> None:
@@ -24,13 +24,13 @@ def split_vocabulary(job: Job) -> None:
         embedding.padding_idx = embedding.padding_idx - words.start if embedding.padding_idx in words else None
     embedding.forward = partial(_embed, embedding.forward, words, group)
 
-    map_input(job.model.get_submodule(job.blueprint.parts.head), lambda hidden: copy_to(hidden, group))
+    enter_block(job, job.blueprint.parts.head or "", by_sequence=False)
     shares = even_ranges(job.blueprint.trace.logits.shape[-1], group.size())
     if job.config.loss._target_:
         job.task.cross_entropy = partial(_on_all_words, job.task.cross_entropy, shares, group)
         return
     job.task.local_vocab = len(shares[0])
-    job.task.cross_entropy = lambda logits, targets: _CrossEntropy.apply(logits, targets, shares[group.rank()], group)
+    job.task.cross_entropy = partial(_cross_entropy, shares[group.rank()], group)
 
 
 def _embed(forward: Any, words: range, group: ProcessGroup, input_ids: Tensor) -> Tensor:
@@ -45,13 +45,26 @@ def _on_all_words(loss: Any, shares: list[range], group: ProcessGroup, logits: T
     return loss(torch.cat([part[:, : len(share)] for part, share in zip(parts, shares, strict=True)], dim=1), targets)
 
 
+def _cross_entropy(words: range, group: ProcessGroup, logits: Tensor, targets: Tensor) -> Tensor:
+    """Ranks trade two numbers a token: the log-sum-exp of their logits, and the target's logit if they have it."""
+    if not torch.compiler.is_compiling():
+        return _CrossEntropy.apply(logits, targets, words, group)
+    # Written plainly, it fuses into one kernel each way, and no fp32 copy of the logits exists.
+    logits = logits.float()
+    is_target = torch.arange(words.start, words.stop, device=logits.device) == targets[:, None]
+    mine = torch.stack([logits.logsumexp(dim=1), logits.masked_fill(~is_target, 0).sum(dim=1)])
+    # [2, tokens] -> [mp, 2, tokens]
+    gathered = join(mine[None], group, 0)
+    return (gathered[:, 0].logsumexp(dim=0) - gathered[:, 1].sum(dim=0)).sum()
+
+
 def _local_ids(ids: Tensor, words: range) -> tuple[Tensor, Tensor]:
     foreign = (ids < words.start) | (ids >= words.stop)
     return (ids - words.start).masked_fill(foreign, 0), foreign
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Ranks trade two numbers a token: the log-sum-exp of their logits, and the target's logit if they have it."""
+    """Without a compiler: the same, in one fp32 buffer."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, words: range, group: ProcessGroup) -> Tensor:
@@ -61,12 +74,11 @@ class _CrossEntropy(torch.autograd.Function):
         picked = logits.gather(1, local[:, None]).float().masked_fill(foreign[:, None], 0)
         gathered = all_gather(torch.cat([shift + exponentials.sum(dim=1, keepdim=True).log(), picked], 1)[None], group)
         normaliser, picked = gathered[..., 0].logsumexp(dim=0), gathered[..., 1].sum(dim=0)
-        counted = targets != IGNORED
         # The gradient is made now, in place: one buffer serves both passes.
-        grad = exponentials.mul_((shift - normaliser[:, None]).exp() * counted[:, None])
+        grad = exponentials.mul_((shift - normaliser[:, None]).exp())
         ctx.save_for_backward(grad.scatter_add_(1, local[:, None], -(~foreign[:, None]).float()))
         ctx.dtype = logits.dtype
-        return ((normaliser - picked) * counted).sum()
+        return (normaliser - picked).sum()
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> Any:

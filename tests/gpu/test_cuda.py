@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from launcher.attention import kernels
 from launcher.checkpoint import newest_checkpoint
 from launcher.cluster import run_ranks
 from launcher.comm import collectives
 from launcher.comm.groups import connect
 from launcher.config import compose
-from launcher.plugins.context import kernels
 from launcher.training.callback import Callback
 from launcher.training.layers import _recomputed
 from launcher.training.loop import train

@@ -78,6 +78,9 @@ def parity_config(path, layout, batch=4, steps=STEPS, seq_len=SEQ_LEN, vocab=VOC
         f"data.seq_len={seq_len} data.shuffle=false train.global_batch={batch} train.steps={steps} "
         f"train.clip_norm={clip} optim={optim} {optimizers[optim]} cluster.device=cpu cluster.timeout=120"
     )
+    # Shared memory puts its sums off until they are needed, which would hide one that starts too early.
+    if "cluster.backend" not in layout and DEVICE == "cpu":
+        common += " cluster.backend=gloo"
     return compose(expand(f"{common} {layout}"))
 
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from launcher.attention import blocks, kernels
+from launcher.attention.documents import Documents
 from launcher.config import compose
 from launcher.errors import RequestError
 from launcher.models.blueprint import Blueprint
-from launcher.plugins.context import kernels, spans
+from launcher.plugins.context import ring
 from launcher.topology import resolve_degrees
 from launcher.training.preflight import model_problems
 from tests.parity.harness import assert_parity, refusal, slow
@@ -39,15 +41,19 @@ def test_matches_one_process(model, layout, batch):
 @pytest.mark.parametrize("seed", range(40))
 def test_blocks_cover_each_visible_pair_once(seed, monkeypatch):
     chance = random.Random(seed)
-    monkeypatch.setattr(spans, "_MASKED_QUERIES", chance.randint(1, 6))
+    monkeypatch.setattr(blocks, "_MASKED_QUERIES", chance.randint(1, 6))
     ranks = chance.randint(2, 4)
     length, window = 2 * ranks * chance.randint(1, 7), chance.choice([None, 1, 2, 5, 17])
     starts = sorted({0, *chance.sample(range(length), chance.randint(0, 3))})
-    held = [spans.zigzag(length, ranks, rank) for rank in range(ranks)]
+    held = [ring.zigzag(length, ranks, rank) for rank in range(ranks)]
     covered = np.zeros((length, length), int)
     for mine in held:
         for theirs in held:
-            for block in spans.visible_blocks(mine, theirs, window, [starts]):
+            found = list(ring.blocks_between(mine, theirs, window, [starts]))
+            if theirs is mine:
+                local = Documents.of([starts], length, torch.device("cpu")).within(mine)
+                found += blocks.visible_blocks(range(length // ranks), range(length // ranks), window, local.starts)
+            for block in found:
                 queries, keys = np.concatenate(mine)[block.queries], np.concatenate(theirs)[block.keys]
                 lead = np.arange(len(queries))[:, None] - np.arange(len(keys))
                 seen = lead >= (-length if block.nearest is None else block.nearest)
@@ -60,7 +66,7 @@ def test_blocks_cover_each_visible_pair_once(seed, monkeypatch):
 
 
 def test_zigzag_gives_every_rank_the_same_causal_work():
-    work = {sum(position + 1 for span in spans.zigzag(64, 4, rank) for position in span) for rank in range(4)}
+    work = {sum(position + 1 for span in ring.zigzag(64, 4, rank) for position in span) for rank in range(4)}
     assert len(work) == 1
 
 

@@ -66,3 +66,5 @@ class RunConfig:
 
     dir: str | None = None
     """The run folder. Default: Hydra's new output folder for the job."""
+    force: bool = False
+    """Start a run that, by `launch plan`, needs over a quarter more memory than a rank has."""

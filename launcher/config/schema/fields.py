@@ -12,3 +12,8 @@ def one_of(default: Any, *others: Any) -> Any:
 def number(default: Any, *, least: float | None = None, above: float | None = None, most: float | None = None) -> Any:
     """A finite number within bounds. Where the default is `auto` or null, that is allowed too."""
     return field(default=default, metadata={"least": least, "above": above, "most": most})
+
+
+def switch_or_count(default: bool, *words: str) -> Any:
+    """A field that takes true, false, one of `words`, or a whole number from 0 up."""
+    return field(default=default, metadata={"words": words})

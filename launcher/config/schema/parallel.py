@@ -15,7 +15,8 @@ class ParallelConfig:
     pp: int = number(1, least=1)
     """Pipeline parallelism: ranks that split the layers."""
     sharding: int | str = number("auto", least=1)
-    """Ranks that read different samples and share one copy of the state. `auto`: the least that fits cp and ep."""
+    """Ranks that read different samples and share one copy of the state. `auto`: the least that holds cp and ep, and
+    under ep as many of dp's as the run needs in order to fit."""
     sep: int = number(1, least=1)
     """Ulysses parallelism: ranks that split the sequence, and trade it for heads around attention."""
     cp: int = number(1, least=1)

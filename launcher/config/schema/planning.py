@@ -87,3 +87,5 @@ class ProfileConfig:
     """The ranks that record those steps. Default: all."""
     every: int = number(100, least=0)
     """Measure each rank's time and traffic every so many steps, and on the third after each start. 0: never."""
+    intercept: bool = False
+    """Count the collectives of DeepSpeed and of plugins too, by replacing methods of torch's groups in those steps."""

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.config.schema.fields import number, one_of
+from launcher.config.schema.fields import number, one_of, switch_or_count
 
 
 @dataclass
@@ -20,10 +20,10 @@ class TrainConfig:
     """Seeds the initial weights, the order of samples, and dropout."""
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
     """What the model computes in. `auto`: bf16 on GPUs, fp32 on CPUs. Master weights stay fp32."""
-    recompute: bool = False
-    """Keep only each layer's input, and run the layer again in the backward pass."""
+    recompute: bool | int | str = switch_or_count(False, "selective")
+    """Run layers again in the backward pass: all, or this many of each stage. `selective`: only their cheap parts."""
     compile: bool = False
-    """Compile each layer with `torch.compile`."""
+    """Compile each layer, and the loss, with `torch.compile`."""
     compile_backend: str = "inductor"
     """The `torch.compile` backend."""
     router_aux_weight: float | None = number(None, least=0)

@@ -22,7 +22,7 @@ def forward(
         return aten._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, 0.0, causal, attn_mask=bias, scale=scale
         )
-    if _has_flash(query, bias):
+    if bias is None and has_flash(query):
         return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
     output, lse, *_ = aten._scaled_dot_product_efficient_attention(
         *_for_efficient(query, key, value, bias), True, 0.0, causal, scale=scale
@@ -48,7 +48,7 @@ def backward(
         )
     # The random state is read only with dropout.
     unused = torch.empty((), dtype=torch.long)
-    if _has_flash(query, bias):
+    if bias is None and has_flash(query):
         sizes = (None, None, query.shape[2], key.shape[2])
         seed = torch.empty(2, dtype=torch.uint64, device=query.device)
         return aten._scaled_dot_product_flash_attention_backward(
@@ -64,9 +64,13 @@ def backward(
     return grad_query, *(term.unflatten(1, (key.shape[1], -1)).sum(dim=2) for term in shared)
 
 
-def _has_flash(query: Tensor, bias: Tensor | None) -> bool:
-    fits = bias is None and query.dtype != torch.float32 and query.shape[-1] <= 192
-    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+def has_flash(query: Tensor) -> bool:
+    """Whether FlashAttention takes such queries, on a GPU."""
+    if query.is_cpu or query.dtype == torch.float32 or torch.version.hip:
+        return False
+    # Only some GPUs have a backward pass for the sizes in between.
+    has_size = query.shape[-1] <= 192 or query.shape[-1] == 256
+    return has_size and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def _for_efficient(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Any, ...]:

@@ -1,0 +1,133 @@
+"""Attention inside each document and window, as one operator: one variable-length call, or one call a document.
+
+Queries, keys and values are [rows, heads, tokens, dim]. Outputs and gradients are [rows, tokens, heads, dim].
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from launcher.attention import kernels, varlen
+from launcher.attention.blocks import Block, visible_blocks
+from launcher.attention.documents import Documents, starts_of
+from launcher.operators.opaque import opaque
+from launcher.operators.tape import costly
+
+_DIM_ALIGNMENT = 8
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? host_bounds, Tensor? device_bounds, int? window, float scale"
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents | None, window: int | None, scale: float
+) -> Tensor:
+    """Each query sees the last `window` tokens of its document. With no `documents`, each row is one."""
+    bounds = (None, None) if documents is None else (documents.host_bounds, documents.device_bounds)
+    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale)
+    return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]].contiguous()
+
+
+def aligned(*tensors: Tensor) -> list[Tensor]:
+    """The kernels need one aligned size for queries, keys and values. Zeros change no product."""
+    size = -(-max([tensor.shape[-1] for tensor in tensors]) // _DIM_ALIGNMENT) * _DIM_ALIGNMENT
+    return [tensor if tensor.shape[-1] == size else pad(tensor, (0, size - tensor.shape[-1])) for tensor in tensors]
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    host_bounds: Tensor | None,
+    device_bounds: Tensor | None,
+    window: int | None,
+    scale: float,
+) -> Sequence[Tensor]:
+    """The output, and the log-sum-exp of each query's scores as [rows, heads, tokens]."""
+    if kernels.has_flash(query):
+        return varlen.forward(query, key, value, host_bounds, device_bounds, window, scale)
+    output, lse = _forward_shapes(query)
+    for block in _blocks(query, host_bounds, window):
+        q, k = block.indices
+        output.transpose(1, 2)[q], lse[q] = kernels.forward(
+            query[q], key[k], value[k], block.bias(query), block.is_causal, scale
+        )
+    return output, lse
+
+
+def backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    host_bounds: Tensor | None,
+    device_bounds: Tensor | None,
+    window: int | None,
+    scale: float,
+) -> Sequence[Tensor]:
+    if kernels.has_flash(query):
+        return varlen.backward(grad, output, lse, query, key, value, host_bounds, device_bounds, window, scale)
+    # Under a window, neighbouring blocks share keys, and their terms add up.
+    totals = [_tokens_first(tensor).zero_() for tensor in (query, key, value)]
+    grad, output = grad.transpose(1, 2), output.transpose(1, 2)
+    for block in _blocks(query, host_bounds, window):
+        q, k = block.indices
+        terms = kernels.backward(
+            grad[q], query[q], key[k], value[k], output[q], lse[q], block.bias(query), block.is_causal, scale
+        )
+        for total, index, term in zip(totals, (q, k, k), terms, strict=True):
+            total.transpose(1, 2)[index].add_(term)
+    return totals
+
+
+def _blocks(query: Tensor, host_bounds: Tensor | None, window: int | None) -> Iterator[Block]:
+    rows, _, length, _ = query.shape
+    starts = None if host_bounds is None else starts_of(host_bounds, rows, length)
+    return visible_blocks(range(length), range(length), window, starts)
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.transpose(1, 2).shape)
+
+
+def _forward_shapes(query: Tensor, *_: Any) -> list[Tensor]:
+    return [_tokens_first(query), query.new_empty(query.shape[:3], dtype=torch.float32)]
+
+
+@opaque(f"({_INPUTS}) -> Tensor[]", _forward_shapes)
+def _attention(*inputs: Any) -> list[Tensor]:
+    return list(costly(lambda: forward(*inputs)))
+
+
+@opaque(
+    f"(Tensor grad, Tensor output, Tensor lse, {_INPUTS}) -> Tensor[]",
+    lambda *inputs: [_tokens_first(tensor) for tensor in inputs[3:6]],
+)
+def _attention_backward(*inputs: Any) -> list[Tensor]:
+    return list(backward(*inputs))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        host_bounds: Tensor | None,
+        device_bounds: Tensor | None,
+        window: int | None,
+        scale: float,
+    ) -> Tensor:
+        output, lse = _attention(query, key, value, host_bounds, device_bounds, window, scale)
+        ctx.save_for_backward(output, lse, query, key, value, host_bounds, device_bounds)
+        ctx.window, ctx.scale = window, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        query, key, value = _attention_backward(grad, *ctx.saved_tensors, ctx.window, ctx.scale)
+        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, None, None, None

@@ -1,0 +1,1 @@
+"""What lets our own operators run inside compiled and recomputed layers."""

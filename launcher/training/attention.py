@@ -1,0 +1,111 @@
+"""Attention that reads the microbatch's documents, in place of the mask that the model would make of the whole row."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.attention import fused
+from launcher.attention.blocks import visible_blocks
+from launcher.models.attention import Attend, make_no_masks, wrap_attention
+from launcher.models.behaviour import has_odd_mask, window_of
+from launcher.models.blueprint import Blueprint
+from launcher.training.job import Job
+from launcher.training.task import Task
+
+# Options that are tensors, and need not be cut with the tokens: attention functions ignore the one, and the other has
+# a value for each head.
+_WHOLE_OPTIONS = ("position_ids", "s_aux")
+
+
+def attend_by_document(job: Job) -> None:
+    """Where the model uses its masks in a way of its own, it keeps them."""
+    degrees, seq_len, calls = job.groups.degrees, job.config.data.seq_len, job.blueprint.trace.attention
+    # The context plugin has refused the models whose sequences cannot be split.
+    if degrees.sep * degrees.cp == 1 and not _masks_are_plain(job.blueprint, seq_len):
+        return
+    for name, call in calls.items():
+        module, window = job.model.get_submodule(name), window_of(call)
+        window = window if window and window < seq_len else None
+        is_sdpa, taped = module.config._attn_implementation == "sdpa", job.config.train.recompute == "selective"
+        wrap_attention(module, partial(_attend, job.task, window, is_sdpa, taped))
+    make_no_masks(job.model)
+
+
+def _masks_are_plain(blueprint: Blueprint, seq_len: int) -> bool:
+    """Whether every mask is causal or a window, and goes to nothing but the sdpa or the eager attention function."""
+    trace = blueprint.trace
+    if not trace.reads_tokens or not trace.attention or trace.reads_masks:
+        return False
+    for name, call in trace.attention.items():
+        if call.mask is None or len(trace.calls[name]) > 1:
+            return False
+        if blueprint.model.get_submodule(name).config._attn_implementation not in ("sdpa", "eager"):
+            return False
+        if any(isinstance(value, Tensor) and option not in _WHOLE_OPTIONS for option, value in call.options.items()):
+            return False
+    return not has_odd_mask(trace, seq_len)
+
+
+def _attend(
+    task: Task,
+    window: int | None,
+    is_sdpa: bool,
+    taped: bool,
+    own: Attend,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    documents = task.batch.documents
+    only_causal = documents is None and window is None
+    # The fused kernels have no dropout, and know nothing of what else a model's eager function may do.
+    if is_sdpa and not options.get("dropout") and (taped or not only_causal):
+        scale = options.get("scaling")
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        return fused.attend(query, key, value, documents, window, scale), None
+    if is_sdpa and query.dtype == torch.float32 and not query.is_cpu:
+        # On a GPU the only fp32 kernel that takes grouped heads is the one that keeps all scores.
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
+    if not only_causal:
+        starts = None if documents is None else documents.starts
+        return _block_by_block(starts, window, is_sdpa, own, module, query, key, value, options), None
+    if is_sdpa:
+        return own(module, query, key, value, None, **options | {"is_causal": True})
+    seen = query.new_ones(query.shape[2], query.shape[2], dtype=torch.bool).tril()
+    return own(module, query, key, value, _as_bias(seen, query), **options)
+
+
+# Compiled code would take the documents as constants.
+@torch.compiler.disable
+def _block_by_block(
+    starts: Any,
+    window: int | None,
+    is_sdpa: bool,
+    own: Attend,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """The model's own function on each document, or under a window on each run of its queries."""
+    rows, heads, tokens, _ = query.shape
+    outputs = []
+    for block in visible_blocks(range(tokens), range(tokens), window, starts):
+        q, k = block.indices
+        if is_sdpa and not block.needs_mask:
+            output = own(module, query[q], key[k], value[k], None, **options | {"is_causal": block.is_causal})
+        else:
+            output = own(module, query[q], key[k], value[k], _as_bias(block.seen(query.device), query), **options)
+        outputs.append(output[0])
+    # Documents come row after row, so their tokens line up in one long row.
+    return torch.cat(outputs, dim=1).view(rows, tokens, heads, value.shape[-1])
+
+
+def _as_bias(seen: Tensor, like: Tensor) -> Tensor:
+    return like.new_zeros(1, 1, *seen.shape).masked_fill(~seen, torch.finfo(like.dtype).min)

@@ -1,0 +1,43 @@
+"""A rank's samples, read one step ahead."""
+
+from concurrent.futures import Future
+from threading import Thread
+
+from launcher.data import Dataset, Samples
+
+
+class Reader:
+    def __init__(self, dataset: Dataset, rows: range, in_thread: bool) -> None:
+        """`rows` are this rank's in a global batch. Without `in_thread`, `while_waiting` does the reading."""
+        self._dataset, self._rows, self._in_thread = dataset, rows, in_thread
+        self._place: int | None = None
+        self._ahead: Future[Samples] | None = None
+
+    def take(self, place: int, next_place: int | None) -> Samples:
+        """The samples of the global batch that starts at `place`. That at `next_place` is read ahead."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            ahead.exception()  # Even if it is not wanted, since a dataset serves one call at a time.
+        samples = ahead.result() if ahead is not None and place == self._place else self._read(place)
+        self._place = next_place
+        if next_place is not None and self._in_thread:
+            self._ahead = Future()
+            # A daemon, so that a read that hangs does not keep a failed rank from ending.
+            Thread(target=self._read_into, args=(self._ahead, next_place), name="reader", daemon=True).start()
+        return samples
+
+    def while_waiting(self) -> None:
+        """Call it when the host has handed the step to the device, and would only wait."""
+        if self._place is not None and self._ahead is None:
+            self._ahead = Future()
+            self._read_into(self._ahead, self._place)
+
+    def _read(self, place: int) -> Samples:
+        return self._dataset.take(place + self._rows.start, len(self._rows))
+
+    def _read_into(self, future: Future[Samples], place: int) -> None:
+        """A fault belongs to the step that needs the samples, so that the one before it can still be saved."""
+        try:
+            future.set_result(self._read(place))
+        except Exception as error:
+            future.set_exception(error)
