@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+DEVICE ?= cuda
+EXISTING := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON))
 
 .PHONY: install run test test-all test-core test-gpu test-wheel bench bench-gpu lint
 
@@ -23,13 +25,17 @@ test-all: install
 
 # What depends most on the versions of torch and transformers. For another environment: make test-core BIN=its/bin
 test-core:
-	$(BIN)/pytest tests/plugins tests/comm tests/cluster tests/verification tests/training/test_step.py \
+	$(BIN)/pytest tests/plugins tests/attention tests/comm tests/cluster tests/verification tests/training/test_step.py \
+		tests/training/test_compile.py tests/training/test_recompute.py \
 		tests/training/test_checkpointing.py tests/planning/test_against_runs.py tests/jobs/test_train.py
 
-# Needs one GPU. Parity of every axis runs on NCCL where each rank has a GPU, and otherwise on gloo with ranks sharing.
-test-gpu: install
-	LAUNCHER_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu tests/plugins tests/training/test_step.py \
-		-k 'test_cuda.py or one_process or half_precision'
+# These two install nothing. They use PYTHON if it is given, or else .venv if it exists, or else python3.
+# DEVICE=cpu rehearses them without a GPU.
+test-gpu:
+	LAUNCHER_TEST_DEVICE=$(DEVICE) HF_HUB_OFFLINE=1 $(EXISTING) -m pytest tests/gpu -v --session-timeout=540
+
+bench-gpu:
+	HF_HUB_OFFLINE=1 $(EXISTING) -m benchmarks.gpu $(if $(filter cpu,$(DEVICE)),--device cpu --tiny --tokens 64)
 
 # The wheel, away from the checkout. It borrows only the dependencies from the venv.
 test-wheel: install
@@ -42,11 +48,10 @@ test-wheel: install
 bench: install
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.step_time --model smollm2_135m --rounds 3
+	$(BIN)/python -m benchmarks.step_time --backend gloo
+	$(BIN)/python -m benchmarks.step_time --backend gloo --model smollm2_135m --rounds 3
+	$(BIN)/python -m benchmarks.savings
 	$(BIN)/python -m benchmarks.whole_runs
-
-bench-gpu: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench-gpu]'
-	$(BIN)/python -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@
 
 Each contender has a process of its own, and trains from the same weights on the same samples with fp32 master weights,
 fused AdamW and clipping. It fails if a loss differs from ours. The aims: 45% MFU on an H100, and 1.3x the Trainer.
+It downloads nothing and ends within ten minutes: ours runs first, and each row is printed as soon as it is known.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import resource
 import tempfile
 import time
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -33,7 +35,7 @@ from launcher.placement import Placement
 from launcher.training.callback import Callback
 from launcher.training.loop import train
 
-WARM_UP, LOSS_TOLERANCE, SECONDS_EACH = 4, 1e-2, 300
+WARM_UP, LOSS_TOLERANCE, SECONDS_IN_ALL = 4, 1e-2, 570
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 LLAMA_1B, TINY = (128256, 2048, 8192, 16, 32), (256, 64, 128, 2, 8)
 
@@ -123,13 +125,16 @@ def main() -> None:
     parser.add_argument("--peak-tflops", type=float, help="the dense bf16 peak of a GPU that has no preset")
     for name, default in (("steps", 12), ("rows", 16), ("micro-batch", 4), ("tokens", 2048)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    flags = parser.parse_args()
+    flags, deadline = parser.parse_args(), time.monotonic() + SECONDS_IN_ALL
     if flags.device == "cuda" and not torch.cuda.device_count():
         parser.exit(1, "this needs a GPU, and torch sees none. To try it on a CPU, see --help.\n")
     # The Trainer would spread over all GPUs that it sees.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     peers = {"Trainer, compiled" if flags.compile else "Trainer": {"torch_compile": flags.compile}}
-    peers |= {"Trainer, Liger kernels": {"use_liger_kernel": True}} if flags.device == "cuda" else {}
+    if flags.device == "cuda" and find_spec("liger_kernel"):
+        peers["Trainer, Liger kernels"] = {"use_liger_kernel": True}
+    elif flags.device == "cuda":
+        print("liger-kernel is not installed, so the Trainer runs without it\n")
     transformers.logging.disable_progress_bar()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -137,9 +142,12 @@ def main() -> None:
         hardware, tokens = find_hardware(config), flags.rows * flags.tokens
         flops = tokens * flops_per_token(Blueprint(config.model), flags.tokens)
         peak = hardware.peak_flops(torch.bfloat16, 1)
-        where: dict[str, Any] = {"ranks": 1, "timeout": SECONDS_EACH, "log_dir": Path(folder)}
         print(f"{hardware.name}, torch {torch.__version__}, {flags.rows} x {flags.tokens} tokens a step\n")
         print("| | Tokens/s | MFU | Peak GiB | Our speed over it | Our memory over it | Loss |\n" + "|---" * 7 + "|")
+
+        def run(contender: Any, *args: Any) -> Record:
+            left = max(1.0, deadline - time.monotonic())
+            return run_ranks(contender, config, *args, ranks=1, timeout=left, log_dir=Path(folder))[0]
 
         def show(name: str, record: Record) -> None:
             seconds, gib = record.step_seconds(), record.peak_bytes / GIB
@@ -148,12 +156,12 @@ def main() -> None:
             fall = f"{record.losses[0]:.3f} to {record.losses[-1]:.3f}"
             print(f"| {name} | {tokens / seconds:,.0f} | {mfu} | {gib:.1f} | {ratios} | {fall} |", flush=True)
 
-        mine, faults = run_ranks(gpu.ours, config, **where)[0], []
+        mine, faults = run(gpu.ours), []
         show("Ours", mine)
         for name, options in peers.items():
             try:
-                record = run_ranks(gpu.theirs, config, rows, options, **where)[0]
-            except RunError as error:  # One that runs out of memory must not cost the other's figures.
+                record = run(gpu.theirs, rows, options)
+            except RunError as error:  # One that runs out of memory or time must not cost the others.
                 faults.append(f"{name} failed: {error}")
                 continue
             show(name, record)

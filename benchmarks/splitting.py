@@ -40,7 +40,7 @@ def expert_bytes(trainer: Trainer) -> int:
     return sum(tensor.nbytes for _, shard, tensor in trainer.state() if ".experts." in shard.name)
 
 
-def _rank(placement: Placement, config: Config, measure: Callable[[Trainer], int]) -> int:
+def on_rank(placement: Placement, config: Config, measure: Callable[[Trainer], int]) -> int:
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel))) as groups:
         trainer = Trainer(config, groups)
         trainer.fill_weights()
@@ -58,7 +58,7 @@ def main() -> None:
         for layout in ("dp=1", *layouts):
             config = compose([*common.split(), f"parallel.{layout}", "cluster.device=cpu"])
             sizes[layout] = max(
-                run_ranks(splitting._rank, config, measure, ranks=resolve_degrees(config.parallel).world)
+                run_ranks(splitting.on_rank, config, measure, ranks=resolve_degrees(config.parallel).world)
             )
             print(
                 f"{measure.__name__:17}{layout:6}{sizes[layout] / 2**20:8.1f} MiB{sizes[layout] / sizes['dp=1']:7.3f}"

@@ -1,6 +1,6 @@
 """Our step time over that of the best peer, on two CPU ranks of one thread, and our bytes over the least.
 
-    python -m benchmarks.step_time [--model 40m|smollm2_135m] [--rounds N] [CASE ...]
+    python -m benchmarks.step_time [--model 40m|smollm2_135m] [--backend auto|gloo] [--rounds N] [CASE ...]
 
 All contenders of a case live in the same two processes and take turns step by step, from the same weights on the
 same samples. A ratio is taken within each round; the table gives its median and range.
@@ -20,6 +20,7 @@ from benchmarks import peers
 from benchmarks.workload import prepare, spread
 from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
+from launcher.comm.interception import intercepting
 from launcher.comm.meter import Meter
 from launcher.config import Config, compose
 from launcher.placement import Placement
@@ -54,7 +55,7 @@ def race(
             if not all(math.isclose(losses[name], losses["ours"], rel_tol=1e-3) for name in contenders):
                 raise AssertionError(f"the losses of step {number + 1} differ: {losses}")
         meter = Meter({}, groups.device)
-        with meter.measuring():
+        with meter.measuring(), intercepting(meter):
             trainer.train_step()
         times = {name: times[WARM_UP:] for name, times in seconds.items()}
         return times, sum(meter.sent.values()) / least_bytes(trainer)
@@ -80,6 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(peers.CASES))
     parser.add_argument("--model", choices=["40m", "smollm2_135m"], default="40m")
+    parser.add_argument("--backend", choices=["auto", "gloo"], default="auto", help="gloo: no shared memory for us")
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
     print("| Layout | Ours, s | Peers, s | Over the best peer | Over the floor | Bytes over the least |")
@@ -89,7 +91,7 @@ def main() -> None:
             case = peers.CASES[name]
             contenders = {} if name in NO_PEER.get(flags.model, ()) else case.peers
             overrides, batches = prepare(flags.model, Path(folder), WARM_UP + flags.rounds, case.rows, TOKENS)
-            config = compose([*overrides, *case.overrides])
+            config = compose([*overrides, *case.overrides, f"cluster.backend={flags.backend}"])
             ranks = run_ranks(step_time.race, config, contenders, batches, ranks=2, log_dir=Path(folder))
             times, sent = ranks[0][0], fmean(rank[1] for rank in ranks)
             ranked = sorted(contenders, key=lambda peer: median(times[peer]))

@@ -4,6 +4,7 @@ These names, and `launcher.testing`, are the public API. Each is imported on fir
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     from launcher.training.job import Job as Job
     from launcher.training.plugin import Plugin as Plugin
     from launcher.training.trainer import Trainer as Trainer
+
+# Installing maps `conf/` and `plugins/` into the package. In a bare checkout they lie beside it.
+_CHECKOUT = Path(__file__).parents[1]
+if (_CHECKOUT / "plugins" / "__init__.py").exists() and not Path(__file__).with_name("plugins").exists():
+    __path__.append(str(_CHECKOUT))
 
 _HOMES = {
     "Config": "config",

@@ -42,7 +42,7 @@ def as_tensors(samples: Samples) -> dict[str, Tensor]:
 
 
 def as_samples(batch: Mapping[str, Any], trainer: Trainer, may_be_short: bool) -> Samples:
-    """The batch, padded to the one shape that the layout was built for."""
+    """The batch, padded as a dataset pads its samples."""
     rows, data, vocab = len(trainer.my_rows), trainer.config.data, trainer.blueprint.vocab_size
     if shape := trainer.config.model.input_shape:
         return _pairs(batch, [rows, *shape])

@@ -56,11 +56,18 @@ class Block:
 
 
 def visible_blocks(
-    queries: range, keys: range, window: int | None, starts: Starts | None, query_at: int = 0, key_at: int = 0
+    queries: range,
+    keys: range,
+    window: int | None,
+    starts: Starts | None,
+    query_at: int = 0,
+    key_at: int = 0,
+    few_queries: bool = False,
 ) -> Iterator[Block]:
     """Blocks that cover each visible pair once, and in which every query sees a key.
 
     `queries` and `keys` are places in the sequence. In the local tensors they begin at `query_at` and `key_at`.
+    A block has few queries if it needs a mask, or if `few_queries` asks for that.
     """
     end = max(queries.stop, keys.stop)
     query_shift, key_shift = query_at - queries.start, key_at - keys.start
@@ -72,7 +79,7 @@ def visible_blocks(
             for edges in pairwise([*row_starts, end])
         ]
     for rows, document in documents:
-        for q, k in _rectangles(_common(queries, document), _common(keys, document), window or end):
+        for q, k in _rectangles(_common(queries, document), _common(keys, document), window or end, few_queries):
             ahead = q.start - k.start
             yield Block(
                 rows,
@@ -83,13 +90,13 @@ def visible_blocks(
             )
 
 
-def _rectangles(queries: range, keys: range, window: int) -> Iterator[tuple[range, range]]:
+def _rectangles(queries: range, keys: range, window: int, few_queries: bool) -> Iterator[tuple[range, range]]:
     if not keys:
         return
     queries = _common(queries, range(keys.start, keys[-1] + window))
     if not queries:
         return
-    step = _MASKED_QUERIES if queries[-1] - keys.start >= window else len(queries)
+    step = _MASKED_QUERIES if few_queries or queries[-1] - keys.start >= window else len(queries)
     for start in range(0, len(queries), step):
         part = queries[start : start + step]
         yield part, _common(keys, range(part.start - window + 1, part.stop))

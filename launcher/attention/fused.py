@@ -10,22 +10,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from launcher.attention import kernels, varlen
+from launcher.attention import capped, kernels, varlen
 from launcher.attention.blocks import Block, visible_blocks
 from launcher.attention.documents import Documents, starts_of
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import costly
 
 _DIM_ALIGNMENT = 8
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? host_bounds, Tensor? device_bounds, int? window, float scale"
+_INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? host_bounds, Tensor? device_bounds, int? window, float scale, "
+    "float? softcap"
+)
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents | None, window: int | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents | None,
+    window: int | None,
+    scale: float,
+    softcap: float | None = None,
 ) -> Tensor:
     """Each query sees the last `window` tokens of its document. With no `documents`, each row is one."""
     bounds = (None, None) if documents is None else (documents.host_bounds, documents.device_bounds)
-    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale)
+    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale, softcap)
     return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]].contiguous()
 
 
@@ -43,16 +52,20 @@ def forward(
     device_bounds: Tensor | None,
     window: int | None,
     scale: float,
+    softcap: float | None = None,
 ) -> Sequence[Tensor]:
     """The output, and the log-sum-exp of each query's scores as [rows, heads, tokens]."""
-    if kernels.has_flash(query):
+    if softcap is None and kernels.has_flash(query):
         return varlen.forward(query, key, value, host_bounds, device_bounds, window, scale)
     output, lse = _forward_shapes(query)
-    for block in _blocks(query, host_bounds, window):
+    for block in _blocks(query, host_bounds, window, softcap):
         q, k = block.indices
-        output.transpose(1, 2)[q], lse[q] = kernels.forward(
-            query[q], key[k], value[k], block.bias(query), block.is_causal, scale
-        )
+        inputs = query[q], key[k], value[k]
+        if softcap is None:
+            results = kernels.forward(*inputs, block.bias(query), block.is_causal, scale)
+        else:
+            results = capped.forward(*inputs, block.seen(query.device), scale, softcap)
+        output.transpose(1, 2)[q], lse[q] = results
     return output, lse
 
 
@@ -67,26 +80,29 @@ def backward(
     device_bounds: Tensor | None,
     window: int | None,
     scale: float,
+    softcap: float | None = None,
 ) -> Sequence[Tensor]:
-    if kernels.has_flash(query):
+    if softcap is None and kernels.has_flash(query):
         return varlen.backward(grad, output, lse, query, key, value, host_bounds, device_bounds, window, scale)
     # Under a window, neighbouring blocks share keys, and their terms add up.
     totals = [_tokens_first(tensor).zero_() for tensor in (query, key, value)]
     grad, output = grad.transpose(1, 2), output.transpose(1, 2)
-    for block in _blocks(query, host_bounds, window):
+    for block in _blocks(query, host_bounds, window, softcap):
         q, k = block.indices
-        terms = kernels.backward(
-            grad[q], query[q], key[k], value[k], output[q], lse[q], block.bias(query), block.is_causal, scale
-        )
+        inputs = grad[q], query[q], key[k], value[k], output[q], lse[q]
+        if softcap is None:
+            terms = kernels.backward(*inputs, block.bias(query), block.is_causal, scale)
+        else:
+            terms = capped.backward(*inputs, block.seen(query.device), scale, softcap)
         for total, index, term in zip(totals, (q, k, k), terms, strict=True):
             total.transpose(1, 2)[index].add_(term)
     return totals
 
 
-def _blocks(query: Tensor, host_bounds: Tensor | None, window: int | None) -> Iterator[Block]:
+def _blocks(query: Tensor, host_bounds: Tensor | None, window: int | None, softcap: float | None) -> Iterator[Block]:
     rows, _, length, _ = query.shape
     starts = None if host_bounds is None else starts_of(host_bounds, rows, length)
-    return visible_blocks(range(length), range(length), window, starts)
+    return visible_blocks(range(length), range(length), window, starts, few_queries=softcap is not None)
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:
@@ -121,13 +137,14 @@ class _Attention(torch.autograd.Function):
         device_bounds: Tensor | None,
         window: int | None,
         scale: float,
+        softcap: float | None,
     ) -> Tensor:
-        output, lse = _attention(query, key, value, host_bounds, device_bounds, window, scale)
+        output, lse = _attention(query, key, value, host_bounds, device_bounds, window, scale, softcap)
         ctx.save_for_backward(output, lse, query, key, value, host_bounds, device_bounds)
-        ctx.window, ctx.scale = window, scale
+        ctx.options = window, scale, softcap
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        query, key, value = _attention_backward(grad, *ctx.saved_tensors, ctx.window, ctx.scale)
-        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, None, None, None
+        query, key, value = _attention_backward(grad, *ctx.saved_tensors, *ctx.options)
+        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, None, None, None, None

@@ -17,8 +17,8 @@ _CAUSES = ("request", "run", "error", "death", "lost")
 _TIMED_OUT = re.compile(r"Timed out waiting|wait timeout|collective operation timeout|monitoredBarrier in \d+ ms")
 _CUT_OFF = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Application timeout caused pair closure")
 _WAITING_FILES = (
-    r"torch/distributed/(distributed_c10d|_functional_collectives|pipelining/schedules)",
-    r"launcher/comm/(collectives|meter|shared_memory)",
+    r"torch/distributed/(distributed_c10d|_functional_collectives)",
+    r"launcher/comm/(collectives|interception|shared_memory)",
 )
 _IN_COLLECTIVE = re.compile(rf'File "[^"]*/({"|".join(_WAITING_FILES)})\.py"[^\n]*\Z')
 _STACKS_SHOWN = 4

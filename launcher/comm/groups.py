@@ -43,15 +43,14 @@ class Groups:
         self.backend = backend_name(config.cluster)
         self._timeout = timedelta(seconds=config.cluster.timeout)
         self._made: list[ProcessGroup] = []
-        self.kinds: dict[ProcessGroup, str] = {}
-        """The kind of each group that carries tensors."""
+        self._kinds: list[tuple[ProcessGroup, str]] = []
         self._nccl = config.nccl
         self._tuning = NcclTuning(config.nccl) if self.backend == "nccl" else None
 
         _join(self.backend, placement, self._timeout)
         everyone = range(placement.world)
         self.control = self._new_group(everyone, "gloo", "control")
-        """All ranks on gloo, for agreeing on stops and finding hangs."""
+        """All ranks on gloo, for what is agreed outside the steps."""
         self.saving = self._new_group(everyone, "gloo", "saving")
         """All ranks on gloo, for the thread that saves checkpoints."""
         self.world = self.subgroup(everyone, "world")
@@ -73,6 +72,11 @@ class Groups:
     def __contains__(self, kind: str) -> bool:
         return kind in self._by_kind
 
+    @property
+    def kinds(self) -> dict[ProcessGroup, str]:
+        """The kind of each group that carries tensors."""
+        return dict(self._kinds)
+
     def subgroup(self, ranks: Sequence[int], like: str) -> ProcessGroup:
         """A further group of `ranks`, this one among them, with the NCCL settings of the kind `like`.
 
@@ -88,7 +92,7 @@ class Groups:
             with self._tuning.applied(like) as options:
                 # Given a device, torch makes the communicator now, while the environment is this group's.
                 group = self._new_group(ranks, "nccl", name, pg_options=options, device_id=self.device)
-        self.kinds[group] = like
+        self._kinds.append((group, like))
         return group
 
     def set_timeout(self, timeout: timedelta) -> None:

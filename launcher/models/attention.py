@@ -22,13 +22,17 @@ _IMPLEMENTATION = "launcher"
 def wrap_attention(module: Any, wrapper: Attend) -> None:
     """Make `module` call `wrapper(inner, module, query, ...)`, where `inner` is what it called so far."""
     if module.config._attn_implementation != _IMPLEMENTATION:
-        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-        own = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
-        module.launcher_attend = partial(_with_local_groups, own)
+        module.launcher_attend = own_attention(module)
         # The rest of the model keeps the shared config, and so goes on making its own masks.
         module.config = copy.copy(module.config)
         module.config._attn_implementation = _IMPLEMENTATION
     module.launcher_attend = partial(wrapper, module.launcher_attend)
+
+
+def own_attention(module: Any) -> Attend:
+    """What a module that is not yet wrapped calls, for any share of its heads."""
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    return partial(_with_local_groups, ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager))
 
 
 def make_no_masks(model: nn.Module) -> None:

@@ -190,8 +190,8 @@ class Model:
             for number in mine
             for layer in spans[number]
         )
-        places, runs = (*first, *layers.items(), *last), (*first, *work.items(), *last)
-        return Stage(index, tuple(spans[number] for number in mine), places, runs, sends)
+        held = tuple(spans[number] for number in mine)
+        return Stage(index, held, (*first, *layers.items(), *last), (*first, *work.items(), *last), sends)
 
     def _units(self, degrees: Degrees, sequence_parallel: bool) -> list[Unit]:
         units: dict[Any, Unit] = {}

@@ -1,22 +1,33 @@
 """Attention that reads the microbatch's documents, in place of the mask that the model would make of the whole row."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from launcher.attention import fused
 from launcher.attention.blocks import visible_blocks
-from launcher.models.attention import Attend, make_no_masks, wrap_attention
+from launcher.models.attention import Attend, make_no_masks, own_attention, wrap_attention
 from launcher.models.behaviour import has_odd_mask, window_of
 from launcher.models.blueprint import Blueprint
+from launcher.models.sketch import agree, noise
+from launcher.models.trace import AttentionCall
 from launcher.training.job import Job
 from launcher.training.task import Task
 
 # Options that are tensors, and need not be cut with the tokens: attention functions ignore the one, and the other has
 # a value for each head.
 _WHOLE_OPTIONS = ("position_ids", "s_aux")
+
+
+class _Kind(NamedTuple):
+    window: int | None
+    is_sdpa: bool
+    """Whether the model's own function is torch's, rather than an eager one."""
+    softcap: float | None
+    """Set where an eager function does nothing but cap the scores."""
+    taped: bool
 
 
 def attend_by_document(job: Job) -> None:
@@ -28,8 +39,10 @@ def attend_by_document(job: Job) -> None:
     for name, call in calls.items():
         module, window = job.model.get_submodule(name), window_of(call)
         window = window if window and window < seq_len else None
-        is_sdpa, taped = module.config._attn_implementation == "sdpa", job.config.train.recompute == "selective"
-        wrap_attention(module, partial(_attend, job.task, window, is_sdpa, taped))
+        is_sdpa = module.config._attn_implementation == "sdpa"
+        softcap = None if is_sdpa else _plain_softcap(module, call)
+        kind = _Kind(window, is_sdpa, softcap, taped=job.config.train.recompute == "selective")
+        wrap_attention(module, partial(_attend, job.task, kind))
     make_no_masks(job.model)
 
 
@@ -48,11 +61,26 @@ def _masks_are_plain(blueprint: Blueprint, seq_len: int) -> bool:
     return not has_odd_mask(trace, seq_len)
 
 
+@torch.no_grad()
+def _plain_softcap(module: Any, call: AttentionCall) -> float | None:
+    """The cap, if a trial shows that the module's own function computes just what ours does with it."""
+    softcap = call.options.get("softcap")
+    if not softcap or "s_aux" in call.options:
+        return None
+    options = call.options | {"dropout": 0.0, "scaling": softcap / 4}
+    query, key, value = (noise(1, 2, 5, 8, key=name) for name in ("query", "key", "value"))
+    mask = _as_bias(torch.ones(5, 5, dtype=torch.bool).tril(), query)
+    theirs = own_attention(module)(module, query, key, value, mask, **options)[0]
+    return softcap if agree(fused.attend(query, key, value, None, None, softcap / 4, softcap), theirs) else None
+
+
+def _scale(query: Tensor, options: dict[str, Any]) -> float:
+    return query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+
+
 def _attend(
     task: Task,
-    window: int | None,
-    is_sdpa: bool,
-    taped: bool,
+    kind: _Kind,
     own: Attend,
     module: Any,
     query: Tensor,
@@ -61,13 +89,11 @@ def _attend(
     mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    documents = task.batch.documents
+    documents, (window, is_sdpa, softcap, taped) = task.batch.documents, kind
     only_causal = documents is None and window is None
     # The fused kernels have no dropout, and know nothing of what else a model's eager function may do.
-    if is_sdpa and not options.get("dropout") and (taped or not only_causal):
-        scale = options.get("scaling")
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return fused.attend(query, key, value, documents, window, scale), None
+    if not options.get("dropout") and (softcap or (is_sdpa and (taped or not only_causal))):
+        return fused.attend(query, key, value, documents, window, _scale(query, options), softcap), None
     if is_sdpa and query.dtype == torch.float32 and not query.is_cpu:
         # On a GPU the only fp32 kernel that takes grouped heads is the one that keeps all scores.
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))

@@ -1,8 +1,10 @@
 """The interface of a strategy, and finding the installed ones."""
 
+import tomllib
 from collections.abc import Iterable
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
 from launcher.config import Config
 from launcher.config.targets import blaming
@@ -10,6 +12,8 @@ from launcher.errors import Problem, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.topology import Degrees
 from launcher.training.job import Job
+
+_GROUP = "launcher.plugins"
 
 
 class Plugin:
@@ -63,9 +67,18 @@ def plugins_for(config: Config, degrees: Degrees) -> list[Plugin]:
 def installed_plugins() -> dict[str, type[Plugin]]:
     """By the names of their entry points, in the order in which they run."""
     classes = {}
-    for point in entry_points(group="launcher.plugins"):
+    for point in _entry_points():
         with blaming(f"plugins.{point.name}", f"repair or uninstall the package that provides {point.value}"):
             classes[point.name] = point.load()
             if not issubclass(classes[point.name], Plugin):
                 raise TypeError(f"{point.value} is not derived from launcher.Plugin")
     return dict(sorted(classes.items(), key=lambda item: (item[1].order, item[0])))
+
+
+def _entry_points() -> list[EntryPoint]:
+    """A checkout that was never installed, as on a node with no network, names the built-in ones in pyproject.toml."""
+    points, project = list(entry_points(group=_GROUP)), Path(__file__).parents[2] / "pyproject.toml"
+    if project.exists() and not any(point.value.startswith(f"{_GROUP}.") for point in points):
+        declared = tomllib.loads(project.read_text(encoding="utf-8")).get("project", {}).get("entry-points", {})
+        points += [EntryPoint(name, value, _GROUP) for name, value in declared.get(_GROUP, {}).items()]
+    return points

@@ -56,11 +56,13 @@ def _plain_steps(model):
 
 
 def _lengths_and_steps(trainer):
-    """The number of tokens that some modules work on, where this rank runs them."""
+    """The number of tokens that some modules work on in the first row, which is full, where this rank runs them."""
     seen = {}
     for name, module in trainer.job.model.named_modules():
         if name in WATCHED and isinstance(module, torch.nn.Linear | torch.nn.LayerNorm):
-            module.register_forward_hook(lambda _, args, result, name=name: seen.update({name: args[0].shape[1]}))
+            module.register_forward_hook(
+                lambda _, args, result, name=name: seen.update({name: args[0].shape[1]} | seen)
+            )
     return seen, record_steps(trainer)
 
 

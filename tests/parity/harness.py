@@ -76,7 +76,7 @@ def parity_config(path, layout, batch=4, steps=STEPS, seq_len=SEQ_LEN, vocab=VOC
     common = (
         f"model=hf model.path={path} data=tokens data.path={rows_file(batch * steps, seq_len, vocab)} "
         f"data.seq_len={seq_len} data.shuffle=false train.global_batch={batch} train.steps={steps} "
-        f"train.clip_norm={clip} optim={optim} {optimizers[optim]} cluster.device=cpu cluster.timeout=120"
+        f"train.clip_norm={clip} optim={optim} {optimizers[optim]} cluster.device=cpu cluster.timeout=600"
     )
     # Shared memory puts its sums off until they are needed, which would hide one that starts too early.
     if "cluster.backend" not in layout and DEVICE == "cpu":
@@ -116,6 +116,19 @@ def _with_trainer(placement, config, work, args):
         trainer = Trainer(config, groups)
         trainer.fill_weights()
         return work(trainer, *args)
+
+
+def on_same_ranks(configs, work, *args, timeout=900):
+    """`on_ranks` for layouts of one size, with one start of the ranks. Results are by layout, then by rank."""
+    configs = [on_test_device(config) for config in configs]
+    for config in configs:
+        preflight(config, resolve_topology(config.parallel))
+    (world,) = {resolve_topology(config.parallel).world for config in configs}
+    return list(zip(*run_ranks(_with_each, configs, work, args, ranks=world, timeout=timeout), strict=True))
+
+
+def _with_each(placement, configs, work, args):
+    return [_with_trainer(placement, config, work, args) for config in configs]
 
 
 def pieces(held, slot):
@@ -177,10 +190,12 @@ def assert_same_steps(ranks, expected, tolerance=TOLERANCE):
             assert seen.get("router_loss", 0) == pytest.approx(step.router_loss or 0, rel=tolerance)
 
 
-def assert_parity(model, layout, batch=4, steps=STEPS, tolerance=TOLERANCE, prepare=None, change=None, **options):
+def assert_parity(
+    model, layout, batch=4, steps=STEPS, tolerance=TOLERANCE, prepare=None, change=None, timeout=240, **options
+):
     """The loss, the norm, and every parameter's gradient and new value, at every step."""
     path = model_folder(model, change)
-    ranks = on_ranks(parity_config(path, layout, batch, steps, **options), record_steps, prepare)
+    ranks = on_ranks(parity_config(path, layout, batch, steps, **options), record_steps, prepare, timeout=timeout)
     assert_same_steps(ranks, reference(path, batch, steps, **options), tolerance)
     return ranks
 

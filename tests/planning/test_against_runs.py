@@ -11,7 +11,7 @@ from launcher.comm.groups import connect
 from launcher.planning.microbatch import SHARED
 from launcher.training.loop import train
 from launcher.training.trainer import Trainer
-from tests.parity.harness import expand, model_folder, rows_file
+from tests.parity.harness import expand, model_folder
 from tests.planning.test_plan import plan_of
 
 SMALL = "data.seq_len=32 train.global_batch=4 train.steps=2 checkpoint.enabled=false cluster.device=cpu"
@@ -32,7 +32,15 @@ MORE = [
     f"{EVEN_MOE} ep=2 mp=2 sharding=2 sharding_stage=3",
     "model=tiny_moe mp=2 sequence_parallel=true",
     "cp=4 train.recompute=true",
-    *(f"engine=deepspeed sharding=2 sharding_stage={stage} model.config.hidden_size=512" for stage in (1, 2, 3)),
+    "mp=2 sequence_parallel=true train.recompute=selective",
+    "mp=2 pp=2 sequence_parallel=true train.recompute=1",
+    f"{EVEN_MOE} ep=2 train.recompute=selective",
+    # Counted by torch's own groups, and not by our collectives.
+    "mp=2 sharding=2 sharding_stage=3 sequence_parallel=true cluster.backend=gloo profile.intercept=true",
+    *(
+        f"engine=deepspeed sharding=2 sharding_stage={stage} model.config.hidden_size=512 profile.intercept=true"
+        for stage in (1, 2, 3)
+    ),
 ]
 
 
@@ -67,10 +75,11 @@ def saved_for_backward(placement, config):
 
 
 @pytest.mark.parametrize("layout", ["mp=2 sequence_parallel=true train.precision=bf16", "model=tiny_moe", "gemma2"])
-def test_fake_tensors_keep_what_real_ones_do(layout):
+def test_fake_tensors_keep_what_real_ones_do(layout, tmp_path):
     words = expand(layout) if "=" in layout else ["model=hf", f"model.path={model_folder(layout)}", "data=tokens"]
     if "=" not in layout:
-        words.append(f"data.path={rows_file(2)}")
+        (tmp_path / "full.jsonl").write_text(json.dumps({"input_ids": list(range(32))}))
+        words.append(f"data.path={tmp_path / 'full.jsonl'}")
     plan = plan_of(" ".join([SMALL, "train.global_batch=2 train.micro_batch=2", *words]))
     case = plan.case
     kept = sum(case.costs[place].kept_bytes * count for place, count in (*case.stages[0].places, (SHARED, 1)))

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from launcher.errors import RequestError
 from launcher.topology import resolve_degrees
-from tests.parity.harness import assert_parity, model_folder, parity_config
+from tests.parity.harness import assert_parity, model_folder, parity_config, refusal, slow
 from tests.parity.models import MODELS
 
-# Each is a phrase of the error, and of the table in the manual.
-REASONS = ["query heads", "stages", "microbatches", "softcap", "experts", "moe_sharding"]
+# By seed: a phrase of the error, and of the table in the manual. All other layouts must train.
+REFUSED = {11: "experts", 57: "softcap", 86: "softcap", 61: "moe_sharding", 77: "query heads"}
+REFUSED |= dict.fromkeys([17, 21, 55, 59, 72, 74, 78, 84], "stages")
+QUICK = {2, 12, 20, 24, 37, *REFUSED}
 MANUAL = Path(__file__).parents[2] / "docs" / "layouts.md"
 
 
@@ -40,18 +41,19 @@ def draw(seed):
     }
     readers = degrees["dp"] * degrees["sharding"] // degrees["cp"]
     batch = readers * micro_batch * chance.choice([4, 4, 6] if degrees["pp"] > 1 else [1, 2, 3])
+    seq_len = chance.choice([7, 16, 21])
+    options["train.recompute"] = options["train.recompute"] or chance.choice([False, False, "selective", 1])
+    options["offload"] = chance.random() < 0.2
     layout = " ".join(f"{key}={value}" for key, value in (degrees | options).items())
-    return model, layout, batch, chance.choice([7, 16, 21])
+    return model, layout, batch, seq_len
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [seed if seed in QUICK else slow(seed) for seed in range(100)])
 def test_random_layout(seed):
     model, layout, batch, seq_len = draw(seed)
     assert resolve_degrees(parity_config(model_folder(model), layout).parallel).world <= 8
-    try:
+    if seed in REFUSED:
+        assert REFUSED[seed] in refusal(model, layout, batch=batch, seq_len=seq_len)
+        assert REFUSED[seed] in MANUAL.read_text()
+    else:
         assert_parity(model, layout, batch, seq_len=seq_len)
-    except RequestError as error:
-        for problem in error.problems:
-            assert any(reason in problem.cause and reason in MANUAL.read_text() for reason in REASONS), problem
-        pytest.skip(f"refused: {error.problems[0].cause}")

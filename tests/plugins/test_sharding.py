@@ -5,7 +5,7 @@ import torch
 
 from launcher.config import compose
 from launcher.errors import RequestError
-from tests.parity.harness import assert_parity, expand, on_ranks, slow
+from tests.parity.harness import assert_parity, expand, model_folder, on_ranks, on_same_ranks, parity_config, slow
 
 
 @pytest.mark.parametrize(
@@ -13,7 +13,8 @@ from tests.parity.harness import assert_parity, expand, on_ranks, slow
     [
         ("llama", "sharding=3 sharding_stage=1", 6),
         ("gpt2", "sharding=2 sharding_stage=2 dp=2", 8),
-        ("llama", "sharding=2 sharding_stage=3 cluster.backend=gloo", 4),
+        ("llama", "sharding=2 sharding_stage=3 cluster.backend=auto", 4),
+        ("qwen2", "sharding=2 sharding_stage=1 dp=2 cluster.backend=auto", 8),
         ("qwen3", "sharding=2 sharding_stage=3 mp=3 sequence_parallel=true", 4),
         ("gemma2", "sharding=2 sharding_stage=3 train.recompute=true offload=true", 4),
         slow("llama", "sharding=2 sharding_stage=3 mp=4", 4),
@@ -56,8 +57,7 @@ def _copies_held_between_microbatches(trainer):
 @pytest.mark.parametrize(("stage", "whole", "halved"), [(1, 2, 3), (2, 1, 4), (3, 0, 4)])
 def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
     """Of weights, gradients, master weights and two moments: how many are held whole, and how many halved."""
-    # FSDP keeps a layer's reduction buffer. A V also holds a prefetched layer, and the activations of deferred
-    # gradients. These must be a small part of what is counted.
+    # A V also holds the activations of deferred gradients. These must be a small part of what is counted.
     layers, hidden, inner = (32, 192, 256) if "bubble" in pipeline else (16, 64, 1024)
     sizes = f"model.config.num_hidden_layers={layers} model.config.hidden_size={hidden}"
     sizes += f" model.config.intermediate_size={inner}"
@@ -67,3 +67,20 @@ def test_each_stage_saves_what_it_promises(stage, whole, halved, pipeline):
     ranks = on_ranks(compose(expand(f"{sizes} {run} {pipeline}")), _copies_held_between_microbatches)
     promised = whole + halved / 2
     assert all(promised - 0.1 < copies < promised + 0.25 for copies in ranks), ranks
+
+
+def _types_on_the_device(trainer):
+    """Of what the rank computes with and gathers from, and whether any master weight lies in that memory."""
+    trainer.train_step()
+    held = [tensor for _, tensor in trainer.engine._sync.held]
+    memory = {tensor.untyped_storage().data_ptr() for tensor in held}
+    masters = [tensor for slot, _, tensor in trainer.state() if slot == "weight"]
+    shared = any(master.untyped_storage().data_ptr() in memory for master in masters)
+    return {str(tensor.dtype) for tensor in held}, {str(master.dtype) for master in masters}, shared
+
+
+def test_offload_leaves_no_fp32_weights_on_the_device():
+    layouts = ["dp=2", *(f"sharding=2 sharding_stage={stage}" for stage in (1, 2, 3))]
+    configs = [parity_config(model_folder("qwen2"), f"{one} offload=true train.precision=bf16") for one in layouts]
+    for ranks in on_same_ranks(configs, _types_on_the_device):
+        assert list(ranks) == [({"torch.bfloat16"}, {"torch.float32"}, False)] * 2

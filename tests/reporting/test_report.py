@@ -60,7 +60,8 @@ def test_a_measured_step_has_each_ranks_time_and_traffic(run):
 
 def test_mfu_is_the_models_flops_over_the_peak(run):
     metrics, cores = lines(run / "metrics.jsonl")[0], len(os.sched_getaffinity(0))
-    per_token = 6 * (4 * 64 * (2 * 64 + 2 * 32 + 3 * 176) + 64 * 256) + 12 * 4 * 64 * 32
+    # The last token of a row predicts nothing, so the head does not run on it.
+    per_token = 6 * (4 * 64 * (2 * 64 + 2 * 32 + 3 * 176) + 64 * 256 * 31 / 32) + 12 * 4 * 64 * 32
     assert metrics["mfu"] == pytest.approx(per_token * 4 * 32 / metrics["step_seconds"] / (0.1e12 * cores))
 
 

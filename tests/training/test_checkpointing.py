@@ -48,15 +48,15 @@ class StopAt(Callback):
 
 class NoteSamples(Callback):
     def on_start(self, trainer):
-        self.rows, take = {}, trainer.dataset.take
+        self.rows, take = {}, trainer._reader.take
 
-        def noting(start, count):
-            samples = take(start, count)
-            for index, (ids, length) in enumerate(zip(samples.input_ids, samples.lengths, strict=True)):
-                self.rows[trainer.step, start + index] = ids[:length].tolist()
+        def noting(place, next_place):
+            samples = take(place, next_place)
+            for row, ids, length in zip(trainer.my_rows, samples.input_ids, samples.lengths, strict=True):
+                self.rows[trainer.step, place + row] = ids[:length].tolist()
             return samples
 
-        trainer.dataset.take = noting
+        trainer._reader.take = noting
 
 
 def rank_life(placement, config, callbacks):
@@ -74,7 +74,7 @@ def check(config):
 
 
 def run(config, *callbacks):
-    """Returns the rows that were read, by (steps done before, place in the data)."""
+    """Returns the rows that were trained on, by (steps done before, place in the data)."""
     check(config)
     Path(config.run.dir).mkdir(exist_ok=True)
     ranks = run_ranks(rank_life, config, callbacks, ranks=resolve_topology(config.parallel).world, timeout=240)

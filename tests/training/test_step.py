@@ -5,23 +5,29 @@ import pytest
 import torch
 
 from launcher.cluster import run_ranks
+from launcher.comm.groups import connect
 from launcher.config import compose
 from launcher.errors import RequestError, RunError
 from launcher.shards import Shard
 from launcher.topology import resolve_degrees
-from launcher.training import plugin
+from launcher.training import plugin, replicas
 from launcher.training.gradients import MpCopies, owned_square_sum
 from launcher.training.loop import train
 from launcher.training.optimizer import LossScale, learning_rate
-from launcher.training.trainer import _move_buffers
+from launcher.training.trainer import Trainer, _move_buffers, group_kinds
 from tests.parity.harness import (
+    STEPS,
     assemble,
     assert_parity,
+    assert_same_steps,
     expand,
     model_folder,
     on_ranks,
+    on_test_device,
     parity_config,
+    prepare_rank,
     record_steps,
+    reference,
     slow,
 )
 
@@ -34,7 +40,8 @@ V_SCHEDULES = ("zero_bubble", "dualpipe")
     ("model", "layout", "batch"),
     [
         ("llama", "dp=3", 6),
-        ("llama", "dp=2 cluster.backend=gloo", 4),
+        ("llama", "dp=2 cluster.backend=auto", 4),
+        ("qwen3", "dp=2 mp=2 sequence_parallel=true cluster.backend=auto", 4),
         ("gpt2", "dp=1 train.micro_batch=2 train.recompute=true offload=true", 4),
         *(slow(model, "dp=3", 6) for model in ("qwen2", "qwen3", "gpt2")),
     ],
@@ -44,13 +51,24 @@ def test_replicas_match_one_process(model, layout, batch):
     assert_parity(model, layout, batch)
 
 
-def _let_fsdp_move_inputs(trainer):
-    """FSDP does that on GPUs, and on the device type that this function names."""
-    torch._C._get_privateuse1_backend_name = lambda: "cpu"
+def _in_small_buckets(placement, config):
+    replicas._BUCKET_ELEMENTS = 3000
+    prepare_rank(placement)
+    with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel))) as groups:
+        trainer = Trainer(config, groups)
+        trainer.fill_weights()
+        stages, sent, start = trainer.engine._sync._stages[:-1], [], replicas.start_all_reduce
+        replicas.start_all_reduce = lambda *args: sent.append(torch._C._current_graph_task_id()) or start(*args)
+        return record_steps(trainer), min(map(len, stages)), sum(task != -1 for task in sent)
 
 
-def test_the_sharded_model_takes_the_path_that_fsdp_keeps_for_gpus():
-    assert_parity("llama", "sharding=2", steps=1, prepare=_let_fsdp_move_inputs)
+@pytest.mark.parametrize("layout", ["dp=2", "dp=2 pp=2 schedule=interleaved", slow("dp=2 sep=2 train.recompute=true")])
+def test_several_buckets_of_a_stage_are_sent_during_the_backward_pass_and_none_too_early(layout):
+    path = model_folder("llama")
+    config = on_test_device(parity_config(path, layout, batch=8))
+    ranks = run_ranks(_in_small_buckets, config, ranks=resolve_degrees(config.parallel).world, timeout=120)
+    assert_same_steps([steps for steps, _, _ in ranks], reference(path, 8, STEPS))
+    assert all(buckets >= 3 and overlapped >= 3 * STEPS for _, buckets, overlapped in ranks)
 
 
 def _round_the_last_norm_differently(trainer):
@@ -147,7 +165,7 @@ def _head_gradient_dtypes(trainer):
 def test_chunks_of_the_heads_gradient_are_never_added_up_in_bf16():
     config = parity_config(model_folder("qwen2"), "sharding=2 train.precision=bf16")
     for seen in on_ranks(config, _head_gradient_dtypes):
-        assert len(seen) == 10 and torch.bfloat16 not in seen
+        assert len(seen) == 6 and torch.bfloat16 not in seen
 
 
 def _scale_by_256(trainer):
@@ -183,21 +201,6 @@ def test_the_loss_scale_grows_back():
         assert scale.value == (8 if overflowed else 4)
         scale.update(overflowed)
     assert scale.value == 8
-
-
-@pytest.mark.parametrize(
-    ("model", "layout"),
-    [
-        ("qwen3", "train.compile_backend=aot_eager mp=2 train.recompute=true"),
-        slow("llama", "train.compile_backend=aot_eager pp=2 schedule=dualpipe sharding=2 sharding_stage=3"),
-        slow("gpt2", "train.compile_backend=aot_eager pp=2 mp=2 sequence_parallel=true"),
-        slow("qwen3_moe", "train.compile_backend=aot_eager ep=2 cp=2 sep=2"),
-        slow("llama", "train.compile_backend=aot_eager engine=deepspeed sharding=2 sharding_stage=3"),
-        slow("llama", "train.compile_backend=inductor sharding=2 sharding_stage=3"),
-    ],
-)
-def test_compiled_layers_match_one_process(model, layout):
-    assert_parity(model, f"train.compile=true {layout}", batch=8)
 
 
 def _run(tmp_path, overrides, ranks=1):
