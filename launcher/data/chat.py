@@ -1,6 +1,7 @@
 """Conversations -> tokens, with labels on what the assistant says and on the token that ends its turn."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from os.path import commonprefix
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from launcher.data.arrays import Ints
 from launcher.data.corpus import Piece, Shape
-from launcher.data.dataset import IGNORED
+from launcher.data.dataset import IGNORED, Chat
 from launcher.data.encoders import check_tokenizer_fits, checked_text
 from launcher.data.files import open_text
 from launcher.data.rows import Row, shown
@@ -41,6 +42,14 @@ class ChatEncoder:
         self.columns: tuple[str, ...] = (column,) if column else usual
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._own_template = _read_template(template_file, tokenizer) if template_file else None
+        self._last_tokens: Counter[int] = Counter()
+
+    def chat(self) -> Chat | None:
+        if self._tokenizer.is_bytes:
+            return None
+        loaded = self._tokenizer.loaded
+        stops = [token for token, _ in self._last_tokens.most_common() if token in loaded.added_tokens_decoder]
+        return Chat(loaded.get_chat_template(self._own_template), stops)
 
     def identity(self) -> object:
         return ["chat", self.columns, self._tokenizer.identity(), self._own_template, self._vocab_size]
@@ -52,6 +61,7 @@ class ChatEncoder:
                 continue
             input_ids, taught = _as_bytes(turns, row) if self._tokenizer.is_bytes else self._template.apply(turns, row)
             check_tokenizer_fits(input_ids, self._vocab_size, row, self._tokenizer)
+            self._last_tokens.update(input_ids[taught & ~np.append(taught[1:], False)].tolist())
             yield Piece(input_ids, np.where(taught, input_ids, IGNORED))
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from launcher.data.arrays import DiskArray, Extent, Ints
-from launcher.data.dataset import IGNORED, Tokens
+from launcher.data.dataset import IGNORED, Chat, Tokens
 
 Shape = Literal["rows", "documents", "stream"]
 """Rows stay whole, or are truncated. Documents go on in the next sample. A stream is cut wherever a sample is full."""
@@ -34,6 +34,7 @@ class Corpus:
         self.fingerprint: str = facts["fingerprint"]
         self.skipped: int = facts.get("skipped", 0)
         self.files: int = facts.get("files", 0)
+        self.chat = Chat(**facts["chat"]) if facts.get("chat") else None
         self.offsets = DiskArray.of_file(folder / "offsets", "<i8")
         """Where each document starts, and where the last one ends."""
         if "extents" in facts:

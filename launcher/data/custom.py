@@ -42,6 +42,7 @@ class CustomSource:
             fix = "draw from the global generators of random, numpy.random or torch, which are seeded for each row"
             cause = f"{self._name} gives another row 0 each time, so the ranks would not see the same batch"
             raise RequestError(Problem("data._target_", cause, fix))
+        self.chat = self._encoder.chat()
         truncated = sum(len(row.input_ids) > self._seq_len for row in checked)
         idle = sum(first_target(row.labels) >= self._seq_len for row in checked)
         self.notes = [

@@ -24,6 +24,7 @@ class CutCorpus:
         folder, counts = cached(corpus.folder.parent, key, self._write_starts)
         self._starts = DiskArray.of_file(folder / "starts", "<i8")
         self.fingerprint = f"{corpus.shape}:{corpus.fingerprint}"
+        self.chat = corpus.chat
         self._check_for_targets(name, counts)
         self.notes = list(self._describe(name, counts))
 

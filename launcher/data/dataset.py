@@ -27,6 +27,16 @@ class Samples:
     """[n, seq_len], only with `data.pack`: restarts at 0 at each document, and at the padding."""
 
 
+@dataclass(frozen=True)
+class Chat:
+    """What a server needs in order to talk to the model as it was trained."""
+
+    template: str
+    """The Jinja source that the conversations went through."""
+    stop_token_ids: list[int]
+    """The tokens that were learnt as the end of a reply, the most frequent first."""
+
+
 class Tokens(NamedTuple):
     """A document, or a stretch of one."""
 
@@ -43,6 +53,9 @@ class Source(Protocol):
     @property
     def notes(self) -> Sequence[str]: ...
 
+    @property
+    def chat(self) -> Chat | None: ...
+
     def __len__(self) -> int: ...
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
@@ -52,6 +65,9 @@ class Source(Protocol):
 
 class Dataset:
     """A stream of samples. What stands at a place depends on the data, the seed and that place alone."""
+
+    chat: Chat | None = None
+    """None unless some source holds conversations that went through a chat template."""
 
     def __init__(
         self,
@@ -70,6 +86,7 @@ class Dataset:
         """Equal for equal streams, wherever their files lie."""
         self.notes = [note for source in sources for note in source.notes]
         """What to tell the user, once: sizes, truncated rows, rows with nothing to learn from."""
+        self.chat = _main_chat(sources, weights)
 
     def __len__(self) -> int:
         """Samples in an epoch; for a mixture, in an epoch of every source."""
@@ -92,6 +109,19 @@ class Dataset:
             for slot, index, epoch in zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True):
                 _fill(samples, slot, source.documents(index, epoch) if self._endless or not epoch else [])
         return samples
+
+
+def _main_chat(sources: Sequence[Source], weights: Sequence[float]) -> Chat | None:
+    """A model is served with one template: the one that has the largest share of the samples."""
+    chats = [(source.chat, weight) for source, weight in zip(sources, weights, strict=True) if source.chat]
+    if not chats:
+        return None
+    shares: dict[str, float] = {}
+    for chat, weight in chats:
+        shares[chat.template] = shares.get(chat.template, 0) + weight
+    template = max(shares, key=shares.__getitem__)
+    stops = [token for chat, _ in chats if chat.template == template for token in chat.stop_token_ids]
+    return Chat(template, list(dict.fromkeys(stops)))
 
 
 def _fill(samples: Samples, slot: int, documents: list[Tokens]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from launcher.data.arrays import Ints
 from launcher.data.corpus import Piece, Shape
-from launcher.data.dataset import IGNORED
+from launcher.data.dataset import IGNORED, Chat
 from launcher.data.readers import stretches
 from launcher.data.rows import MOST_ROW_CHARACTERS, Row, shown, too_long
 from launcher.data.tokenizer import Tokenizer
@@ -30,8 +30,12 @@ class Encoder(Protocol):
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Piece]: ...
 
+    def chat(self) -> Chat | None:
+        """Of the rows encoded so far."""
+        return None
 
-class TextEncoder:
+
+class TextEncoder(Encoder):
     shape: Shape = "documents"
 
     def __init__(self, tokenizer: Tokenizer, column: str | None, vocab_size: int) -> None:
@@ -86,7 +90,7 @@ class TextEncoder:
         return ids
 
 
-class TokenEncoder:
+class TokenEncoder(Encoder):
     shape: Shape = "rows"
 
     def __init__(self, column: str | None, vocab_size: int) -> None:

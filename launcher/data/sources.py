@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
 
@@ -44,7 +45,9 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
     def tokenised(identity: object, rows: Generator[Row, None, None]) -> Corpus:
         def build(folder: Path) -> dict[str, object]:
             with closing(rows):  # Takes the progress bar down before an error is shown.
-                return write_corpus(folder, encoder.encode(rows), encoder.shape, vocab_size) | {"files": len(files)}
+                facts = write_corpus(folder, encoder.encode(rows), encoder.shape, vocab_size)
+            chat = encoder.chat()
+            return facts | {"files": len(files), "chat": chat and asdict(chat)}
 
         return Corpus(*cached(root, [identity, encoder_identity], build))
 

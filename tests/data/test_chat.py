@@ -3,6 +3,7 @@ from itertools import groupby
 import pytest
 from transformers import AutoTokenizer
 
+from launcher.data import Chat
 from launcher.data.chat import MOST_TURNS
 
 
@@ -34,6 +35,7 @@ def test_smollm2_learns_its_own_turns_and_to_end_them(work):
     messages = turns("Say: assistant 😀", "assistant 😀", "Say: assistant 😀", "No.")
     dataset = work.open(work.write("c.jsonl", [{"messages": messages}]), kind="chat", tokenizer=name, vocab_size=49152)
     assert taught(dataset, tokenizer.decode) == ["assistant 😀<|im_end|>", "No.<|im_end|>"]
+    assert dataset.chat == Chat(tokenizer.chat_template, [tokenizer.convert_tokens_to_ids("<|im_end|>")])
 
     samples = dataset.take(0, 1)
     input_ids = samples.input_ids[0, : samples.lengths[0]].tolist()
