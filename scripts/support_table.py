@@ -1,4 +1,4 @@
-"""Verify a tiny model of every causal-LM type in the installed transformers, and write the table in docs/models.md.
+"""Verify a tiny model of every causal-LM and image-text type of transformers, and write the table in docs/models.md.
 
 python -m scripts.support_table [--layouts N ...] [--results FILE] [--update] [TYPE ...]
 """
@@ -16,19 +16,21 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from launcher.cluster import warm_up
 from launcher.config import compose
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import RequestError
 from launcher.models.blueprint import Blueprint
-from launcher.models.building import build_model
 from launcher.topology import resolve_topology
 from launcher.training.preflight import model_problems
 from launcher.verification.trial import Trial
 from scripts.many_trials import OK, verify_all
-from scripts.tiny_models import VOCAB, tiny_values
+from scripts.tiny_models import VOCAB, published_model, tiny_values
 
 # Each takes four ranks.
 LAYOUTS = {
@@ -38,6 +40,7 @@ LAYOUTS = {
         "parallel.sharding=2 parallel.sharding_stage=3 parallel.mp=2 parallel.sequence_parallel=true"
     ),
 }
+TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 _PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _MOST_PARAMETERS = 20_000_000
 _BATCH = 16
@@ -45,8 +48,7 @@ _BATCH = 16
 
 def tiny_trial(model_type: str, overrides: str, folder: Path) -> Trial:
     """One step from saved weights, on rows of uneven lengths. Raises what a launch would refuse."""
-    values = tiny_values(model_type)
-    blueprint = Blueprint(ModelConfig(type=model_type, config=values))
+    blueprint = Blueprint(ModelConfig(type=model_type, config=tiny_values(model_type)))
     rows, weights = folder / "rows.jsonl", folder / model_type
     if not rows.exists():
         lengths = [21, 4, 13, 7, 18, 3, 9, 21]
@@ -55,7 +57,7 @@ def tiny_trial(model_type: str, overrides: str, folder: Path) -> Trial:
     common = f"model=hf data=tokens data.path={rows} data.cache_dir={folder} data.seq_len=21 data.shuffle=false"
     common += " train.steps=1 train.global_batch=4 optim=sgd optim.lr=0.5 cluster.device=cpu cluster.timeout=120"
     config = compose([*common.split(), *overrides.split()])
-    config.model = ModelConfig(type=model_type, config=values, path=str(weights))
+    config.model = ModelConfig(path=str(weights))
     if blueprint.parts.experts and config.parallel.sharding == 2:
         config.parallel.ep = 2
     topology = resolve_topology(config.parallel)
@@ -67,14 +69,8 @@ def tiny_trial(model_type: str, overrides: str, folder: Path) -> Trial:
     if sum(map(prod, blueprint.shapes.values())) > _MOST_PARAMETERS:
         raise ValueError("its default config did not shrink")
     if not weights.exists():
-        torch.manual_seed(0)
-        model = build_model(config.model, blueprint.hf_config)
-        with torch.no_grad():
-            # Biases of zero and norms of one would hide a bias added twice, or a norm's weight on the wrong head.
-            for parameter in model.parameters():
-                parameter.add_(0.05 * torch.randn_like(parameter))
-        model.save_pretrained(weights)
-    return Trial(config, topology, blueprint)
+        published_model(model_type).save_pretrained(weights)
+    return Trial(config, topology, Blueprint(config.model))
 
 
 def outcomes(types: Sequence[str], overrides: str, folder: Path) -> Iterator[tuple[str, str]]:
@@ -126,7 +122,7 @@ def table(results: dict[str, dict[str, str]]) -> str:
             if why
         )
         lines.append(f"| `{name}` | {' | '.join(map(cell, seen))} | {'; '.join(dict.fromkeys(notes))} |")
-    if missing := [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in types]:
+    if missing := [name for name in TYPES if name not in types]:
         lines += ["", f"Not run: {', '.join(f'`{name}`' for name in missing)}."]
     if unbuilt:
         lines += ["", f"The script makes no tiny model that runs of: {', '.join(f'`{name}`' for name in unbuilt)}."]
@@ -175,7 +171,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="support-") as scratch:
         for layout in (list(LAYOUTS)[index] for index in flags.layouts):
             column = results.setdefault(layout, {})
-            types = flags.types or [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in column]
+            types = flags.types or [name for name in TYPES if name not in column]
             for model_type, outcome in outcomes(types, LAYOUTS[layout], Path(scratch)):
                 print(f"{layout:56}{model_type:28}{outcome}", flush=True)
                 column[model_type] = outcome

@@ -1,9 +1,15 @@
-"""A tiny config for any causal-LM type of transformers, made by shrinking its default one."""
+"""A tiny config for any causal-LM or image-text type of transformers, made by shrinking its default one."""
 
 import re
 from typing import Any
 
+import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from launcher.config.schema.model import ModelConfig
+from launcher.models.architecture import load_architecture
+from launcher.models.building import auto_class
 
 VOCAB, LAYERS, HEADS, HEAD_DIM, EXPERTS = 101, 4, 4, 16, 4
 WIDTH = HEADS * HEAD_DIM
@@ -19,6 +25,7 @@ _SIZES = {
     r"(head_dim|head_size|d_head|dim_head|kv_channels|query_pre_attn_scalar|lora_rank|d_state|state_size)$": HEAD_DIM,
     r"(intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_inner|d_?ff|dim_ff|feed_forward_size|mlp_dim)": 48,
     r"^(hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width)$": WIDTH,
+    r"^(text_hidden_size|codebook_dim|adapter_in_dim|projection_dim|image_token_embed_dim)$": WIDTH,
     r"^(attention_hidden_size|(in|out)put_embedding_size|out_hidden_size)$": WIDTH,
     r"(experts_per_tok|experts_per_token|moe_topk|moe_k|top_k_experts)$": 2,
     r"(num_experts|local_experts|routed_experts|zero_expert_num)$": EXPERTS,
@@ -30,16 +37,30 @@ _SIZES = {
 }
 _MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+# How many of a head's frequencies go by time, height and width. They add up to half of its rotated dims.
+_ROTARY_SECTIONS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker", "paddleocr_vl"), (2, 3, 3))
+_ROTARY_SECTIONS |= dict.fromkeys(("glm4v", "glm46v", "glm_ocr", "glmga"), (2, 3, 3))
+_ROTARY_SECTIONS |= {
+    "cosmos3_edge": (4, 2, 2),
+    "ernie4_5_vl_moe": (3, 3, 2),
+    "glm4v_moe": (2, 1, 1),
+    "hy_v4_vl": (2, 1, 1),
+}
+_IMAGE_WORDS = {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4, "<|extra_204|>": 5}}
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA_2 | {"attn_layer_indices": [1]},
+    "chameleon": _IMAGE_WORDS | {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1, 1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
+    "emu3": _IMAGE_WORDS | {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1, 1, 1, 2]},
     "falcon_h1": _MAMBA_2 | {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA_2 | _HYBRID,
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
+    "molmo2": {"adapter_config.vision_feature_layer": [3, 1]},
+    "molmo3": {"adapter_config.vision_feature_layer": [3, 1]},
     "nemotron_h": {"n_groups": 1},
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
@@ -49,7 +70,24 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
 
 def tiny_values(model_type: str) -> dict[str, Any]:
     """Values for `model.config`. Dropout is off, and encoders that can be decoders are."""
-    return _shrunk(transformers.CONFIG_MAPPING[model_type]().to_dict()) | _PARTICULAR.get(model_type, {})
+    values = _shrunk(transformers.CONFIG_MAPPING[model_type]().to_dict()) | _PARTICULAR.get(model_type, {})
+    if model_type in _ROTARY_SECTIONS:
+        values["text_config.rope_parameters.mrope_section"] = list(_ROTARY_SECTIONS[model_type])
+    return values
+
+
+def published_model(model_type: str, **values: Any) -> Any:
+    """A tiny model of the class that this type's weights are published with, towers included."""
+    config = load_architecture(ModelConfig(type=model_type, config=tiny_values(model_type) | values))
+    has_images = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageTextToText if has_images else auto_class(model_type)
+    model = auto.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        # Biases of zero and norms of one would hide a bias added twice, or a norm's weight on the wrong head.
+        for parameter in model.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    return model
 
 
 def _shrunk(values: dict[str, Any]) -> dict[str, Any]:

@@ -154,7 +154,8 @@ def _config_for(config: Config, model: nn.Module | str | None) -> Config:
     target = None if isinstance(model, str | PreTrainedModel) else type(model).__qualname__
     given = replace(config.model, name="script", type=None, config={}, args={}, _target_=target, tokenizer=tokenizer)
     pretrained = isinstance(model, str) and config.model.pretrained
-    return replace(config, model=replace(given, path=path, pretrained=pretrained))
+    revision = config.model.revision if path == config.model.path else None
+    return replace(config, model=replace(given, path=path, revision=revision, pretrained=pretrained))
 
 
 def _problems(config: Config, groups: Groups, blueprint: Blueprint) -> Iterator[Problem]:

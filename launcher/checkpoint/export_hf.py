@@ -1,84 +1,83 @@
-"""Export a folder for `from_pretrained`, with the names that `save_pretrained` would give the tensors."""
+"""Export a folder for `from_pretrained`: the one that the run started from, with the trained tensors replaced."""
 
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
-
 from launcher.checkpoint.casting import cast_weights
-from launcher.checkpoint.describe import listed
-from launcher.checkpoint.dtypes import TORCH_NAME
-from launcher.checkpoint.export_lora import merged_weights
+from launcher.checkpoint.export_check import check_export
+from launcher.checkpoint.export_files import copy_description, write_json
+from launcher.checkpoint.export_model import ExportedModel
+from launcher.checkpoint.export_options import Options
+from launcher.checkpoint.export_source import Base, find_base
+from launcher.checkpoint.export_tokenizer import chat_of, save_stops, save_template, save_tokenizer
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.checkpoint.manifest import Checkpoint
+from launcher.checkpoint.manifest import About, Checkpoint
+from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.safetensors_file import lay_out
 from launcher.checkpoint.stream import Stream
-from launcher.config.schema.model import ModelConfig
-from launcher.errors import Problem, RequestError
-from launcher.models.blueprint import Blueprint
-from launcher.models.pretrained import saved_parts
+from launcher.models import hub
 
 _FILE_BYTES = 5 * 10**9
 
 
-def export_hf(
-    source: Checkpoint, folder: Path, dtype: str | None, tokenizer: str | None, stream: Stream, warn: Warn
-) -> None:
-    if not source.about.hf_config:
-        warn(f"{source.path} was imported without a model, so the export has no config.json")
-        _write_weights(folder, cast_weights(source.weights, dtype, source.about.cuts), stream)
-        return
-    model, scratch = source.about.config.get("model", {}), folder / "merged.tmp"
-    weights = merged_weights(source, scratch, stream)
-    tensors = cast_weights(weights, dtype, source.about.cuts)
-    if model.get("trust_remote_code") and source.about.hf_config.get("auto_map"):
-        _point_to_code(source.about.hf_config, model["path"], folder)
-    elif not model.get("_target_"):
-        blueprint = _blueprint(source, weights, folder)
-        tensors = dict(_saved_tensors(cast_weights(weights, dtype, blueprint.cuts()), blueprint))
-        config = blueprint.hf_config
-        config.architectures = [type(blueprint.model).__name__]
-        config.dtype = TORCH_NAME[max(tensors.values(), key=lambda tensor: tensor.numel).dtype]
-        config.save_pretrained(folder)
-    if not model.get("input_shape"):
-        _save_tokenizer(tokenizer or source.about.tokenizer, folder, required=bool(tokenizer), warn=warn)
-    _write_weights(folder, tensors, stream)
-    scratch.unlink(missing_ok=True)
-
-
-def _point_to_code(hf_config: dict[str, Any], origin: str, folder: Path) -> None:
-    """An export runs no code that came with a model. It copies a folder's, and refers to a hub model's."""
-    classes = hf_config["auto_map"]
-    if Path(origin).is_dir():
-        for file in Path(origin).glob("*.py"):
-            shutil.copyfile(file, folder / file.name)
+def export_hf(checkpoint: Checkpoint, folder: Path, options: Options, stream: Stream, warn: Warn) -> list[str]:
+    """Returns what there is to tell of the result."""
+    about = checkpoint.about
+    if not about.hf_config:
+        warn(f"{checkpoint.path} was imported without a model, so the export has no config.json")
+        _write_weights(folder, cast_weights(checkpoint.weights, options.dtype, about.cuts), stream)
+        return ["Not checked: there is no model to load the tensors into"]
+    base, scratch = find_base(about, options.source, warn), folder / "merged.tmp"
+    model = ExportedModel(checkpoint, base, options.dtype, scratch, stream, warn)
+    _write_weights(folder, model.tensors, stream)
+    if model.config is not None:
+        write_json(folder / hub.CONFIG, model.config)
+    said = list(model.notes)
+    if not about.config.get("model", {}).get("input_shape"):
+        said += _describe(about, base, folder, options.tokenizer, model.config is not None, warn)
+    if not options.check:
+        said.append("Not checked, as asked")
+    elif model.blueprint is None:
+        said.append("Not checked: loading the export would run code of the model's own")
     else:
-        classes = {kind: name if "--" in name else f"{origin}--{name}" for kind, name in classes.items()}
-    (folder / "config.json").write_text(json.dumps(hf_config | {"auto_map": classes}, indent=2), encoding="utf-8")
+        said.append(check_export(folder, model.blueprint, model.weights, options.most_memory))
+    scratch.unlink(missing_ok=True)
+    return said
 
 
-def _blueprint(source: Checkpoint, weights: dict[str, LazyTensor], folder: Path) -> Blueprint:
-    (folder / "config.json").write_text(json.dumps(source.about.hf_config), encoding="utf-8")
-    blueprint = Blueprint(ModelConfig(path=str(folder)))
-    stored = {name: tensor.shape for name, tensor in weights.items()}
-    if odd := sorted({name for name, _ in stored.items() ^ blueprint.shapes.items()}):
-        cause = f"the installed transformers builds this model with other tensors: {listed(odd)}"
-        raise RequestError(Problem(str(source.path), cause, "use the version that saved it, or --format dcp"))
-    return blueprint
+def export_chat(about: About, folder: Path, options: Options, warn: Warn) -> None:
+    """For adapters, whose base model may have another chat template or none."""
+    if about.chat or options.tokenizer:
+        origin = origin_of(about)
+        snapshot = origin and origin.path == about.tokenizer and hub.cached_folder(origin.path, origin.revision)
+        name = options.tokenizer or str(snapshot or about.tokenizer)
+        tokenizer = save_tokenizer(name, folder, False, bool(options.tokenizer), warn)
+        _save_chat(about, tokenizer, folder, warn)
 
 
-def _saved_tensors(weights: dict[str, LazyTensor], blueprint: Blueprint) -> Iterator[tuple[str, LazyTensor]]:
-    for name, parts in saved_parts(blueprint).items():
-        if sum(part.box.numel for part in parts) != weights[name].numel or not parts:
-            yield name, weights[name]
-        else:
-            yield from ((part.name, weights[name].window(part.box).rearranged(part.dims)) for part in parts)
+def _describe(about: About, base: Base | None, folder: Path, named: str | None, is_hf: bool, warn: Warn) -> list[str]:
+    """Write all the files beside the weights and the config."""
+    origin, name, left_out = origin_of(about), named or about.tokenizer, []
+    is_the_sources = bool(base and not named and name in ("", origin and origin.path))
+    if base and is_the_sources:
+        name = str(base.folder.resolve())
+    if base and is_hf:
+        left_out = copy_description(base.folder, folder, with_tokenizer=is_the_sources)
+    tokenizer = save_tokenizer(name, folder, is_the_sources and is_hf, required=bool(named), warn=warn)
+    _save_chat(about, tokenizer, folder, warn)
+    return [f"Left out of {base.origin.path}: {', '.join(left_out)}"] if base and left_out else []
+
+
+def _save_chat(about: About, tokenizer: Any, folder: Path, warn: Warn) -> None:
+    chat = chat_of(about, warn)
+    if chat:
+        save_template(chat["template"], tokenizer, folder)
+    if chat.get("stop_token_ids"):
+        save_stops(chat["stop_token_ids"], chat["template"], tokenizer, folder)
+    elif about.chat:
+        warn("the replies that were learnt end in no special token, so nothing tells a server where to stop")
 
 
 def _write_weights(folder: Path, tensors: dict[str, LazyTensor], stream: Stream) -> None:
@@ -103,35 +102,3 @@ def _write_weights(folder: Path, tensors: dict[str, LazyTensor], stream: Stream)
         "weight_map": {name: file for file, names in files.items() for name in names},
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _save_tokenizer(name: str, folder: Path, required: bool, warn: Warn) -> None:
-    """Also the generation settings that lie beside it, since they name the tokens that end a reply."""
-    try:
-        tokenizer = _byte_tokenizer() if name == "bytes" else _load_tokenizer(name)
-    except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
-        cause = f"no tokenizer could be loaded from {name}: {str(error).strip().partition(chr(10))[0]}"
-        if required:
-            raise RequestError(Problem("--tokenizer", cause, "name a hub id or a folder")) from error
-        warn(f"{cause if name else 'the model has no tokenizer'}; the export has none (--tokenizer adds one)")
-        return
-    tokenizer.save_pretrained(folder)
-    if name != "bytes":
-        with suppress(OSError, ValueError):
-            GenerationConfig.from_pretrained(name).save_pretrained(folder)
-
-
-def _load_tokenizer(name: str) -> Any:
-    if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
-        raise FileNotFoundError("there is no such folder")
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # For a folder with a model alone, transformers makes up a tokenizer with an empty vocabulary.
-    if not set(tokenizer.encode("a b", add_special_tokens=False)) - set(tokenizer.all_special_ids):
-        raise FileNotFoundError("it has no tokenizer files")
-    return tokenizer
-
-
-def _byte_tokenizer() -> Any:
-    backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
-    backend.decoder = decoders.ByteFallback()
-    return PreTrainedTokenizerFast(tokenizer_object=backend)

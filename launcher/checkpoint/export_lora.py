@@ -14,7 +14,7 @@ from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
 from launcher.config.schema.model import LoraConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.tuning import DOWN, UP, is_adapter, lora_alpha, plain_name
+from launcher.models.tuning import DOWN, UP, is_adapter, lora_alpha
 from launcher.shards import Box
 
 _SLAB_ELEMENTS = 2**18
@@ -38,6 +38,7 @@ def export_adapter(source: Checkpoint, folder: Path, dtype: str | None, stream: 
         "peft_type": "LORA",
         "task_type": None if model["_target_"] else "CAUSAL_LM",
         "base_model_name_or_path": model["path"],
+        "revision": model.get("revision"),
         "r": lora.r,
         "lora_alpha": lora_alpha(lora),
         "lora_dropout": lora.dropout,
@@ -47,9 +48,11 @@ def export_adapter(source: Checkpoint, folder: Path, dtype: str | None, stream: 
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def merged_weights(source: Checkpoint, scratch: Path, stream: Stream) -> dict[str, LazyTensor]:
-    """The weights of the model without adapters. The merged ones lie in the file `scratch`, if there are any."""
-    weights = {plain_name(name): tensor for name, tensor in source.weights.items() if not is_adapter(name)}
+def merged_weights(
+    source: Checkpoint, plain: dict[str, LazyTensor], scratch: Path, stream: Stream
+) -> dict[str, LazyTensor]:
+    """The `plain` weights with the source's adapters added. The merged ones lie in the file `scratch`."""
+    weights = dict(plain)
 
     def values(name: str, tensor: LazyTensor) -> Any:
         return dtypes.to_torch(stream.read(name, tensor), tensor.dtype).float()

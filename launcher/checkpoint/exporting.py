@@ -2,6 +2,7 @@
 
 from launcher.checkpoint.describe import listed
 from launcher.checkpoint.destination import Destination
+from launcher.checkpoint.export_options import Options
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.stream import Stream
@@ -12,13 +13,18 @@ def export(
     source: Checkpoint,
     destination: Destination,
     stream: Stream,
+    options: Options,
     kind: str = "hf",
-    dtype: str | None = None,
-    tokenizer: str | None = None,
     weights_only: bool = False,
     warn: Warn = lambda _: None,
-) -> None:
-    """`kind` is `hf`, `peft` or `dcp`. Unless `weights_only`, damage anywhere in the source refuses the export."""
+) -> list[str]:
+    """`kind` is `hf`, `peft` or `dcp`. Returns what there is to tell of the result.
+
+    Unless `weights_only`, damage anywhere in the source refuses the export.
+    """
+    if options.source and kind != "hf":
+        raise RequestError(Problem("--source", f"--format {kind} takes nothing from there", "leave it out"))
+    said = []
     if source.about.fresh:
         cause = f"it has no values yet for {listed(source.about.fresh)}"
         raise RequestError(Problem(str(source.path), cause, "train from it, and export that run"))
@@ -26,14 +32,17 @@ def export(
         if kind == "hf":
             from launcher.checkpoint.export_hf import export_hf
 
-            export_hf(source, folder, dtype, tokenizer, stream, warn)
+            said = export_hf(source, folder, options, stream, warn)
         elif kind == "peft":
+            from launcher.checkpoint.export_hf import export_chat
             from launcher.checkpoint.export_lora import export_adapter
 
-            export_adapter(source, folder, dtype, stream)
+            export_adapter(source, folder, options.dtype, stream)
+            export_chat(source.about, folder, options, warn)
         else:
             from launcher.checkpoint.export_dcp import export_dcp
 
-            export_dcp(source, folder, dtype, weights_only, stream)
+            export_dcp(source, folder, options.dtype, weights_only, stream)
         if not weights_only:
             stream.verify(source.blobs())
+    return said

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoint.describe import describe_model, listed
 from launcher.checkpoint.destination import Destination
 from launcher.checkpoint.foreign import Source
+from launcher.checkpoint.foreign.huggingface import PUBLISHED
 from launcher.checkpoint.manifest import About, Key, ShardFile, chunks_of
 from launcher.checkpoint.mapping import Mapped, Slots, by_name
 from launcher.checkpoint.rules import Rule
@@ -32,7 +34,8 @@ def import_checkpoint(
     about = About(counters=source.counters, imported_from=f"{source.kind}: {path.resolve()}")
     anew = [rule for rule in rules or () if rule.action == "initialise"]
     if model:
-        named, about = _for_model(path, mapped.tensors, anew, model, about, source.notes, stream)
+        named, about = _for_model(path, source, mapped.tensors, rules or (), model, about, stream)
+        about = replace(about, origin=_origin(path, source, model, is_mapped=bool(rules)))
     else:
         refuse(_problems_without_model(path, mapped, rules, anew))
         named = mapped.tensors
@@ -58,26 +61,28 @@ def _problems_without_model(
 
 def _for_model(
     path: Path,
+    source: Source,
     tensors: dict[str, Slots],
-    anew: Sequence[Rule],
+    rules: Sequence[Rule],
     model: ModelConfig,
     about: About,
-    notes: list[str],
     stream: Stream,
 ) -> tuple[dict[str, Slots], About]:
     from launcher.checkpoint.matching import match_model
+    from launcher.checkpoint.published.folder import vocab_size_in
+    from launcher.checkpoint.published.presets import compare_preset
     from launcher.models.blueprint import Blueprint
 
-    blueprint = Blueprint(model)
+    blueprint, notes = Blueprint(model), source.notes
     fresh: set[str] = set()
     problems = []
-    for rule in anew:
+    for rule in (rule for rule in rules if rule.action == "initialise"):
         for pattern in rule.sources:
             names = [name for name in (*blueprint.shapes, *blueprint.aliases) if pattern.match(name) is not None]
             fresh |= {blueprint.aliases.get(name, name) for name in names}
             if not names:
                 problems.append(Problem(rule.where, f"{pattern.text} matches no tensor of the model", "correct it"))
-    match = match_model(blueprint, tensors, fresh, stream)
+    match = match_model(blueprint, tensors, fresh, stream, source.kind == PUBLISHED, vocab_size_in(source.config))
     for names, cause, fix in (
         (match.unused, "the model has no place for", "rename or drop them with --map"),
         (match.missing, "nothing fills the model's", "rename tensors to these, or initialise them, with --map"),
@@ -85,6 +90,20 @@ def _for_model(
     ):
         problems += [Problem(str(path), f"{cause} {listed(names)}", fix)] if names else []
     refuse(problems)
-    if match.computed:
-        notes.append(f"left out, because the model does not load them either: {listed(match.computed, 3)}")
-    return match.tensors, replace(describe_model(about, blueprint, model), fresh=sorted(fresh))
+    if not rules:
+        notes += compare_preset(replace(model, path=str(path)), blueprint.hf_config, source.config)
+    if match.ignored:
+        notes.append(f"left out, because the model does not load them either: {listed(match.ignored, 3)}")
+    if match.grown:
+        notes.append(f"grown for the new tokens, by rows that are the mean of the old ones: {listed(match.grown)}")
+    if match.new_adapters:
+        notes.append("the source has no LoRA adapters, so a run starts them anew")
+    return match.tensors, replace(describe_model(about, blueprint, model), fresh=sorted({*fresh, *match.new_adapters}))
+
+
+def _origin(path: Path, source: Source, model: ModelConfig, is_mapped: bool) -> dict[str, Any]:
+    from launcher.checkpoint.origin import origin_at
+
+    if source.config and not is_mapped:
+        return origin_at(replace(model, path=str(path if path.is_dir() else path.parent)), has_weights=True)
+    return origin_at(model, has_weights=False)

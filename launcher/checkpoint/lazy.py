@@ -108,6 +108,34 @@ class LazyTensor:
         )
         return LazyTensor(self.dtype, pick(self.shape, 1), tuple(parts))
 
+    def reshaped(self, shape: tuple[int, ...]) -> LazyTensor:
+        """The same elements in row-major order under another shape."""
+        most = min(len(shape), len(self.shape))
+        before = next((dim for dim in range(most) if shape[dim] != self.shape[dim]), most)
+        after = next((dim for dim in range(most - before) if shape[-1 - dim] != self.shape[-1 - dim]), most - before)
+        if shape == self.shape:
+            return self
+        if before + after == len(self.shape):
+            return self.rearranged([*range(before), *[None] * (len(shape) - most), *range(before, most)])
+        old, new = slice(before, len(self.shape) - after), shape[before : len(shape) - after]
+
+        def spliced(values: tuple[int, ...], middle: tuple[int, ...]) -> tuple[int, ...]:
+            return (*values[: old.start], *middle, *values[old.stop :])
+
+        # Each run along the last of the dims that change is a stretch of the new dims, and so a few boxes of them.
+        parts = []
+        for part in self.parts:
+            corner, size, strides = part.box.offset[old], part.box.size[old], part.strides[old]
+            for index in np.ndindex(*size[:-1], 1):
+                first = int(np.ravel_multi_index(tuple(np.add(corner, index)), self.shape[old]))
+                at = part.at + sum(step * stride for step, stride in zip(index, strides, strict=True))
+                for run in flat_boxes(new, first, first + size[-1]):
+                    box = Box(spliced(part.box.offset, run.offset), spliced(part.box.size, run.size))
+                    steps = spliced(part.strides, row_major(new, strides[-1]))
+                    parts.append(replace(part, box=box, at=at, strides=steps))
+                    at += run.numel * strides[-1]
+        return LazyTensor(self.dtype, shape, tuple(parts))
+
     def cast(self, dtype: str) -> LazyTensor:
         if dtype == self.dtype:
             return self
@@ -126,6 +154,13 @@ class LazyTensor:
         grid = (len(self.parts), len(self.shape))
         starts = np.array([part.box.offset for part in self.parts], np.int64).reshape(grid)
         return starts, starts + np.array([part.box.size for part in self.parts], np.int64).reshape(grid)
+
+
+def in_one_type(tensors: Sequence[LazyTensor]) -> list[LazyTensor]:
+    """As they are if their types agree, or else in fp32, which holds every narrower float exactly."""
+    if len({tensor.dtype for tensor in tensors}) <= 1:
+        return list(tensors)
+    return [tensor.cast("F32") for tensor in tensors]
 
 
 def concatenate(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:

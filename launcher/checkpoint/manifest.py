@@ -19,6 +19,8 @@ MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 WEIGHT = "weight"
 _CHUNK_BYTES = 64 << 20
+# Checkpoints of the first release lack these.
+_LATER_KEYS = ("origin", "chat")
 
 
 class Key(NamedTuple):
@@ -83,6 +85,10 @@ class About:
     imported_from: str = ""
     fresh: list[str] = field(default_factory=list)
     """Tensors that an import leaves to the model's own initialisation."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """The folder or hub commit that the model came from. Empty if none, or in an early checkpoint."""
+    chat: dict[str, Any] = field(default_factory=dict)
+    """The `template` that conversations went through, and the `stop_token_ids` that were learnt."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +175,8 @@ def _seal(document: Mapping[str, Any]) -> str:
 
 
 def _parse(path: Path, document: dict[str, Any]) -> Checkpoint:
-    about = About(**{item.name: document[item.name] for item in fields(About)})
+    values: dict[str, Any] = {key: {} for key in _LATER_KEYS} | document
+    about = About(**{item.name: values[item.name] for item in fields(About)})
     for name, default in vars(About()).items():
         if type(getattr(about, name)) is not type(default):
             raise ValueError(f"{name} is not a {type(default).__name__}")

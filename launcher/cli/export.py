@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 
 from launcher.checkpoint import open_checkpoint
 from launcher.checkpoint.dtypes import BY_NAME
+from launcher.checkpoint.export_options import Options
 from launcher.checkpoint.exporting import export
 from launcher.cli.streaming import add_output_flags, destination, folder, streaming, warn
 
@@ -28,13 +29,20 @@ def run(argv: list[str]) -> int:
         "--dtype", choices=_DTYPES, metavar="{fp32,bf16,fp16}", help="of the weights (default: as saved)"
     )
     parser.add_argument("--tokenizer", metavar="ID_OR_FOLDER", help="for hf (default: the run's)")
+    parser.add_argument(
+        "--source", metavar="ID_OR_FOLDER", help="for hf: the model that the run started from, if it has moved"
+    )
+    parser.add_argument("--no-check", action="store_true", help="do not load the result and compare its logits")
     parser.add_argument("--weights-only", action="store_true", help="neither verify nor write the optimizer's state")
     add_output_flags(parser)
     flags = parser.parse_args(argv)
 
     source = open_checkpoint(flags.checkpoint, warn)
     dtype = flags.dtype and BY_NAME[flags.dtype]
+    is_limited = any(word.startswith("--max-memory") for word in argv)
+    most_memory = flags.max_memory if is_limited else None
+    options = Options(dtype, flags.tokenizer, flags.source, not flags.no_check, most_memory)
     with streaming("Exporting", flags.max_memory) as stream:
-        export(source, destination(flags), stream, flags.format, dtype, flags.tokenizer, flags.weights_only, warn)
-    print(f"Wrote step {source.step} to {flags.dest}")
+        said = export(source, destination(flags), stream, options, flags.format, flags.weights_only, warn)
+    print(f"Wrote step {source.step} to {flags.dest}", *said, sep="\n")
     return 0

@@ -38,9 +38,11 @@ def run(argv: list[str]) -> int:
     config = compose(overrides)
 
     warm_up()
+    from launcher.jobs.revision import freeze_revision
     from launcher.verification import verify
 
     logging.basicConfig(stream=sys.stderr, format="warning: %(message)s")
+    freeze_revision(config)
     if config.parallel.auto:
         from launcher.jobs.auto import choose_layout
 

@@ -24,6 +24,7 @@ class Tokenizer:
         if name is None:
             raise RequestError(Problem("model.tokenizer", f"the model {model.name} has no tokenizer", _FIX))
         self.name, self._trusted = name, model.trust_remote_code
+        self._revision = model.revision if name == model.path else None
         self.is_bytes = model.tokenizer == "bytes"
 
     def identity(self) -> object:
@@ -39,7 +40,8 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self._folder() or self.name, trust_remote_code=self._trusted)
+            where = self._folder() or self.name
+            tokenizer = AutoTokenizer.from_pretrained(where, revision=self._revision, trust_remote_code=self._trusted)
         except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
             reason = str(error).strip().partition("\n")[0]
             cause = f"no tokenizer could be loaded from {self.name}: {reason}"
@@ -65,22 +67,11 @@ class Tokenizer:
         return first if first in self.loaded.all_special_ids else None, self.loaded.eos_token_id
 
     def _folder(self) -> Path | None:
-        folder = Path(self.name).expanduser()
-        return folder if folder.is_dir() else None
+        """Also that of a hub id whose tokenizer is in the cache, so that no rank asks the hub."""
+        from launcher.models.hub import cached_folder
+
+        return cached_folder(self.name, self._revision, ("tokenizer_config.json", "tokenizer.json"))
 
     def _local_files(self) -> list[Path]:
-        folder = self._folder() or _downloaded(self.name)
+        folder = self._folder()
         return sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}) if folder else []
-
-
-def _downloaded(hub_id: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in ("tokenizer_config.json", "tokenizer.json"):
-        try:
-            found = try_to_load_from_cache(hub_id, name)
-        except ValueError:
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None

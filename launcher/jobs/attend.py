@@ -32,6 +32,10 @@ class Request:
     """The key that makes `argv` write to the same place again, and its value if that is not `run.dir`."""
     folder_value: str | None = None
 
+    def __post_init__(self) -> None:
+        self.revision = self.config.model.revision
+        """As it was asked for, before the checks turn it into a commit."""
+
     def names(self, key: str) -> bool:
         return any(word.lstrip("+").startswith(f"{key}=") for word in self.argv)
 
@@ -56,6 +60,7 @@ def new_start(request: Request) -> Iterator[None]:
     trained_at = _trained_at(folder)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     update_status(folder, state="new", error=None, resume=request.resume, slurm_job=None, idle_requeues=0)
+    update_status(folder, revision=request.revision)
     freeze(request.config, folder / CONFIG)
     try:
         yield

@@ -32,8 +32,11 @@ def check(config: Config, problems: list[Problem], find_layout: Callable[[Config
         problems += script_problems(config)
     # A script may make its own model, which only its ranks can check.
     if topology and known and (not config.script or config.model.path or config.model._target_):
+        from launcher.jobs.revision import freeze_revision
         from launcher.training.preflight import preflight
 
+        with collect(problems):
+            freeze_revision(config)
         if problems:  # Nobody should wait for a download of weights to hear of a misspelt key.
             config = replace(config, model=replace(config.model, pretrained=False))
         with collect(problems):

@@ -32,6 +32,8 @@ class Status:
     slurm_job: str | None = None
     idle_requeues: int = 0
     """Requeues in a row that gained no step."""
+    revision: str | None = None
+    """`model.revision` as it was asked for. The frozen config has the commit."""
 
 
 def folder_of(config: Config) -> Path:

@@ -66,7 +66,7 @@ def _join(request: Request, placement: Placement, first_node: str) -> None:
                 check(config, request.problems, lambda _: layout)
             stack.enter_context(attend(request, layout))
             placement.store.set("launcher/run_dir", str(config.run.dir))
-            fresh.set("terms", json.dumps({"folder": config.run.dir}))
+            fresh.set("terms", json.dumps({"folder": config.run.dir, "revision": config.model.revision}))
         else:
             logging.getLogger("launcher").propagate = False  # Rank 0 speaks for all.
             _await_first_rank(request, fresh)
@@ -75,7 +75,8 @@ def _join(request: Request, placement: Placement, first_node: str) -> None:
 
 def _await_first_rank(request: Request, store: Store) -> None:
     try:
-        request.config.run.dir = await_published(store, "terms", StopRequest())["folder"]
+        terms = await_published(store, "terms", StopRequest())
+        request.config.run.dir, request.config.model.revision = terms["folder"], terms["revision"]
     except (RequestError, dist.DistError):
         time.sleep(1)  # Our exit makes the starter kill rank 0, which is printing why.
         raise SystemExit(2) from None

@@ -54,7 +54,8 @@ def _lead(layout: Layout, store: TCPStore, stop: StopRequest, order: int) -> Non
     token.touch()
     write_whole(folder / _LEADER, json.dumps([store.host, store.port]))
     try:
-        store.set("terms", json.dumps({"token": str(token), "settings": _settings(layout)}))
+        terms = {"token": str(token), "settings": _settings(layout), "revision": layout.config.model.revision}
+        store.set("terms", json.dumps(terms))
         _log.info("the other nodes can join at %s:%d", store.host, store.port)
         run_agent(layout, Rendezvous(store, quorum_of(layout, layout.config.cluster.nodes), stop, order, hosts=True))
     finally:
@@ -98,6 +99,7 @@ class _Follower:
         try:
             store.add("guests", 1)
             terms = await_published(store, "terms", self._stop)
+            config.model.revision = terms["revision"]  # Only the leader asks the hub.
             refuse(_disagreements(self._layout, terms))
             config.run.dir = str(Path(terms["token"]).parent)
             # Where this node cannot see the leader's lock, the lock could not keep two nodes from leading.

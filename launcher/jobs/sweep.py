@@ -17,6 +17,7 @@ from launcher.config.schema.cluster import ClusterConfig, RunConfig
 from launcher.errors import Problem, RequestError, RunError, refuse
 from launcher.jobs.attend import Request
 from launcher.jobs.auto import choose_for_launch
+from launcher.jobs.checked_data import read_checked, what_changed
 from launcher.jobs.folder import CONFIG, folder_of, queued_job, read_status
 from launcher.jobs.hydra_app import Point, config_of, hydra_job
 from launcher.jobs.layout import Layout
@@ -54,6 +55,7 @@ class Sweep:
         """Their final losses. One that has none gets infinity, which no sweeper stops at, and none prefers."""
         points = [self._point(overrides, composed) for overrides, composed in batch]
         self._place(points)
+        self._check_earlier_data(points)
         for point in points:
             shown = [key for key in point.row.overrides if len({p.row.overrides.get(key) for p in points}) > 1]
             point.label = " ".join(f"{key}={point.row.overrides[key]}" for key in shown or point.row.overrides)
@@ -123,6 +125,20 @@ class Sweep:
         frozen = {path.parent: _frozen(path.parent) for path in sorted(self.folder.glob(f"*/{CONFIG}"))}
         return {folder: _identity(config) for folder, config in frozen.items() if config}
 
+    def _check_earlier_data(self, points: list[_Point]) -> None:
+        """Points that are done or queued stand in one table with those to come, so all must have the same data."""
+        folders = [Path(row.run_dir) for row in self.rows if row.run_dir]
+        folders += [folder_of(point.request.config) for point in points]
+        started = [folder for folder in folders if read_status(folder).state == "done" or queued_job(folder)]
+        for checked, folder in {read_checked(folder): folder for folder in started}.items():
+            config, path = _frozen(folder), None
+            # Data that can no longer be read is the concern of the points that still need it.
+            with suppress(RequestError):
+                path = what_changed(config, checked) if config and checked else None
+            if path:
+                cause = f"{path} gives other tokens than it gave the point in {folder}"
+                raise RequestError(Problem("data", cause, "restore the data, or sweep into another folder"))
+
     def _check(self, point: _Point) -> None:
         request, folder = point.request, folder_of(point.request.config)
         point.row.run_dir = str(folder)
@@ -178,7 +194,10 @@ class Sweep:
 
 def _frozen(folder: Path) -> Config | None:
     with suppress(RequestError):
-        return thaw(folder / CONFIG)
+        config = thaw(folder / CONFIG)
+        # The launch turned the revision that was asked for into a commit.
+        config.model.revision = read_status(folder).revision
+        return config
     return None
 
 

@@ -1,18 +1,19 @@
 """From the `model` section to a transformers config."""
 
+import json
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from launcher.config.schema.model import ModelConfig
 from launcher.config.targets import blaming
 from launcher.errors import Problem, RequestError, refuse
+from launcher.models import hub
+from launcher.models.building import auto_class, code_revision
 
 # Read by the models, though the default config of many lacks them.
 _OPTIONAL_KEYS = {"head_dim", "rope_theta", "rope_scaling", "layer_types", "pad_token_id"}
@@ -33,7 +34,7 @@ def load_architecture(model: ModelConfig) -> Any:
     for key in ("args", "input_shape"):
         if getattr(model, key):
             raise RequestError(Problem(f"model.{key}", "is for a model of your own", "set model._target_ too"))
-    stored = {} if model.type else _stored_config(model)
+    stored = {} if model.type else without_quantisation(_stored_config(model))
     config_class = _config_class(model, stored)
     values = _overridden(stored, model.config, config_class)
     try:
@@ -48,6 +49,24 @@ def load_architecture(model: ModelConfig) -> Any:
             cause = "each rank would skip other layers"
             raise RequestError(Problem(f"model.config.{key}", cause, f"set model.config.{key}=0.0"))
     return config
+
+
+def config_from(config_class: Any, values: dict[str, Any]) -> Any:
+    """From what a config.json holds. JSON has no infinity, so transformers writes such a number as an object."""
+
+    def as_float(entry: dict[str, Any]) -> Any:
+        return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+    return config_class.from_dict(json.loads(json.dumps(values), object_hook=as_float))
+
+
+def without_quantisation(values: dict[str, Any]) -> dict[str, Any]:
+    """The config of the same model with plain weights, which is what is trained and exported."""
+    return {
+        key: without_quantisation(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if key not in ("quantization_config", "compression_config")
+    }
 
 
 def random_settings(hf_config: Any) -> list[str]:
@@ -68,46 +87,54 @@ def _config_class(model: ModelConfig, stored: dict[str, Any]) -> Any:
     has_code = "AutoConfig" in own_code and "AutoModelForCausalLM" in own_code
     if has_code and model.trust_remote_code:
         with blaming("model.path", "its code must work with the installed transformers"):
-            return get_class_from_dynamic_module(own_code["AutoConfig"], model.path)
-    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return get_class_from_dynamic_module(own_code["AutoConfig"], model.path, **code_revision(model, own_code))
+    if auto_class(model_type):
         return transformers.CONFIG_MAPPING[model_type]
     if has_code:
         cause = f"{model.path} comes with Python code of its own, which must run to build the model"
         raise RequestError(Problem("model.trust_remote_code", cause, "read that code, then set it to true"))
-    cause = f"transformers {transformers.__version__} has no causal language model of type {model_type!r}"
+    cause = f"transformers {transformers.__version__} has no language model of type {model_type!r}"
     key = "model.type" if model.type else "model.path"
-    raise RequestError(Problem(key, cause, "name a causal LM, or upgrade transformers"))
+    raise RequestError(Problem(key, cause, "name a causal LM or an image-text model, or upgrade transformers"))
 
 
 def _stored_config(model: ModelConfig) -> dict[str, Any]:
     if not model.path:
         raise RequestError(Problem("model.path", "model=hf needs a model", "set model.path to a hub id or a folder"))
-    if Path(model.path).is_dir() and not Path(model.path, "config.json").is_file():
+    folder = hub.description_folder(model.path, model.revision)
+    if not hub.stored_config(folder):
         fix = "name a folder written by save_pretrained or `launch export`"
         raise RequestError(Problem("model.path", f"{model.path} holds no config.json", fix))
-    try:
-        return transformers.PreTrainedConfig.get_config_dict(model.path)[0]
-    except (OSError, ValueError) as error:
-        raise RequestError(
-            Problem(
-                "model.path",
-                f"cannot find the model {model.path!r}: {str(error).splitlines()[0]}",
-                "name a folder or a hub id; for a gated model run `hf auth login`",
-            )
-        ) from error
+    return transformers.PreTrainedConfig.get_config_dict(folder)[0]
 
 
 def _overridden(stored: dict[str, Any], overrides: dict[str, Any], config_class: Any) -> dict[str, Any]:
     defaults = config_class().to_dict()
     known = {*stored, *defaults, *config_class.attribute_map, *_OPTIONAL_KEYS}
+    if "vocab_size" in overrides and "text_config" in config_class.sub_configs:
+        # A composite model takes the size of its embeddings from the text model's config.
+        overrides = {"text_config.vocab_size": overrides["vocab_size"]} | overrides
+        if "vocab_size" not in known:
+            del overrides["vocab_size"]
     refuse(_unknown_key(key, known, config_class.model_type) for key in overrides if key.split(".")[0] not in known)
-    values = merged(stored, {config_class.attribute_map.get(key, key): value for key, value in overrides.items()})
+    changes = {config_class.attribute_map.get(key, key): value for key, value in overrides.items()}
+    values = merged(_without_other_spellings(stored, changes, config_class), changes)
     if "rope_theta" in overrides and isinstance(values.get("rope_parameters"), dict):
         values["rope_parameters"] = values["rope_parameters"] | {"rope_theta": values.pop("rope_theta")}
+        if values.get("rope_scaling"):
+            values["rope_scaling"] = values["rope_scaling"] | {"rope_theta": overrides["rope_theta"]}
     layers = values.get("num_hidden_layers")
     if stored.get("layer_types") and "layer_types" not in overrides and isinstance(layers, int):
         values["layer_types"] = (stored["layer_types"] * layers)[:layers]
     return values
+
+
+def _without_other_spellings(stored: dict[str, Any], changes: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """A config that transformers 4 can read too holds some values twice, and the old name would win over a change."""
+    stale = {alias for alias, key in config_class.attribute_map.items() if key in changes and alias != key}
+    if "rope_parameters" in stored and any(key.startswith("rope_parameters") for key in changes):
+        stale.add("rope_scaling")
+    return {key: value for key, value in stored.items() if key not in stale}
 
 
 def merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,14 @@ from math import prod
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.behaviour import Behaviour
-from launcher.models.building import as_causal_lm, build_model
+from launcher.models.building import as_causal_lm, build_model, has_towers
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
 from launcher.models.parts import find_parts
 from launcher.models.plan import Plan, is_inside, parents
@@ -63,7 +65,7 @@ class Blueprint:
             rows = {block.row for block in self.splits.blocks}
             self.splits.cuts = adapted_cuts(self.model, self.splits.cuts, self.adapted, rows)
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
-        self.idle = self.parts.idle if self.hf_config.get_text_config() is not self.hf_config else ()
+        self.idle = self.parts.idle if has_towers(self.hf_config) else ()
         freeze(self.model, config, self.idle)
 
         tensors = self.model.state_dict(keep_vars=True)
@@ -75,10 +77,17 @@ class Blueprint:
         self.buffers = {name for name in self.shapes if not isinstance(tensors[name], nn.Parameter)}
         self.frozen = {name for name in self.shapes if not tensors[name].requires_grad} - self.buffers
         self.recipes = {name: recorder.recipe(tensors[name].detach()) for name in self.shapes}
+        if config.path and config.pretrained:
+            self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self._unsplittable: dict[int, str | None] = {}
 
     def initial_values(self, name: str, box: Box) -> Tensor:
         return self.recipes[name].make(box, self._seed, plain_name(name))
+
+    @cached_property
+    def conversions(self) -> list[Any]:
+        """How `from_pretrained` renames, joins and splits saved tensors for this model."""
+        return get_model_conversion_mapping(self.model) if isinstance(self.model, PreTrainedModel) else []
 
     @cached_property
     def randomness(self) -> list[str]:
@@ -184,6 +193,11 @@ def _build(config: ModelConfig, hf_config: Any, recorder: Recorder, made: Any) -
 
 def _does_not_run(config: ModelConfig, model_type: str, error: Exception) -> Problem:
     what = f"{type(error).__name__}: {error}"
+    if re.search("pixel_values|required positional argument", what) and not config._target_:
+        cause = f"a {model_type} model does not run on text alone: {what}"
+        return Problem("model.path", cause, "name a model that predicts text from the text before it")
+    if isinstance(error, ImportError) and not config._target_:
+        return Problem("model.path", f"a {model_type} model needs a library: {' '.join(what.split())}", "install it")
     if not config._target_:
         return Problem(
             "model.config", f"this {model_type} model does not run: {what}", "check that its sizes fit each other"

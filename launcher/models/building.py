@@ -7,19 +7,54 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from launcher.config.schema.model import ModelConfig
 from launcher.config.targets import blaming, find_target
 from launcher.errors import Problem, RequestError
+from launcher.models.trace import is_experts
+
+
+def auto_class(model_type: str | None) -> Any:
+    """The auto class of transformers whose model of this type predicts text, or None. A causal LM goes first."""
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    return AutoModelForMultimodalLM if model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES else None
+
+
+def auto_class_of(config: ModelConfig, hf_config: Any) -> Any:
+    """The same for a model that may come with code of its own."""
+    if config.trust_remote_code and "AutoModelForCausalLM" in (getattr(hf_config, "auto_map", None) or {}):
+        return AutoModelForCausalLM
+    return auto_class(hf_config.model_type) or AutoModelForCausalLM
+
+
+def has_towers(hf_config: Any) -> bool:
+    """Whether the model has parts for other inputs than text."""
+    return hf_config.get_text_config() is not hf_config or auto_class(hf_config.model_type) is AutoModelForMultimodalLM
+
+
+def code_revision(config: ModelConfig, auto_map: dict[str, Any]) -> dict[str, str]:
+    """Holds a model's own code to the commit of its other files, unless that code lies in another repository."""
+    is_its_own = "AutoModelForCausalLM" in auto_map and not any("--" in str(name) for name in auto_map.values())
+    return {"code_revision": config.revision} if config.revision and config.trust_remote_code and is_its_own else {}
 
 
 def build_model(config: ModelConfig, hf_config: Any) -> Any:
     """A model that is called as a causal LM is: `model(input_ids=..., use_cache=False).logits`."""
     if not config._target_:
-        trust = config.trust_remote_code
-        return AutoModelForCausalLM.from_config(hf_config, dtype=torch.float32, trust_remote_code=trust).train()
+        auto = auto_class_of(config, hf_config)
+        if auto is AutoModelForMultimodalLM and hf_config.is_encoder_decoder:
+            cause = f"{hf_config.model_type} is an encoder-decoder model, whose decoder does not run on text alone"
+            raise RequestError(Problem("model.path", cause, "name a model that predicts text from the text before it"))
+        options = code_revision(config, getattr(hf_config, "auto_map", None) or {})
+        model = auto.from_config(hf_config, dtype=torch.float32, trust_remote_code=config.trust_remote_code, **options)
+        return model.train()
     with blaming("model._target_", f"check {config._target_}, and the arguments for it in model.args"):
         model = find_target("model._target_", config._target_)(**config.args)
     if not isinstance(model, nn.Module):
@@ -28,6 +63,13 @@ def build_model(config: ModelConfig, hf_config: Any) -> Any:
             Problem("model._target_", cause, "name a subclass of nn.Module, or a function that makes one")
         )
     return as_causal_lm(model)
+
+
+def experts_option(model: nn.Module) -> dict[str, str]:
+    """Makes `from_pretrained` run the experts as `model` does. The grouped matmul takes only some widths."""
+    configs = (getattr(module, "config", None) for module in model.modules() if is_experts(module))
+    is_eager = any(getattr(config, "_experts_implementation", None) == "eager" for config in configs)
+    return {"experts_implementation": "eager"} if is_eager else {}
 
 
 def as_causal_lm(model: nn.Module) -> Any:

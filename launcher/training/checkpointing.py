@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from launcher.checkpoint.compatible import counters_for, resume_problems
 from launcher.checkpoint.describe import describe_model
 from launcher.checkpoint.load import load, open_together
 from launcher.checkpoint.manifest import WEIGHT
+from launcher.checkpoint.origin import origin_at, origin_of
 from launcher.checkpoint.ranks import from_first, key_of
 from launcher.checkpoint.save import Saver
 from launcher.checkpoint.start import find_start
@@ -57,6 +58,9 @@ class Checkpointing(Callback):
         self._lock: IO[str] | None = None
         self._saver: Saver | None = None
         self._damaged: list[Path] = []
+        self._origin: dict[str, Any] = {}
+        self._chat: dict[str, Any] = {}
+        """That of the checkpoint that the run goes on from."""
         self._saved_step = 0
         self._saved_at = time.monotonic()
 
@@ -76,8 +80,10 @@ class Checkpointing(Callback):
         start = from_first(lambda: find_start(config), control)
         if not start.paths:
             trainer.fill_weights()
+            self._origin = from_first(lambda: origin_at(config.model, has_weights=config.model.pretrained), control)
             return
         checkpoint = folders.first_whole(start.paths, partial(_read_into, trainer, start.weights_only), log.warning)
+        self._inherit(trainer, checkpoint)
         fingerprint = trainer.dataset.fingerprint
         trainer.restore({} if start.weights_only else counters_for(checkpoint, config, fingerprint))
         log.info("Resumed at step %d from %s", trainer.step, checkpoint.path)
@@ -88,6 +94,7 @@ class Checkpointing(Callback):
     def load_from(self, trainer: Trainer, path: Path, weights_only: bool) -> None:
         """For a script: replace the state, or only the weights, in the middle of a run."""
         checkpoint = _read_into(trainer, weights_only, path)
+        self._inherit(trainer, checkpoint)
         theirs = counters_for(checkpoint, trainer.config, trainer.dataset.fingerprint)
         trainer.restore(trainer.counters() if weights_only else theirs)
 
@@ -124,6 +131,15 @@ class Checkpointing(Callback):
         if self._lock:
             self._lock.close()
 
+    def _inherit(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        """The weights are the checkpoint's, so what goes with them in an export lies where theirs came from."""
+        origin, model = origin_of(checkpoint.about), trainer.config.model
+        if origin and origin.has_weights:
+            self._origin = asdict(origin)
+        else:
+            self._origin = from_first(lambda: origin_at(model, has_weights=False), trainer.groups.control)
+        self._chat = checkpoint.about.chat
+
     def _make_saver(self, trainer: Trainer) -> Saver:
         folder, keep = self._run_dir / folders.CHECKPOINTS, trainer.config.checkpoint.keep
         return Saver(folder, trainer.state(), trainer.groups.saving, keep, self._damaged)
@@ -143,11 +159,15 @@ class Checkpointing(Callback):
 
     def _save(self, saver: Saver, trainer: Trainer, background: bool) -> None:
         started = time.monotonic()
+        # A script's own batches have no dataset behind them.
+        chat = getattr(trainer.dataset, "chat", None)
         about = About(
             counters=trainer.counters(),
             degrees=asdict(trainer.groups.degrees),
             config=asdict(trainer.config),
             data_fingerprint=trainer.dataset.fingerprint,
+            origin=self._origin,
+            chat=asdict(chat) if chat else self._chat,
         )
         saver.save(trainer.state(), describe_model(about, trainer.blueprint, trainer.config.model), background)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Iterator
 from math import prod
 
+from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import Config
 from launcher.data import open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.blueprint import Blueprint
-from launcher.models.pretrained import PretrainedWeights
 from launcher.models.soundness import soundness_problems
 from launcher.topology import Degrees, Topology
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.custom_optimizer import optimizer_problems
-from launcher.training.evaluation import check_validation
+from launcher.training.evaluation import check_validation, log_notes
 from launcher.training.loss import loss_problems
 from launcher.training.plugin import plugins_for
 from launcher.training.tracking import tracking_problems
@@ -25,23 +25,23 @@ log = logging.getLogger(__name__)
 def preflight(config: Config, topology: Topology) -> Blueprint:
     """Raise every problem together. On the way, the data is tokenised and the weights are downloaded."""
     problems = [*optimizer_problems(config.optim), *callback_problems(config), *tracking_problems(config)]
-    blueprint = None
+    blueprint = dataset = None
     with collect(problems):
         blueprint = Blueprint(config.model, config.train.seed)
         problems += model_problems(config, topology.degrees, blueprint)
     if blueprint:
         with collect(problems):
             dataset = open_dataset(config, blueprint.vocab_size)
-            for note in dataset.notes:
-                log.info("%s", note)
+            log_notes(dataset)
             if config.loss._target_ or config.model.input_shape:
                 problems += loss_problems(config.loss, blueprint, dataset.take(0, 4))
             resumes = check_resume(config, blueprint, dataset.fingerprint)
         with collect(problems):
-            check_validation(config, blueprint.vocab_size)
+            check_validation(config, blueprint.vocab_size, dataset)
         # A download can take hours, so it waits until all else is right.
         if not problems and not resumes and config.model.path and config.model.pretrained:
-            PretrainedWeights(config.model.path, blueprint)
+            for note in PretrainedWeights(config.model.path, blueprint).check():
+                log.info("%s", note)
         if blueprint.idle:
             log.info("text does not reach these parts of the model, so they are frozen: %s", ", ".join(blueprint.idle))
         if blueprint.frozen:

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.comm.groups import Groups
 from launcher.config import Config
 from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_data
-from launcher.models.pretrained import PretrainedWeights
 from launcher.models.recipes import derive_seed
 from launcher.shards import Held
 from launcher.topology import Degrees

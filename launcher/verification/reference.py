@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models.building import build_model
 from launcher.models.plan import Plan
-from launcher.models.pretrained import PretrainedWeights
-from launcher.models.tuning import add_adapters
+from launcher.models.tuning import add_adapters, plain_name
 from launcher.shards import Box
 from launcher.training.custom_optimizer import build_target
 from launcher.training.loss import make_loss
 from launcher.training.optimizer import learning_rate
+from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial
 
@@ -29,7 +30,8 @@ _ROUTER_TIE = 2e-6
 class Reference:
     def __init__(self, trial: Trial) -> None:
         self._config, self._blueprint = config, blueprint = trial.config, trial.blueprint
-        self.model = build_model(config.model, copy.deepcopy(blueprint.hf_config))
+        published = load_published(trial)
+        self.model, loaded = published or (build_model(config.model, copy.deepcopy(blueprint.hf_config)), set())
         Plan(config.model.plan, self.model, blueprint.hf_config.model_type)
         if blueprint.adapted:
             add_adapters(self.model, config.model.lora, blueprint.adapted)
@@ -40,7 +42,7 @@ class Reference:
         for name, parameter in self.parameters.items():
             parameter.requires_grad = name in self._trained
         self._dataset = open_dataset(config, blueprint.vocab_size)
-        self._fill()
+        self._fill(loaded)
         optim, weights = config.optim, self._trained.values()
         options: dict[str, Any] = {} if optim.weight_decay is None else {"weight_decay": optim.weight_decay}
         self._optimizer = (
@@ -144,14 +146,16 @@ class Reference:
         return experts * (shares * logits.softmax(dim=-1).mean(dim=0)).sum()
 
     @torch.no_grad()
-    def _fill(self) -> None:
+    def _fill(self, loaded: set[str]) -> None:
+        """Give values to all that `from_pretrained` has not `loaded`."""
         model, blueprint = self._config.model, self._blueprint
-        pretrained = PretrainedWeights(model.path, blueprint) if model.path and model.pretrained else None
+        is_ours_to_read = model.path and model.pretrained and not loaded
+        pretrained = PretrainedWeights(model.path, blueprint) if model.path and is_ours_to_read else None
         tensors = self.model.state_dict()
         for name, shape in blueprint.shapes.items():
             if pretrained and name in pretrained:
                 pretrained.read_into(name, Box.whole(shape), tensors[name])
-            else:
+            elif plain_name(name) not in loaded:
                 tensors[name].copy_(blueprint.initial_values(name, Box.whole(shape)))
 
 

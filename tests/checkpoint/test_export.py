@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.checkpoint import About, Key, export_hf
+from launcher.checkpoint.export_tokenizer import byte_tokenizer
 from tests.checkpoint.helpers import assert_equal, flip, launch, sample_state, weights_of, write_checkpoint
 from tests.checkpoint.models import ARCHITECTURES, make_model, stored_weights
 
@@ -53,7 +54,7 @@ def test_the_tokenizer_and_generation_settings_travel_with_the_weights(tmp_path,
     assert not list((tmp_path / "bare").glob("tokenizer*"))
     assert launch("export", tmp_path / "a", tmp_path / "out", "--tokenizer", tmp_path / "nowhere") == 2
 
-    tokenizer = export_hf._byte_tokenizer()
+    tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages }}"
     tokenizer.save_pretrained(tmp_path / "hf")
     assert launch("export", tmp_path / "a", tmp_path / "out") == 0

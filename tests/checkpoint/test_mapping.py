@@ -94,5 +94,5 @@ def test_what_does_not_match_the_model_is_listed_together(tmp_path, capsys):
     error = capsys.readouterr().err
     assert "no place for stray" in error
     assert "nothing fills the model's model.norm.weight" in error
-    assert "has the shape [32, 48], and the model needs [48, 32]" in error
+    assert "up_proj.weight is [32, 48] there and [48, 32] in the model" in error
     assert "lm_head.weight differs from model.embed_tokens.weight, and the model ties them" in error

@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
+from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.cli.main import main
 from launcher.config import compose
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import RequestError
 from launcher.models.blueprint import Blueprint
-from launcher.models.pretrained import PretrainedWeights
 from launcher.shards import Box
 from launcher.testing import assert_parity
 from launcher.topology import resolve_topology

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
+from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import compose
 from launcher.errors import RequestError
 from launcher.models.blueprint import Blueprint
-from launcher.models.pretrained import PretrainedWeights
 from launcher.shards import Box
 from tests.parity.harness import model_folder, slow
 

@@ -10,6 +10,7 @@ from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.checkpoint.safetensors_file import read_safetensors
 
+PUBLISHED = "Hugging Face"
 _INDEXES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -21,19 +22,27 @@ def detect(path: Path) -> Path | None:
 
 def read(index: Path, weights_only: bool) -> Source:
     if index.suffix != ".json":
-        tensors = _read_file(index)
+        tensors = read_file(index)
     else:
         file_of = json.loads(index.read_bytes())["weight_map"]
-        files = {name: _read_file(file_in(index.parent, name, index)) for name in sorted(set(file_of.values()))}
+        files = {name: read_file(file_in(index.parent, name, index)) for name in sorted(set(file_of.values()))}
         for name, file in file_of.items():
             if name not in files[file]:
                 raise damaged(index.parent / file, f"it lacks {name}, which {index.name} places there")
         tensors = {name: files[file][name] for name, file in file_of.items()}
-    kind = "Hugging Face" if index.name in _INDEXES else "state dict"
-    return Source(kind, {Key(WEIGHT, name): tensor for name, tensor in tensors.items()})
+    source = Source(PUBLISHED if index.name in _INDEXES else "state dict", {})
+    if source.kind == PUBLISHED and (index.parent / "config.json").is_file():
+        # Late, since an import without a model needs no torch.
+        from launcher.checkpoint.published.quantised import dequantised
+        from launcher.models.hub import stored_config
+
+        source.config = stored_config(index.parent)
+        tensors, source.notes = dequantised(index.parent, source.config, tensors)
+    source.tensors = {Key(WEIGHT, name): tensor for name, tensor in tensors.items()}
+    return source
 
 
-def _read_file(path: Path) -> dict[str, LazyTensor]:
+def read_file(path: Path) -> dict[str, LazyTensor]:
     if path.suffix == ".safetensors":
         return read_safetensors(path)
     return _flattened(read_torch_file(path))

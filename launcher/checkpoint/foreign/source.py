@@ -21,6 +21,8 @@ class Source:
     counters: dict[str, Any] = field(default_factory=lambda: {"step": 0})
     aliases: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    """The config.json of a Hugging Face folder."""
 
 
 @contextmanager

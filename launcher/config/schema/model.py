@@ -50,6 +50,8 @@ class ModelConfig:
     """The transformers `model_type`. If set, `config` is the whole architecture and nothing is fetched for it."""
     path: str | None = None
     """A hub id or a folder, with the weights and the tokenizer, and the architecture unless `type` is set."""
+    revision: str | None = None
+    """A commit, branch or tag of the hub id at `path`. A launch freezes it as a commit. Default: the main branch."""
     pretrained: bool = True
     """Start from the weights at `path`. If false, start from random weights drawn from `train.seed`."""
     tokenizer: str | None = None

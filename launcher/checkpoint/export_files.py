@@ -1,0 +1,53 @@
+"""The files that describe a model, copied from its source folder into an export."""
+
+import json
+import shutil
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from launcher.models import hub
+
+TOKENIZER_FILES = (
+    *("tokenizer*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "*_tokens*.json", "tekken.json"),
+    *("chat_template*", "additional_chat_templates"),
+)
+# These describe how the source was quantised or trained, which is no longer true of the export.
+_OUTDATED = ("*quant*config.json", "recipe.yaml", "trainer_state.json", "*_results.json", "events.out.tfevents.*")
+_MOST_BYTES = 200 << 20
+
+
+def matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def copy_description(source: Path, folder: Path, with_tokenizer: bool) -> list[str]:
+    """Returns the names of what is left out, apart from the files that the export has its own of."""
+    replaced = {hub.CONFIG, *hub.WEIGHT_FILES, *hub.weight_files(source)}
+    left_out = []
+    for path in sorted(source.iterdir()):
+        name = path.name
+        if name.startswith(".") or name in replaced or name == "__pycache__":
+            continue
+        if not with_tokenizer and matches(name, TOKENIZER_FILES):
+            continue
+        if path.is_dir() and (name == "additional_chat_templates" or (path / "__init__.py").is_file()):
+            shutil.copytree(path, folder / name, copy_function=shutil.copyfile)
+        elif path.is_file() and not matches(name, (*hub.WEIGHT_PATTERNS, *_OUTDATED)) and _is_small(path):
+            shutil.copyfile(path, folder / name)
+        else:
+            left_out.append(name + "/" * path.is_dir())
+    return left_out
+
+
+def _is_small(path: Path) -> bool:
+    return path.stat().st_size <= _MOST_BYTES
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def write_json(file: Path, values: dict[str, Any]) -> None:
+    file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

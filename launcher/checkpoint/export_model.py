@@ -1,0 +1,180 @@
+"""The tensors and the config of an export, worked out from a checkpoint and the folder that its run started from."""
+
+import json
+import tempfile
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from launcher.checkpoint import export_config, export_tensors
+from launcher.checkpoint.casting import cast_weights
+from launcher.checkpoint.describe import listed
+from launcher.checkpoint.dtypes import TORCH_NAME, is_float
+from launcher.checkpoint.export_lora import merged_weights
+from launcher.checkpoint.export_source import NAME_IT, Base
+from launcher.checkpoint.folders import Warn
+from launcher.checkpoint.manifest import Checkpoint
+from launcher.checkpoint.published.folder import Saved, vocab_size_in
+from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
+from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
+from launcher.checkpoint.published.weights import parts_of, some
+from launcher.checkpoint.stream import Stream
+from launcher.config.schema.model import ModelConfig
+from launcher.errors import Problem, RequestError
+from launcher.models.architecture import OWN_MODEL, load_architecture, without_quantisation
+from launcher.models.blueprint import Blueprint
+from launcher.models.building import build_model
+from launcher.models.tuning import is_adapter, plain_name
+
+
+class ExportedModel:
+    def __init__(
+        self, checkpoint: Checkpoint, base: Base | None, dtype: str | None, scratch: Path, stream: Stream, warn: Warn
+    ) -> None:
+        self._checkpoint, self._base, self._warn = checkpoint, base, warn
+        about = checkpoint.about
+        known = {field.name for field in fields(ModelConfig)}
+        self._run = ModelConfig(**{key: one for key, one in about.config.get("model", {}).items() if key in known})
+        self._is_own = about.hf_config.get("model_type") == OWN_MODEL
+        self._has_code = bool(self._run.trust_remote_code and about.hf_config.get("auto_map"))
+        self.notes: list[str] = []
+
+        weights = {plain_name(name): one for name, one in checkpoint.weights.items() if not is_adapter(name)}
+        self.blueprint = None if self._is_own or self._has_code else _blueprint(checkpoint, weights)
+        """None for a model whose code an export does not run."""
+        self._target = self._target_for(weights)
+        saved = base.saved if base else None
+        match = self._match(saved) if saved else None
+        if saved and match:
+            weights |= export_tensors.as_they_went_in(
+                weights, self._untrained(), self._target, match, saved.tensors, stream
+            )
+        weights = merged_weights(checkpoint, weights, scratch, stream)
+        self.weights = cast_weights(weights, dtype, self.blueprint.cuts() if self.blueprint else about.cuts)
+        """By their names in the model."""
+
+        self.tensors = self.weights
+        """By their names in the files."""
+        self.config: dict[str, Any] | None = None
+        if self._is_own:
+            return
+        if saved and match:
+            self.tensors, values = self._like_source(saved, match, dtype)
+        elif self.blueprint:
+            self.tensors, values = export_tensors.as_save_pretrained(self.weights, self.blueprint), self._own_config()
+        else:
+            values = self._pointing_to_code()
+        self.config = export_config.with_dtype(without_quantisation(values), TORCH_NAME[dtype or self._widest()])
+        if self.blueprint:
+            self.config = export_config.for_transformers_4(self.config, type(self.blueprint.hf_config), warn)
+
+    def _target_for(self, weights: export_tensors.Tensors) -> Target:
+        if self.blueprint:
+            return Target.of(self.blueprint)
+        about = self._checkpoint.about
+        aliases = {plain_name(alias): plain_name(name) for alias, name in about.aliases.items()}
+        shapes = {name: tensor.shape for name, tensor in weights.items()}
+        return Target(shapes, aliases, vocab_size=vocab_size_in(about.hf_config))
+
+    def _match(self, saved: Saved) -> Match | None:
+        """None if the folder is not one that this model can have been loaded from."""
+        assert self._base
+        match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
+        buffers = self._names_with("buffer")
+        missing = [name for name in match.missing(self._target) if name not in buffers]
+        faults = [*match.misfits.values(), *(f"{name} is missing" for name in missing)]
+        if not faults:
+            return match
+        cause = f"{self._base.origin.path} does not hold this model's tensors: {some(faults)}"
+        if self._base.is_named:
+            raise RequestError(Problem("--source", cause, "name the model that the run started from"))
+        self._warn(f"{cause}. So the export holds only what the checkpoint does; {NAME_IT}")
+        return None
+
+    def _names_with(self, mark: str) -> set[str]:
+        cuts = self._checkpoint.about.cuts.get("tensors", {})
+        return {plain_name(name) for name, cut in cuts.items() if cut.get(mark) and not is_adapter(name)}
+
+    def _untrained(self) -> set[str]:
+        return self._names_with("frozen") | self._names_with("buffer")
+
+    def _widest(self) -> str:
+        """The type that loads the export without rounding what was trained."""
+        if any(map(is_adapter, self._checkpoint.weights)):
+            return "F32"
+        untrained = self._untrained()
+        floats = {name: tensor for name, tensor in self.weights.items() if is_float(tensor.dtype)}
+        return floats[max(floats, key=lambda name: (name not in untrained, floats[name].numel))].dtype
+
+    def _like_source(
+        self, saved: Saved, match: Match, dtype: str | None
+    ) -> tuple[export_tensors.Tensors, dict[str, Any]]:
+        tensors = export_tensors.as_in_source(self.weights, self._target, match, saved.tensors)
+        tensors |= {name: self.weights[name] for name in match.missing(self._target)}
+        values, dropped = self._config_and_dropped(saved, match)
+        kept = [name for name in match.unused if name not in dropped]
+        if parts := parts_of([name for name in kept if not is_computed(name)]):
+            self._refuse_if_changed(parts)
+            self.notes.append(f"Carried over from {saved.folder}, untrained: {parts}")
+        if dropped:
+            self.notes.append(f"Left out, since the run's config has no place for them: {parts_of(sorted(dropped))}")
+        self.notes += [f"The export is not quantised: {note}" for note in saved.notes]
+        return tensors | export_tensors.carried(saved.tensors, kept, dtype), values
+
+    def _refuse_if_changed(self, parts: str) -> None:
+        assert self._base
+        if self._base.has_changed():
+            path = self._base.origin.path
+            cause = f"it holds other weights than when the run began, and the export needs from it: {parts}"
+            raise RequestError(Problem(path, cause, f"{NAME_IT}, which may be this same folder"))
+
+    def _config_and_dropped(self, saved: Saved, match: Match) -> tuple[dict[str, Any], Collection[str]]:
+        """Dropped are the tensors that only the source's own config has a place for, such as later layers."""
+        if self.blueprint is None:
+            return self._pointing_to_code() | {"architectures": saved.config.get("architectures")}, ()
+        if saved.config.get("model_type") != self.blueprint.hf_config.model_type:
+            return self._own_config(), match.unused
+        source = ModelConfig(path=str(saved.folder))
+        before = load_architecture(source)
+        with torch.device("meta"):
+            model = build_model(source, before)
+
+        def counts(key: str) -> bool:
+            """A preset does not hold the tokens and training settings of the folder that it is used with."""
+            return not self._run.type or is_chosen(self._run, key) or not is_beside_the_logits(key, before)
+
+        stored = without_quantisation(saved.config)
+        values = export_config.with_changes(stored, before, config_values(self.blueprint.hf_config), counts)
+        if values == stored or not match.unused:
+            return values, ()
+        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        whole = Target(shapes, {}, model.base_model_prefix, get_model_conversion_mapping(model), model.config)
+        return values, set(match.unused) - set(match_tensors(whole, saved.shapes).unused)
+
+    def _own_config(self) -> dict[str, Any]:
+        assert self.blueprint
+        values = json.loads(self.blueprint.hf_config.to_json_string())
+        return values | {"architectures": [type(self.blueprint.model).__name__]}
+
+    def _pointing_to_code(self) -> dict[str, Any]:
+        """An export runs no code that came with a model. It copies that code, or else refers to the hub's."""
+        values = self._checkpoint.about.hf_config
+        if self._base:
+            return values
+        classes = values["auto_map"]
+        return values | {"auto_map": {k: n if "--" in n else f"{self._run.path}--{n}" for k, n in classes.items()}}
+
+
+def _blueprint(checkpoint: Checkpoint, weights: export_tensors.Tensors) -> Blueprint:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(checkpoint.about.hf_config), encoding="utf-8")
+        blueprint = Blueprint(ModelConfig(path=scratch))
+    stored = {name: tensor.shape for name, tensor in weights.items()}
+    if odd := sorted({name for name, _ in stored.items() ^ blueprint.shapes.items()}):
+        cause = f"the installed transformers builds this model with other tensors: {listed(odd)}"
+        raise RequestError(Problem(str(checkpoint.path), cause, "use the version that saved it, or --format dcp"))
+    return blueprint

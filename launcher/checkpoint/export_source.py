@@ -1,0 +1,58 @@
+"""Find the folder that an export is modelled on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.checkpoint.folders import Warn
+from launcher.checkpoint.manifest import About
+from launcher.checkpoint.origin import Origin, origin_of
+from launcher.checkpoint.published.folder import Saved, read_folder
+from launcher.errors import Problem, RequestError
+from launcher.models import hub
+
+NAME_IT = "name the model that the run started from with --source"
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that the run started from."""
+
+    origin: Origin
+    folder: Path
+    saved: Saved | None
+    """None if the run did not start from its weights, or they cannot be had."""
+    is_named: bool
+    """Whether the user named it, and so vouches for it."""
+
+    def has_changed(self) -> bool:
+        return bool(self.saved and self.origin.fingerprint not in ("", self.saved.fingerprint()))
+
+
+def find_base(about: About, named: str | None, warn: Warn) -> Base | None:
+    """`named` is where the user says that it is now."""
+    recorded = origin_of(about)
+    if named:
+        origin = Origin(named, recorded.revision if recorded and recorded.path == named else None, has_weights=True)
+        try:
+            return _open(origin, is_named=True)
+        except RequestError as error:
+            raise RequestError(Problem("--source", error.problems[0].cause, "name a folder or a hub id")) from error
+    if recorded is None:
+        return None
+    try:
+        return _open(recorded, is_named=False)
+    except RequestError as error:
+        lost = "its other files"
+        lost += ", the tensors that the run did not load, and frozen weights unrounded" * recorded.has_weights
+        warn(f"{error.problems[0].cause}. So the export lacks {lost}; {NAME_IT}")
+    folder = hub.cached_folder(recorded.path, recorded.revision)
+    return Base(recorded, folder, None, is_named=False) if folder else None
+
+
+def _open(origin: Origin, is_named: bool) -> Base:
+    if Path(origin.path).is_absolute() and not hub.is_folder(origin.path):
+        raise RequestError(Problem("model.path", f"there is no folder {origin.path}", NAME_IT))
+    if not origin.has_weights:
+        return Base(origin, hub.description_folder(origin.path, origin.revision), None, is_named)
+    folder = hub.weights_folder(origin.path, origin.revision)
+    return Base(origin, folder, read_folder(folder), is_named)

@@ -1,0 +1,1 @@
+"""A model as it is published: a folder that `from_pretrained` loads, read box by box."""
