@@ -34,8 +34,10 @@ class DiskArray:
     Reads are `pread`s: the pages of a memory map would count as the rank's memory, more with every step.
     """
 
-    def __init__(self, extents: Sequence[Extent]) -> None:
+    def __init__(self, extents: Sequence[Extent], watched: bool = False) -> None:
+        """`watched` is for the user's own files, which may be written again while a run reads them."""
         self._extents = extents
+        self._stamps = {extent.path: _stamp(Path(extent.path).stat()) for extent in extents if watched}
         self._starts = [0, *accumulate(extent.length for extent in extents)]
         self._descriptors: dict[str, int] = {}
         weakref.finalize(self, _close_all, self._descriptors)
@@ -72,11 +74,15 @@ class DiskArray:
     def _read(self, extent: Extent, start: int, count: int) -> NDArray[np.integer]:
         width = np.dtype(extent.dtype).itemsize
         try:
-            data = os.pread(self._descriptor(extent.path), count * width, extent.offset + start * width)
+            descriptor = self._descriptor(extent.path)
+            data = os.pread(descriptor, count * width, extent.offset + start * width)
+            changed = self._stamps and self._stamps[extent.path] != _stamp(os.fstat(descriptor))
         except OSError as error:
             raise RunError(f"{extent.path} can no longer be read: {error.strerror}") from error
         if len(data) != count * width:
             raise RunError(f"{extent.path} became shorter while it was in use")
+        if changed:
+            raise RunError(f"{extent.path} was changed while it was in use; a resume checks whether its tokens were")
         return np.frombuffer(data, extent.dtype)
 
     def _descriptor(self, path: str) -> int:
@@ -85,6 +91,10 @@ class DiskArray:
                 os.close(self._descriptors.pop(next(iter(self._descriptors))))
             self._descriptors[path] = os.open(path, os.O_RDONLY)
         return self._descriptors[path]
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def _close_all(descriptors: dict[str, int]) -> None:

@@ -35,16 +35,21 @@ class Corpus:
         self.skipped: int = facts.get("skipped", 0)
         self.files: int = facts.get("files", 0)
         self.chat = Chat(**facts["chat"]) if facts.get("chat") else None
+        self.notes: list[str] = facts.get("notes", [])
+        """What was dropped, changed or left out on the way here."""
         self.offsets = DiskArray.of_file(folder / "offsets", "<i8")
         """Where each document starts, and where the last one ends."""
         if "extents" in facts:
-            self.tokens = DiskArray([Extent(*extent) for extent in facts["extents"]])
+            self.tokens = DiskArray([Extent(*extent) for extent in facts["extents"]], watched=True)
         else:
             self.tokens = DiskArray.of_file(folder / "tokens", facts["dtype"])
         labelled = facts.get("labelled", False)
         self._labels = DiskArray.of_file(folder / "labels", "<i4") if labelled else None
         self.first_targets = DiskArray.of_file(folder / "first_targets", "<i4") if labelled else None
         """Where in each row the first predicted token is, or `NEVER`."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
 
     def read(self, start: int, stop: int) -> Tokens:
         input_ids = self.tokens.read(start, stop)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from launcher.config.schema import Config
 from launcher.config.targets import blaming, find_target
 from launcher.data.cache import digest
 from launcher.data.corpus import first_target
-from launcher.data.dataset import Tokens
-from launcher.data.encoders import Encoder, TokenEncoder
+from launcher.data.dataset import Report, Tokens
 from launcher.data.rows import Row
-from launcher.data.sources import make_encoder
+from launcher.data.sources import make_encoder, unused_chat_keys
+from launcher.data.worker import Worker
 from launcher.errors import Problem, RequestError
 
 _CHECKED_ROWS = 256
@@ -25,18 +26,21 @@ class CustomSource:
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         data = config.data
-        if data.pack:
+        if data.pack or data.long_rows == "drop":
+            key = "data.pack" if data.pack else "data.long_rows"
             cause = "needs every row's length beforehand, and data._target_ gives its rows one at a time"
-            raise RequestError(Problem("data.pack", cause, "save the rows as JSON Lines or Parquet, and set data.path"))
+            raise RequestError(Problem(key, cause, "save the rows as JSON Lines or Parquet, and set data.path"))
         self._name, self._seq_len, self._seed = str(data._target_), data.seq_len, config.train.seed
         with seeded(self._seed):
             self._rows = instantiate(self._name, data.args)
-        self._encoder: Encoder = TokenEncoder(data.column, vocab_size)
-        if data.kind == "chat" or not _holds_token_ids(self._row(0, epoch=0)):
-            self._encoder = make_encoder(data, config.model, vocab_size)
+        if data.kind != "chat" and _holds_token_ids(self._row(0, epoch=0)):
+            data = replace(data, kind="tokens")
+        self._encoder = make_encoder(data, config.model, vocab_size)
 
         indices = np.linspace(0, len(self) - 1, min(len(self), _CHECKED_ROWS), dtype=np.int64).tolist()
         checked = [self._whole(index, epoch=0) for index in indices]
+        self._encoder.finish()
+        findings = self._encoder.findings.lines()
         self.fingerprint = digest([len(self), [np.stack(row).tolist() for row in checked]])
         if not np.array_equal(checked[0], self._whole(0, epoch=0)):
             fix = "draw from the global generators of random, numpy.random or torch, which are seeded for each row"
@@ -45,21 +49,26 @@ class CustomSource:
         self.chat = self._encoder.chat()
         truncated = sum(len(row.input_ids) > self._seq_len for row in checked)
         idle = sum(first_target(row.labels) >= self._seq_len for row in checked)
-        self.notes = [
-            f"{self._name}: {len(self):,} samples an epoch; of {len(checked)} rows checked, "
-            f"{truncated} truncated to data.seq_len={self._seq_len} and {idle} with nothing to learn from"
-        ]
+        warnings = [*unused_chat_keys(data), *findings]
+        if truncated:
+            warnings.append(f"of {len(checked)} rows checked, {truncated} truncated to data.seq_len={self._seq_len}")
+        if idle:
+            warnings.append(f"of {len(checked)} rows checked, {idle} with nothing to learn from")
+        self.report = Report(self._name, f"{len(self):,} samples an epoch", warnings)
+        self._worker = Worker(self._whole, self._name)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
-        input_ids, labels = self._whole(sample, epoch)
+        input_ids, labels = self._worker(sample, epoch)
         return [Tokens(input_ids[: self._seq_len], labels[: self._seq_len])]
 
     def _whole(self, index: int, epoch: int) -> Tokens:
         row = self._row(index, epoch)
         pieces = list(self._encoder.encode([row]))
+        if not pieces:
+            raise row.error("says that it is not to be learnt", "leave such rows out")
         input_ids, labels = np.concatenate([piece.input_ids for piece in pieces]), pieces[0].labels
         if not len(input_ids):
             raise row.error("is empty", "leave empty rows out")

@@ -11,7 +11,8 @@ import numpy as np
 from launcher.data.arrays import DiskArray, Ints
 from launcher.data.cache import cached
 from launcher.data.corpus import Corpus
-from launcher.data.dataset import Tokens
+from launcher.data.dataset import Report, Tokens
+from launcher.data.findings import plural
 from launcher.errors import Problem, RequestError
 
 
@@ -19,14 +20,15 @@ class CutCorpus:
     """A `Source` in which sample i lies between tokens `starts[i]` and `starts[i + 1]` of the corpus."""
 
     def __init__(self, corpus: Corpus, name: str, seq_len: int, pack: bool) -> None:
-        self._corpus, self._seq_len, self._pack = corpus, seq_len, pack
+        self.corpus, self._seq_len, self._pack = corpus, seq_len, pack
         key = [corpus.fingerprint, corpus.shape, seq_len, pack]
         folder, counts = cached(corpus.folder.parent, key, self._write_starts)
         self._starts = DiskArray.of_file(folder / "starts", "<i8")
         self.fingerprint = f"{corpus.shape}:{corpus.fingerprint}"
         self.chat = corpus.chat
         self._check_for_targets(name, counts)
-        self.notes = list(self._describe(name, counts))
+        warnings = [*corpus.notes, *self._losses(counts)]
+        self.report = Report(name, self._sizes(counts), warnings, list(self._hints(counts)))
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -34,10 +36,10 @@ class CutCorpus:
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
         start, stop = self._starts.read(sample, sample + 2).tolist()
         stop = min(stop, start + self._seq_len)
-        input_ids, labels = self._corpus.read(start, stop)
+        input_ids, labels = self.corpus.read(start, stop)
         if not self._pack:
             return [Tokens(input_ids, labels)]
-        offsets = self._corpus.offsets
+        offsets = self.corpus.offsets
         first = bisect_right(offsets, start)
         inner = offsets.read(first, bisect_left(offsets, stop, first)) - start
         edges = np.unique([0, *inner, stop - start])
@@ -51,10 +53,10 @@ class CutCorpus:
 
     def _find_starts(self) -> Iterator[Ints]:
         """The start of every sample, and then the end of the last."""
-        total = len(self._corpus.tokens)
-        if self._corpus.shape == "rows":
+        total = len(self.corpus.tokens)
+        if self.corpus.shape == "rows":
             yield from self._packed_rows() if self._pack else (offsets[:-1] for offsets in self._offsets())
-        elif self._corpus.shape == "stream" or self._pack:
+        elif self.corpus.shape == "stream" or self._pack:
             yield from self._windows(0, total)
         else:
             for offsets in self._offsets():
@@ -80,17 +82,17 @@ class CutCorpus:
             yield np.array(starts, np.int64)
 
     def _offsets(self) -> Iterator[Ints]:
-        return (offsets for _, offsets in self._corpus.offsets.blocks(overlap=1))
+        return (offsets for _, offsets in self.corpus.offsets.blocks(overlap=1))
 
     def _count_rows(self) -> dict[str, int]:
         counts = dict.fromkeys(["truncated", "lost_tokens", "longest", "idle", "idle_by_truncation"], 0)
-        first_targets = self._corpus.first_targets
-        for start, offsets in self._corpus.offsets.blocks(overlap=1):
+        first_targets = self.corpus.first_targets
+        for start, offsets in self.corpus.offsets.blocks(overlap=1):
             lengths = np.diff(offsets)
             targets = (
                 np.ones_like(lengths) if first_targets is None else first_targets.read(start, start + len(lengths))
             )
-            kept = np.minimum(lengths, self._seq_len) if self._corpus.shape == "rows" else lengths
+            kept = np.minimum(lengths, self._seq_len) if self.corpus.shape == "rows" else lengths
             counts["truncated"] += int((kept < lengths).sum())
             counts["lost_tokens"] += int((lengths - kept).sum())
             counts["longest"] = max(counts["longest"], int(lengths.max()))
@@ -99,7 +101,7 @@ class CutCorpus:
         return counts
 
     def _check_for_targets(self, name: str, counts: dict[str, int]) -> None:
-        rows = len(self._corpus.offsets) - 1
+        rows = len(self.corpus)
         if counts["idle"] < rows:
             return
         if counts["idle_by_truncation"]:
@@ -109,28 +111,30 @@ class CutCorpus:
             )
         cause = "no row has a token to learn from" if rows else "there is nothing in it to train on"
         fix = "a row needs two tokens or more, and a label or an assistant turn after the first"
+        cause = "; ".join([cause, *self.corpus.notes])
         raise RequestError(Problem(name, cause, fix if rows else "name data that is not empty"))
 
-    def _describe(self, name: str, counts: dict[str, int]) -> Iterator[str]:
-        rows, tokens = len(self._corpus.offsets) - 1, len(self._corpus.tokens) - counts["lost_tokens"]
-        unit = "row" if self._corpus.shape == "rows" else "document"
-        files = f"{self._corpus.files:,} files, " if self._corpus.files > 1 else ""
-        sizes = f"{_plural(rows, unit)}, {_plural(tokens, 'token')}, {_plural(len(self), 'sample')}"
-        yield f"{name}: {files}{sizes} an epoch"
+    def _sizes(self, counts: dict[str, int]) -> str:
+        files = f"{self.corpus.files:,} files, " if self.corpus.files > 1 else ""
+        tokens = plural(len(self.corpus.tokens) - counts["lost_tokens"], "token")
+        return f"{files}{self._rows()}, {tokens}, {plural(len(self), 'sample')} an epoch"
+
+    def _losses(self, counts: dict[str, int]) -> Iterator[str]:
         if counts["truncated"]:
             yield (
-                f"{name}: {counts['truncated']:,} of {_plural(rows, unit)} truncated to data.seq_len={self._seq_len}, "
-                f"losing {_plural(counts['lost_tokens'], 'token')}; the longest has {counts['longest']:,}"
+                f"{counts['truncated']:,} of {self._rows()} truncated to data.seq_len={self._seq_len}, "
+                f"losing {plural(counts['lost_tokens'], 'token')}; the longest has {counts['longest']:,}"
             )
         if counts["idle"]:
             why = f" ({counts['idle_by_truncation']:,} through truncation)" if counts["idle_by_truncation"] else ""
-            yield f"{name}: {counts['idle']:,} of {_plural(rows, unit)} with nothing to learn from{why}"
-        if self._corpus.skipped:
-            yield f"{name}: {_plural(self._corpus.skipped, 'empty row')} skipped, with nothing to learn from"
-        padding = 1 - tokens / (len(self) * self._seq_len)
-        if padding > 0.5 and rows > 1 and not self._pack:
-            yield f"{name}: {padding:.0%} of the samples is padding, which data.pack=true would fill"
+            yield f"{counts['idle']:,} of {self._rows()} with nothing to learn from{why}"
+        if self.corpus.skipped:
+            yield f"{plural(self.corpus.skipped, 'empty row')} skipped, with nothing to learn from"
 
+    def _hints(self, counts: dict[str, int]) -> Iterator[str]:
+        padding = 1 - (len(self.corpus.tokens) - counts["lost_tokens"]) / (len(self) * self._seq_len)
+        if padding > 0.5 and len(self.corpus) > 1 and not self._pack:
+            yield f"{padding:.0%} of the samples is padding, which data.pack=true would fill"
 
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    def _rows(self) -> str:
+        return plural(len(self.corpus), "row" if self.corpus.shape == "rows" else "document")

@@ -44,6 +44,22 @@ class Tokens(NamedTuple):
     labels: Ints
 
 
+class Report(NamedTuple):
+    """What to tell the user about one source."""
+
+    name: str
+    sizes: str
+    warnings: Sequence[str] = ()
+    """Each thing that was dropped, changed or left out."""
+    hints: Sequence[str] = ()
+
+    def with_warning(self, warning: str) -> "Report":
+        return self._replace(warnings=[*self.warnings, warning])
+
+    def named(self, lines: Sequence[str]) -> list[str]:
+        return [f"{self.name}: {line}" for line in lines]
+
+
 class Source(Protocol):
     """One epoch's samples, in the order of their files."""
 
@@ -51,7 +67,7 @@ class Source(Protocol):
     def fingerprint(self) -> str: ...
 
     @property
-    def notes(self) -> Sequence[str]: ...
+    def report(self) -> Report: ...
 
     @property
     def chat(self) -> Chat | None: ...
@@ -68,6 +84,7 @@ class Dataset:
 
     chat: Chat | None = None
     """None unless some source holds conversations that went through a chat template."""
+    sources: Sequence[Source] = ()
 
     def __init__(
         self,
@@ -79,21 +96,33 @@ class Dataset:
         weights: Sequence[float] = (1.0,),
         endless: bool = True,
     ) -> None:
-        self._sources, self._weights, self._endless = sources, weights, endless
+        self.sources, self._weights, self._endless = sources, weights, endless
         self._seq_len, self._pack, self._seed = seq_len, pack, seed
         shares = [round(weight / sum(weights), 12) for weight in weights]
         self.fingerprint = digest([[source.fingerprint for source in sources], shares, seq_len, pack, seed])
         """Equal for equal streams, wherever their files lie."""
-        self.notes = [note for source in sources for note in source.notes]
-        """What to tell the user, once: sizes, truncated rows, rows with nothing to learn from."""
+        self.reports = [source.report for source in sources]
         self.chat = _main_chat(sources, weights)
+
+    @property
+    def notes(self) -> list[str]:
+        """All that there is to tell the user: of each source, its sizes, its warnings and then its hints."""
+        return [line for each in self.reports for line in each.named([each.sizes, *each.warnings, *each.hints])]
+
+    @property
+    def warnings(self) -> list[str]:
+        """A line for each thing that was dropped, changed or left out."""
+        return [line for report in self.reports for line in report.named(report.warnings)]
 
     def __len__(self) -> int:
         """Samples in an epoch; for a mixture, in an epoch of every source."""
-        return sum(map(len, self._sources))
+        return sum(map(len, self.sources))
 
     def take(self, start: int, count: int) -> Samples:
-        """Samples `start` to `start + count - 1`. Unless the stream is endless, those past its end are empty."""
+        """Samples `start` to `start + count - 1`. Unless the stream is endless, those past its end are empty.
+
+        Any thread may call this, one at a time.
+        """
         numbers, places = order.deal(np.arange(start, start + count), self._weights)
         samples = Samples(
             input_ids=np.zeros((count, self._seq_len), np.int64),
@@ -101,7 +130,7 @@ class Dataset:
             lengths=np.zeros(count, np.int64),
             positions=np.zeros((count, self._seq_len), np.int64) if self._pack else None,
         )
-        for number, source in enumerate(self._sources):
+        for number, source in enumerate(self.sources):
             slots = np.flatnonzero(numbers == number)
             epochs, indices = np.divmod(places[slots], len(source))
             if self._seed is not None:

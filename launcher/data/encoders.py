@@ -5,9 +5,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from launcher.config.schema.data import SourceConfig
 from launcher.data.arrays import Ints
+from launcher.data.columns import Columns, Fields
 from launcher.data.corpus import Piece, Shape
 from launcher.data.dataset import IGNORED, Chat
+from launcher.data.findings import Findings
 from launcher.data.readers import stretches
 from launcher.data.rows import MOST_ROW_CHARACTERS, Row, shown, too_long
 from launcher.data.tokenizer import Tokenizer
@@ -15,6 +18,16 @@ from launcher.data.tokenizer import Tokenizer
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_ROWS = 1024
 _CONTEXT_CHARACTERS = 32
+_LOSS_MASKS = {
+    "completion_mask": ("completion_mask",),
+    "assistant_masks": ("assistant_masks", "assistant_mask"),
+    "loss_mask": ("loss_mask", "loss_masks"),
+}
+_TOKEN_COLUMNS = {
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+} | _LOSS_MASKS
 
 
 class Encoder(Protocol):
@@ -23,12 +36,17 @@ class Encoder(Protocol):
     shape: Shape
     columns: tuple[str, ...]
     """A row needs one of these."""
+    findings: Findings
 
     def identity(self) -> object:
         """All that the tokens depend on, apart from the rows."""
         ...
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Piece]: ...
+
+    def finish(self) -> None:
+        """After the last row: refuse what only all rows together can show."""
+        return
 
     def chat(self) -> Chat | None:
         """Of the rows encoded so far."""
@@ -38,8 +56,10 @@ class Encoder(Protocol):
 class TextEncoder(Encoder):
     shape: Shape = "documents"
 
-    def __init__(self, tokenizer: Tokenizer, column: str | None, vocab_size: int) -> None:
-        self.columns: tuple[str, ...] = (column or "text",)
+    def __init__(self, tokenizer: Tokenizer, source: SourceConfig, vocab_size: int) -> None:
+        self.findings = Findings()
+        self._columns = Columns({"text": ("text",)}, source, self.findings)
+        self.columns = self._columns.names["text"] or ("text",)
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
 
     def identity(self) -> object:
@@ -71,7 +91,9 @@ class TextEncoder(Encoder):
 
     def _stretches(self, rows: Iterable[Row]) -> Iterator[tuple[Row, str]]:
         for row in rows:
-            value = row.require(*self.columns)
+            fields = self._columns.of(row)
+            value = fields.require("text")
+            fields.note_unused()
             text = "" if value is None else checked_text(value, row, f"'{self.columns[0]}'")
             for stretch, is_last in stretches(text) if row.ends else [(text, True)]:
                 yield row if is_last else row._replace(ends=False), stretch
@@ -93,38 +115,53 @@ class TextEncoder(Encoder):
 class TokenEncoder(Encoder):
     shape: Shape = "rows"
 
-    def __init__(self, column: str | None, vocab_size: int) -> None:
-        self.columns: tuple[str, ...] = (column or "input_ids",)
+    def __init__(self, source: SourceConfig, vocab_size: int) -> None:
+        self.findings = Findings()
+        self._columns = Columns(_TOKEN_COLUMNS, source, self.findings)
+        self.columns = self._columns.names["input_ids"] or ("input_ids",)
         self._vocab_size = vocab_size
 
     def identity(self) -> object:
-        return ["tokens", self.columns, self._vocab_size]
+        return ["tokens", self._columns.chosen, self._vocab_size]
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
         return map(self._encode, rows)
 
+    def finish(self) -> None:
+        self._columns.check_all_seen()
+
     def _encode(self, row: Row) -> Piece:
-        name = self.columns[0]
-        input_ids = _integers(row.require(name), row, name)
-        labels, mask = (self._beside(input_ids, row, column) for column in ("labels", "attention_mask"))
-        if mask is not None:
+        name, fields = self.columns[0], self._columns.of(row)
+        input_ids = _integers(fields.require("input_ids"), row, name)
+        labels = self._beside(input_ids, fields, "labels")
+        for part in _LOSS_MASKS:
+            if (mask := self._beside(input_ids, fields, part)) is not None:
+                if ((mask != 0) & (mask != 1)).any():
+                    raise row.error(
+                        f"'{fields.column(part)}' holds other values than 0 and 1", "mark with 1 what is learnt"
+                    )
+                labels = np.where(mask, input_ids if labels is None else labels, IGNORED)
+        if (mask := self._beside(input_ids, fields, "attention_mask")) is not None:
             kept = np.flatnonzero(mask)
             if (mask[kept] != 1).any() or (np.diff(kept) != 1).any():
                 raise row.error("'attention_mask' is not one run of 1s with 0s round it", "mask only the padding")
             input_ids, labels = input_ids[kept], None if labels is None else labels[kept]
+        fields.note_unused()
         self._check_range(input_ids, row, name)
         if labels is not None:
             self._check_range(labels[labels != IGNORED], row, "labels")
         return Piece(input_ids, labels)
 
-    def _beside(self, input_ids: Ints, row: Row, column: str) -> Ints | None:
-        value = row.find(column)
+    def _beside(self, input_ids: Ints, fields: Fields, part: str) -> Ints | None:
+        if (column := fields.column(part)) is None:
+            return None
+        value = fields.take_column(column)
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
-        values = _integers(value, row, column)
+        values = _integers(value, fields.row, column, is_mask=part != "labels")
         if len(values) != len(input_ids):
             cause = f"'{column}' has {len(values)} values and '{self.columns[0]}' has {len(input_ids)}"
-            raise row.error(cause, "give one for each token, not shifted")
+            raise fields.row.error(cause, "give one for each token, not shifted")
         return values
 
     def _check_range(self, ids: Ints, row: Row, column: str) -> None:
@@ -160,7 +197,7 @@ def checked_text(text: Any, row: Row, name: str) -> str:
     return text
 
 
-def _integers(value: Any, row: Row, column: str) -> Ints:
+def _integers(value: Any, row: Row, column: str, is_mask: bool = False) -> Ints:
     values = value.tolist() if hasattr(value, "tolist") else row.unquoted(value, column)
     if not isinstance(values, list | tuple):
         raise row.error(f"'{column}' is {shown(values)}, not a list of integers", "write it as [1, 2, 3]")
@@ -169,7 +206,7 @@ def _integers(value: Any, row: Row, column: str) -> Ints:
     if not {int}.issuperset(map(type, values)):
         for item in values:
             whole = isinstance(item, int | np.integer) or (isinstance(item, float) and item.is_integer())
-            if not whole or (isinstance(item, bool) and column != "attention_mask"):
+            if not whole or (isinstance(item, bool) and not is_mask):
                 raise row.error(f"'{column}' holds {shown(item)}, which is not an integer", "write it as [1, 2, 3]")
     try:
         return np.array(values, np.int64)

@@ -1,83 +1,56 @@
-"""From the path that a user typed to files, and from a file to its text."""
+"""From the path that a user typed to files."""
 
-import bz2
-import codecs
 import difflib
 import glob
-import gzip
-import io
-import logging
-import lzma
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import NamedTuple
 
+from launcher.config.schema.data import SourceConfig
+from launcher.data import splits
+from launcher.data.findings import listed, plural
+from launcher.data.folders import Unread, data_files
+from launcher.data.formats import FORMATS, format_of
 from launcher.errors import Problem, RequestError
 
-FORMATS = {
-    **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    ".arrow": "arrow",
-    ".npy": "npy",
-    **dict.fromkeys([".bin", ".idx"], "megatron"),
-}
-_COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz"}
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ": lzma.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-}
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state"}
-_log = logging.getLogger(__name__)
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-
-# A byte that does not decode becomes a lone surrogate, which `check_text` finds where the line is known.
-codecs.register_error("launcher.mark", lambda error: ("\udcff", error.end))
+_LFS_POINTER = re.compile(rb"version https://(git-lfs\.github\.com|hawser\.github\.com)/spec/")
+_MOST_POINTER_BYTES = 1024
 
 
-def suffix_of(file: Path) -> str:
-    return (file.with_suffix("") if file.suffix.lower() in _COMPRESSED_SUFFIXES else file).suffix.lower()
+class Found(NamedTuple):
+    files: list[Path]
+    notes: list[str]
+    """What was left out, and what looks wrong among the rest."""
 
 
-def format_of(file: Path) -> str | None:
-    return FORMATS.get(suffix_of(file))
-
-
-def find_files(typed: str, split: str, key: str) -> list[Path]:
+def find_files(source: SourceConfig, key: str) -> Found:
     """The files that a file name, a folder, a glob or a Megatron prefix names, in a fixed order."""
-    path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        files = _of_split(_files_in(path, key), path, split, key)
-    elif os.path.isfile(path):  # noqa: PTH113
-        files = [path]
-    elif os.path.isfile(f"{path}.idx"):  # noqa: PTH113
-        files = [Path(f"{path}.idx")]
+    path = Path(os.path.expanduser(source.path or ""))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    is_training = key != "data.validation_path"
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+    named = [file for file in (path, Path(f"{path}.idx")) if os.path.isfile(file)]  # noqa: PTH113
+    root = path if is_folder else path.parent if named else _folder_of_glob(path)
+    unread = Unread(root)
+    if is_folder:
+        files = splits.Selection(path, key, unread).choose(
+            _of_folder(path, key, unread), source.subset, source.split, needs_subset=is_training
+        )
     else:
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207 (may be absolute)
-        files = [match for match in matches if match.is_file()]
+        files = named[:1] or _of_glob(path, unread)
     for file in files:
-        if not os.access(file, os.R_OK):
-            raise RequestError(Problem(key, f"{file} cannot be read: permission denied", "check its permissions"))
-    return files
+        _check_readable(file, key)
+    notes = unread.lines()
+    if is_folder:
+        notes += _about_mixed_files(files)
+    if files and is_training:
+        if not is_folder:
+            notes += _about_unused_keys(source)
+        if not (is_folder and splits.looks_held_out(source.split)):
+            notes += _about_held_out_files(files, root)
+    return Found(files, notes)
 
 
 def not_found(typed: str, key: str, detail: str = "") -> RequestError:
@@ -90,88 +63,52 @@ def not_found(typed: str, key: str, detail: str = "") -> RequestError:
     return RequestError(Problem(key, f"no file matches {typed}{detail}", fix))
 
 
-def _files_in(folder: Path, key: str) -> list[Path]:
-    files = sorted(
-        file
-        for file in folder.rglob("*")
-        if format_of(file)
-        and file.is_file()
-        and file.stem.lower() not in _NOT_DATA
-        and not file.match("cache-*.arrow")
-        and not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
-    )
-    if not files:
-        fix = f"files in a folder must end in {', '.join(FORMATS)}; name others with a glob such as '{folder}/*.py'"
-        raise RequestError(Problem(key, f"{folder} holds no data files", fix))
+def _of_folder(folder: Path, key: str, unread: Unread) -> list[Path]:
+    if files := data_files(folder, unread):
+        return files
+    cause = "; ".join([f"{folder} holds no data files", *unread.lines()])
+    fix = f"files in a folder must end in {', '.join(FORMATS)}; name others with a glob such as '{folder}/*.py'"
+    raise RequestError(Problem(key, cause, fix))
+
+
+def _of_glob(pattern: Path, unread: Unread) -> list[Path]:
+    matches = list(map(Path, sorted(glob.glob(str(pattern), recursive=True))))  # noqa: PTH207 (may be absolute)
+    files = [match for match in matches if match.is_file()]
+    entered = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
+    unread.add("matched, but no plain file; ** enters folders", *set(matches).difference(files, entered))
     return files
 
 
-def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Path]:
-    """A folder with train.jsonl and test.jsonl holds two splits, and nobody means to train on both."""
-
-    def split_of(file: Path) -> str | None:
-        words = re.findall("[a-z]+", str(file.relative_to(folder)).lower())
-        return next((_SPLITS[word] for word in words if word in _SPLITS), None)
-
-    present = set(map(split_of, files))
-    unmarked = [file for file in files if split_of(file) is None]
-    if "train" not in present or present <= {"train", None}:
-        if len(present) > 1 and (held_out := [file for file in files if split_of(file) not in ("train", None)]):
-            _log.warning("%s has no train split, so all its files are read, %s among them", folder, held_out[0].name)
-        return files
-    if unmarked:
-        _log.warning("%s has splits, so files that name none are not read, such as %s", folder, unmarked[0].name)
-    if not (chosen := [file for file in files if split_of(file) == _SPLITS.get(split, split)]):
-        cause = f"{folder} has no files of the split '{split}', only of {', '.join(sorted(filter(None, present)))}"
-        raise RequestError(Problem(key, cause, "choose one of those, or name the files with a glob"))
-    return chosen
+def _folder_of_glob(pattern: Path) -> Path:
+    return Path(*takewhile(lambda part: part == glob.escape(part), pattern.parts[:-1]))
 
 
-@contextmanager
-def open_text(file: Path, encoding: str | None, on_read: Callable[[int], None]) -> Iterator[IO[str]]:
-    """Decompressed and decoded, with every line ending in LF. `on_read` is told the bytes read from disk."""
-    try:
-        with io.BufferedReader(_CountedFile(file, on_read), 1 << 16) as raw:
-            head = raw.peek(8)
-            stream = next((open_(raw) for magic, open_ in _DECOMPRESSORS.items() if head.startswith(magic)), raw)
-            encoding = _encoding_of(stream.peek(1024)[:1024], encoding)
-            with io.TextIOWrapper(stream, encoding, errors="launcher.mark") as text:
-                yield text
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
-        raise RequestError(Problem(str(file), f"cannot be read: {error}", "check that the file is whole")) from error
+def _check_readable(file: Path, key: str) -> None:
+    if not os.access(file, os.R_OK):
+        raise RequestError(Problem(key, f"{file} cannot be read: permission denied", "check its permissions"))
+    if file.stat().st_size <= _MOST_POINTER_BYTES and _LFS_POINTER.match(file.read_bytes()):
+        cause = f"{file} is a Git LFS pointer, and the data itself was not downloaded"
+        raise RequestError(Problem(key, cause, "run `git lfs pull` in its repository, or use `hf download`"))
 
 
-def check_text(text: str, file: Path, first_line: int) -> None:
-    """Refuse what `open_text` could not decode."""
-    if found := _NOT_TEXT.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        where = f"{file}, line {line}"
-        if found.group() == "\0":
-            fix = f"convert it to one of {', '.join(FORMATS)}"
-            raise RequestError(Problem(where, "holds a NUL byte, so this is a binary file and not text", fix))
-        fix = "save the file as UTF-8, or name its encoding, such as data.encoding=cp1252"
-        raise RequestError(Problem(where, "holds bytes that are not valid UTF-8 (or the encoding named)", fix))
+def _about_mixed_files(files: list[Path]) -> Iterator[str]:
+    texts = [file.name for file in files if format_of(file) == "text"]
+    if 0 < len(texts) < len(files):
+        yield f"{plural(len(texts), 'text file')} read beside the files of rows: {listed(texts)}"
+    if len(folders := splits.shard_folders(files)) > 1:
+        yield f"several subsets are read together: {listed(folders)}; data.subset=NAME chooses one"
 
 
-def _encoding_of(head: bytes, named: str | None) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if named:
-        return named
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 100:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _about_unused_keys(source: SourceConfig) -> Iterator[str]:
+    if source.subset is not None:
+        yield "data.subset is not used, since it chooses within a folder or a hub dataset"
+    if source.split != "train":
+        yield "data.split is not used, since it chooses within a folder or a hub dataset"
 
 
-class _CountedFile(io.FileIO):
-    def __init__(self, file: Path, on_read: Callable[[int], None]) -> None:
-        super().__init__(file)
-        self._on_read = on_read
-
-    def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer) or 0
-        self._on_read(count)
-        return count
+def _about_held_out_files(files: list[Path], root: Path) -> Iterator[str]:
+    names = [os.path.relpath(file, root) for file in files]
+    if splits.is_held_out_split(root.name):
+        names = [f"{root.name}/{name}" for name in names]
+    if held_out := [name for name in names if splits.looks_held_out(name)]:
+        yield f"{plural(len(held_out), 'file')} trained on though named as if held out: {listed(held_out)}"

@@ -11,7 +11,7 @@ import numpy as np
 from launcher.data.arrays import BLOCK, DiskArray, Extent, Ints
 from launcher.data.corpus import Shape
 from launcher.data.encoders import first_outside
-from launcher.data.files import format_of
+from launcher.data.formats import format_of
 from launcher.data.progress import progress
 from launcher.errors import Problem, RequestError
 

@@ -7,20 +7,28 @@ from typing import Any
 
 from launcher.config.keys import choose_from
 from launcher.config.schema.data import DataConfig, SourceConfig
+from launcher.data.sources import CHAT_KEYS
 from launcher.errors import Problem, refuse
 
 _SETTINGS = [field.name for field in fields(SourceConfig)]
-_KINDS = ("text", "chat", "tokens")
+_CHOICES = {field.name: field.metadata["choices"] for field in fields(SourceConfig) if "choices" in field.metadata}
+_NOT_TEXT = {"columns": (dict, "write it as {prompt: COLUMN}"), "csv_quotes": (bool, "use true or false")}
 
 
 def read_part(part: dict[str, Any], key: str, data: DataConfig) -> tuple[SourceConfig, float]:
     """An entry's source, which takes from `data` the settings that it leaves out, and its weight."""
     refuse(_problems(part, key))
-    own: dict[str, Any] = {name: None if value is None else str(value) for name, value in part.items()}
+    own: dict[str, Any] = {
+        name: value if name in _NOT_TEXT or value is None else str(value) for name, value in part.items()
+    }
     weight = float(own.pop("weight", 1))
-    # A column of text is no use to an entry of chats.
-    inherited = data if own.get("kind", data.kind) == data.kind else replace(data, column=None)
-    return replace(inherited, **own), weight
+    kind = own.get("kind", data.kind)
+    # A column of text is no use to an entry of chats, nor is a chat template to an entry of text.
+    if kind != data.kind or own.keys() & {"column", "columns"}:
+        data = replace(data, column=None, columns={})
+    if kind != "chat":
+        data = replace(data, **{name: getattr(SourceConfig, name) for name in CHAT_KEYS})
+    return replace(data, **own), weight
 
 
 def _problems(part: dict[str, Any], key: str) -> Iterator[Problem]:
@@ -30,8 +38,13 @@ def _problems(part: dict[str, Any], key: str) -> Iterator[Problem]:
             yield Problem(f"{key}.{name}", "no such key", choose_from(str(name), known))
     if not part.get("path"):
         yield Problem(f"{key}.path", "is missing", "write each entry as {path: FILE, weight: NUMBER}")
-    if (kind := part.get("kind", "text")) not in _KINDS:
-        yield Problem(f"{key}.kind", f"cannot be {kind!r}", choose_from(str(kind), _KINDS))
+    for name, value in part.items():
+        if name in _CHOICES and value not in _CHOICES[name]:
+            yield Problem(f"{key}.{name}", f"cannot be {value!r}", choose_from(str(value), _CHOICES[name]))
+        elif name in _NOT_TEXT and not isinstance(value, _NOT_TEXT[name][0]):
+            yield Problem(f"{key}.{name}", f"cannot be {value!r}", _NOT_TEXT[name][1])
+        elif name in ("split", "chat_date") and value is None:
+            yield Problem(f"{key}.{name}", "cannot be null", "leave it out")
     weight = part.get("weight", 1)
     if type(weight) not in (int, float) or not 0 <= weight < math.inf:
         yield Problem(f"{key}.weight", f"cannot be {weight!r}", "use a number, at least 0")

@@ -10,7 +10,10 @@ from launcher.data.custom import CustomSource
 from launcher.data.cutting import CutCorpus
 from launcher.data.dataset import Dataset, Source
 from launcher.data.files import find_files
+from launcher.data.findings import plural
+from launcher.data.long_rows import without_long_rows
 from launcher.data.mixture import read_part
+from launcher.data.overlap import shared_rows
 from launcher.data.pairs import Pairs
 from launcher.data.sources import DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
@@ -31,33 +34,55 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
     else:
         sources, weights = [_open(config, data, "data.path", vocab_size)], [1.0]
     seed = config.train.seed if data.shuffle else None
-    return Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=seed, weights=weights)
+    dataset = Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=seed, weights=weights)
+    for number, source in enumerate(sources):
+        if source.chat and dataset.chat and source.chat.template != dataset.chat.template:
+            what = "an export gets another chat template than this one: that with the largest share of the mixture"
+            dataset.reports[number] = source.report.with_warning(what)
+    return dataset
 
 
-def open_validation(config: Config, vocab_size: int) -> Dataset | None:
-    """The validation set, if there is one: each sample once, in order, and then empty ones to fill the last batch."""
+def open_validation(config: Config, vocab_size: int, training: Dataset | None = None) -> Dataset | None:
+    """The validation set, if there is one: each sample once, in order, and then empty ones to fill the last batch.
+
+    Given `training`, its warnings count the rows that both have.
+    """
     data = config.data
     if data.validation_path is None:
         return None
+    source = replace(data, path=data.validation_path, split=data.validation_split)
     if data.path == data.validation_path and Path(data.path).expanduser().is_dir():
-        trained, held_out = (
-            set(find_files(data.path, split, "data.path")) for split in (data.split, data.validation_split)
-        )
-        if trained & held_out:
+        trained, held_out = find_files(data, "data.path").files, find_files(source, "data.validation_path").files
+        if set(trained) & set(held_out):
             cause = f"{data.path} has no split '{data.validation_split}' apart from the training files"
             raise RequestError(Problem("data.validation_path", cause, "name the held-out files themselves"))
-    source = replace(data, path=data.validation_path, split=data.validation_split)
-    sources = [_open(config, source, "data.validation_path", vocab_size)]
-    return Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)
+    cut = _open(config, source, "data.validation_path", vocab_size)
+    if training is not None:
+        corpora = [each.corpus for each in training.sources if isinstance(each, CutCorpus)]
+        shared, first = shared_rows(cut.corpus, corpora)
+        if shared:
+            count = f"{shared:,} of {plural(len(cut.corpus), 'validation row')}"
+            cut.report = cut.report.with_warning(f"{count} also in the training data; the first is row {first:,}")
+    return Dataset([cut], seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)
 
 
-def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Source:
-    corpus = open_corpus(source, key, config.model, vocab_size, cache_root(config.data.cache_dir))
-    return CutCorpus(corpus, source.path or DEFAULT_NAME, config.data.seq_len, config.data.pack)
+def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> CutCorpus:
+    data, name = config.data, source.path or DEFAULT_NAME
+    corpus = open_corpus(source, key, config.model, vocab_size, cache_root(data.cache_dir))
+    if data.long_rows == "drop" and corpus.shape == "rows":
+        corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
+    elif data.long_rows == "drop":
+        corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
+    cut = CutCorpus(corpus, name, data.seq_len, data.pack)
+    if corpus.chat and "strftime_now" in corpus.chat.template:
+        hint = f"the chat template writes today's date, and is given data.chat_date={source.chat_date} on every day"
+        cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
+    return cut
 
 
 def _open_mixture(config: Config, vocab_size: int) -> tuple[list[Source], list[float]]:
-    sources, weights = [], []
+    sources: list[Source] = []
+    weights = []
     problems: list[Problem] = []
     for number, part in enumerate(config.data.mixture):
         with collect(problems):

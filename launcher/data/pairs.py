@@ -9,7 +9,8 @@ from launcher.config.targets import blaming
 from launcher.data import order
 from launcher.data.cache import digest
 from launcher.data.custom import instantiate, seeded
-from launcher.data.dataset import Dataset, Samples
+from launcher.data.dataset import Dataset, Report, Samples
+from launcher.data.worker import Worker
 from launcher.errors import Problem, RequestError
 
 _CHECKED_ROWS = 64
@@ -35,12 +36,16 @@ class Pairs(Dataset):
             cause = f"{self._name} gives another row 0 each time, so the ranks would not see the same batch"
             raise RequestError(Problem("data._target_", cause, fix))
         self.fingerprint = digest([len(self), checked, self._shuffle and [self._row_seed]])
-        self.notes = [f"{self._name}: {len(self):,} samples an epoch"]
+        self.reports = [Report(self._name, f"{len(self):,} samples an epoch")]
+        self._worker = Worker(self._take, self._name)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def take(self, start: int, count: int) -> Samples:
+        return self._worker(start, count)
+
+    def _take(self, start: int, count: int) -> Samples:
         epochs, indices = np.divmod(np.arange(start, start + count), len(self))
         if self._shuffle:
             indices = order.shuffled(indices, epochs, len(self), f"{self._row_seed}/0")

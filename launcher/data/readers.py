@@ -1,26 +1,23 @@
-"""Rows from text, JSON and CSV files, in bounded memory.
+"""Rows from text and JSON files, in bounded memory.
 
 `datasets` reads these formats too, but cannot say on which line a bad row stands, and guesses types (007 becomes 7).
 """
 
-import csv
 import json
 import re
-from collections.abc import Generator, Iterator, Sequence
-from itertools import chain, count, islice
+from collections.abc import Generator, Iterator
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from launcher.data.files import check_text
 from launcher.data.rows import (
     MOST_ROW_CHARACTERS,
     Row,
     check_nesting,
-    match_column,
-    missing_column,
     too_deep,
     too_long,
 )
+from launcher.data.streams import check_text
 from launcher.errors import Problem, RequestError
 
 _STRETCH = 1 << 16
@@ -32,8 +29,6 @@ _BREAKS = [
 ]
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 _GAP = re.compile(r"[\s\ufeff]*")
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 20
 
 
 def text_rows(stream: IO[str], file: Path) -> Generator[Row, None, None]:
@@ -158,64 +153,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
                 raise ValueError(f"the key {key!r} appears twice")
             seen.add(key)
     return fields
-
-
-def csv_rows(stream: IO[str], file: Path, columns: Sequence[str], delimiter: str) -> Iterator[Row]:
-    """Rows under the header that names one of `columns`. The header also shows which delimiter is in use."""
-    lines = _lines(stream, file)
-    head = list(islice(lines, _MOST_TITLE_LINES))
-    if not "".join(head).strip():
-        return
-    above, delimiter, header = _find_header(head, file, columns, delimiter)
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    reader = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    while True:
-        where = f"{file}, line {above + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(where) from None
-            fix = 'close each quoted cell, and write a quote inside one as ""'
-            raise RequestError(Problem(where, f"not valid CSV: {error}", fix)) from None
-        if cells is None:
-            return
-        if cells == header or not _filled(cells):
-            continue
-        if _filled(cells[len(header) :]) or _filled(header[len(cells) :]):
-            cause = f"the row has {len(cells)} cells and the header has {len(header)}"
-            raise RequestError(
-                Problem(where, cause, f"fill every column, and put quotes round text with {delimiter!r}")
-            )
-        yield Row(where, dict(zip(header, cells, strict=False)))
-
-
-def _find_header(head: list[str], file: Path, columns: Sequence[str], usual: str) -> tuple[int, str, list[str]]:
-    """The number of lines up to and with the header, its delimiter, and its cells."""
-    for number, line in enumerate(head, start=1):
-        where = f"{file}, line {number}"
-        for delimiter in dict.fromkeys(usual + _DELIMITERS):
-            header = next(csv.reader([line[:_STRETCH]], delimiter=delimiter), [])
-            # Under a line of several cells, a match is a value that happens to be spelt like the column.
-            titles = csv.reader((above[:_STRETCH] for above in head[: number - 1]), delimiter=delimiter)
-            column = match_column(header, columns, where)
-            if column is not None and all(_filled(title) < max(_filled(header), 2) for title in titles):
-                if header.count(column) > 1:
-                    raise RequestError(Problem(where, f"two columns are named '{column}'", "rename one"))
-                return number, delimiter, header
-    number, line = next((number, line) for number, line in enumerate(head, start=1) if line.strip())
-    header = next(csv.reader([line[:_STRETCH]], delimiter=max(_DELIMITERS, key=line.count)))
-    raise missing_column(f"{file}, line {number}", columns[0], header)
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _lines(stream: IO[str], file: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MOST_ROW_CHARACTERS + 2), ""), start=1):
-        if len(line) > MOST_ROW_CHARACTERS + 1:
-            raise too_long(f"{file}, line {number}")
-        check_text(line, file, number)
-        yield line

@@ -8,6 +8,7 @@ from launcher.errors import Problem, RequestError
 
 MOST_ROW_CHARACTERS = 16 << 20
 MOST_NESTING = 32
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class Row(NamedTuple):
@@ -26,14 +27,6 @@ class Row(NamedTuple):
         column = match_column(self.value, names, self.where) if isinstance(self.value, Mapping) else None
         return None if column is None else self.value[column]
 
-    def require(self, *names: str) -> Any:
-        """The first of these columns that the row has. A bare value stands for it."""
-        if not isinstance(self.value, Mapping):
-            return self.value
-        if (column := match_column(self.value, names, self.where)) is None:
-            raise missing_column(self.where, names[0], list(self.value))
-        return self.value[column]
-
     def unquoted(self, value: Any, column: str) -> Any:
         """A table's cell holds a list as JSON text."""
         if not isinstance(value, str):
@@ -51,7 +44,7 @@ def match_column(columns: Mapping[str, Any] | Sequence[str], names: Sequence[str
     for name in names:
         if name in columns:
             return name
-        matches = [column for column in columns if _folded(column) == _folded(name)]
+        matches = [column for column in columns if folded(column) == folded(name)]
         if len(matches) > 1:
             raise RequestError(Problem(where, f"the columns {matches} could each be '{name}'", "rename all but one"))
         if matches:
@@ -59,11 +52,13 @@ def match_column(columns: Mapping[str, Any] | Sequence[str], names: Sequence[str
     return None
 
 
-def missing_column(where: str, name: str, columns: Sequence[str]) -> RequestError:
-    chats = ["messages", "conversations", "completion", "instruction"]
+def missing_column(where: str, name: str, columns: Sequence[str], fix: str = "") -> RequestError:
+    chats = ["messages", "conversations", "prompt", "completion", "instruction"]
     kinds = {"text": "text", "input_ids": "tokens", **dict.fromkeys(chats, "chat")}
-    suited = [kind for column, kind in kinds.items() if column in map(_folded, columns) and kind != kinds.get(name)]
-    fix = f"this looks like data={suited[0]}" if suited else "add it, or choose another with data.column=NAME"
+    suited = [kind for column, kind in kinds.items() if column in map(folded, columns) and kind != kinds.get(name)]
+    if suited and (name in kinds or not fix):
+        fix = f"this looks like data={suited[0]}"
+    fix = fix or "add it, or choose another with data.column=NAME"
     return RequestError(Problem(where, f"no column '{name}' among {shown(list(columns), 200)}", fix))
 
 
@@ -88,10 +83,15 @@ def check_nesting(value: Any, where: str) -> None:
     raise too_deep(where)
 
 
+def truth(value: Any) -> bool | None:
+    """Yes or no, as JSON or a table's cell writes it. None for any other value."""
+    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
 def shown(value: Any, most: int = 40) -> str:
     text = "null" if value is None else repr(value)
     return text if len(text) <= most else text[:most] + "..."
 
 
-def _folded(name: object) -> str:
+def folded(name: object) -> str:
     return str(name).strip().casefold().replace(" ", "_")

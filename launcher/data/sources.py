@@ -9,45 +9,64 @@ from pathlib import Path
 
 from launcher.config.schema.data import SourceConfig
 from launcher.config.schema.model import ModelConfig
-from launcher.data import mapped, readers, tables
+from launcher.data import delimited, hub, mapped, readers, tables
 from launcher.data.cache import cached, digest, identify
 from launcher.data.chat import ChatEncoder
 from launcher.data.corpus import Corpus, write_corpus
 from launcher.data.encoders import Encoder, TextEncoder, TokenEncoder
-from launcher.data.files import find_files, format_of, not_found, open_text, suffix_of
+from launcher.data.files import Found, find_files, not_found
+from launcher.data.formats import format_of, suffix_of
 from launcher.data.progress import progress
 from launcher.data.rows import Row
+from launcher.data.streams import open_text
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import Problem, RequestError, collect, refuse
 
 DEFAULT_NAME = "Python's help topics"
+CHAT_KEYS = ("chat_template", "chat_date", "learn")
 _IN_PLACE = {"npy", "megatron"}
+
+Facts = dict[str, object]
 
 
 def make_encoder(source: SourceConfig, model: ModelConfig, vocab_size: int) -> Encoder:
     if source.kind == "tokens":
-        return TokenEncoder(source.column, vocab_size)
+        return TokenEncoder(source, vocab_size)
     if source.kind == "chat":
-        return ChatEncoder(Tokenizer(model), source.column, source.chat_template, vocab_size)
-    return TextEncoder(Tokenizer(model), source.column, vocab_size)
+        return ChatEncoder(Tokenizer(model), source, vocab_size)
+    return TextEncoder(Tokenizer(model), source, vocab_size)
+
+
+def unused_chat_keys(source: SourceConfig) -> list[str]:
+    given = [key for key in CHAT_KEYS if source.kind != "chat" and getattr(source, key) != getattr(SourceConfig, key)]
+    return [f"data.{key} is not used, since it is for data=chat" for key in given]
 
 
 def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: int, root: Path) -> Corpus:
     """`key` is the config key of the source's path, for messages."""
     problems: list[Problem] = []
     with collect(problems):
-        files = _find(source, key)
+        files, notes = _find(source, key)
     with collect(problems):
         encoder = make_encoder(source, model, vocab_size)
         encoder_identity = encoder.identity()
     refuse(problems)
+    stamps = identify(files)
+
+    def check_unchanged(facts: Facts) -> Facts:
+        if identify(files) != stamps:
+            cause = f"{source.path} changed while it was being read"
+            raise RequestError(Problem(key, cause, "wait until it is completely written, and start again"))
+        return facts
 
     def tokenised(identity: object, rows: Generator[Row, None, None]) -> Corpus:
-        def build(folder: Path) -> dict[str, object]:
+        def build(folder: Path) -> Facts:
             with closing(rows):  # Takes the progress bar down before an error is shown.
                 facts = write_corpus(folder, encoder.encode(rows), encoder.shape, vocab_size)
+            encoder.finish()
             chat = encoder.chat()
-            return facts | {"files": len(files), "chat": chat and asdict(chat)}
+            facts |= {"files": len(files), "chat": chat and asdict(chat), "notes": encoder.findings.lines()}
+            return check_unchanged(facts)
 
         return Corpus(*cached(root, [identity, encoder_identity], build))
 
@@ -55,21 +74,28 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
         from pydoc_data.topics import topics
 
         text = "\n".join(topics[name] for name in sorted(topics))
-        return tokenised(digest(text), readers.text_rows(StringIO(text), Path(DEFAULT_NAME)))
-    if not files and (name := tables.hub_id(source.path)):
-        return tokenised([name, source.subset, source.split, source.revision], tables.hub_rows(name, source, key))
-    if format_of(files[0]) in _IN_PLACE:
-        return Corpus(
-            *cached(root, [identify(files), vocab_size], lambda to: mapped.index_token_files(to, files, vocab_size))
-        )
-    identity = [identify(files), [suffix_of(file) for file in files], source.encoding]
-    return tokenised(identity, _read_all(files, source, encoder.columns))
+        corpus = tokenised(digest(text), readers.text_rows(StringIO(text), Path(DEFAULT_NAME)))
+    elif not files and (name := hub.hub_id(source.path)):
+        corpus = tokenised([name, source.subset, source.split, source.revision], hub.hub_rows(name, source, key))
+    elif format_of(files[0]) in _IN_PLACE:
+
+        def index(folder: Path) -> Facts:
+            return check_unchanged(mapped.index_token_files(folder, files, vocab_size))
+
+        corpus = Corpus(*cached(root, [stamps, vocab_size], index))
+    else:
+        identity = [stamps, [suffix_of(file) for file in files], source.encoding, source.csv_quotes]
+        corpus = tokenised(identity, _read_all(files, source, encoder))
+    if files and source.revision is not None and key != "data.validation_path":
+        notes.append("data.revision is not used, since it is for a hub dataset")
+    corpus.notes = [*notes, *unused_chat_keys(source), *corpus.notes]
+    return corpus
 
 
-def _find(source: SourceConfig, key: str) -> list[Path]:
+def _find(source: SourceConfig, key: str) -> Found:
     """The source's files; none for the default data and for a hub dataset."""
     if source.path is None and source.kind == "text":
-        return []
+        return Found([], [])
     if not source.path:
         raise RequestError(Problem(key, f"data={source.kind} needs a path", f"add {key}=FILE"))
     if source.encoding is not None:
@@ -79,33 +105,34 @@ def _find(source: SourceConfig, key: str) -> list[Path]:
         except LookupError:
             cause = f"there is no text encoding named {source.encoding}"
             raise RequestError(Problem("data.encoding", cause, "use Python's name, such as cp1252")) from None
-    files = find_files(source.path, source.split, key)
-    if not files and not tables.hub_id(source.path):
+    files, notes = find_files(source, key)
+    if not files and not hub.hub_id(source.path):
         raise not_found(source.path, key)
     in_place = [file for file in files if format_of(file) in _IN_PLACE]
     if in_place and source.kind != "tokens":
         raise RequestError(Problem(key, f"{in_place[0]} holds token ids, not {source.kind}", "use data=tokens"))
     if in_place and len(in_place) < len(files):
-        other = next(file for file in files if file not in in_place)
+        other = next(file for file in files if format_of(file) not in _IN_PLACE)
         fix = f"name one kind with a glob such as '{in_place[0].parent}/*{in_place[0].suffix}'"
         raise RequestError(Problem(key, f"{in_place[0]} and {other} cannot be read together", fix))
-    return mapped.with_partners(files)
+    return Found(mapped.with_partners(files), notes)
 
 
-def _read_all(files: Sequence[Path], source: SourceConfig, columns: Sequence[str]) -> Generator[Row, None, None]:
+def _read_all(files: Sequence[Path], source: SourceConfig, encoder: Encoder) -> Generator[Row, None, None]:
     with progress(f"Tokenising {source.path}", sum(file.stat().st_size for file in files)) as advance:
         for file in files:
-            yield from _read(file, source, columns, advance)
+            yield from _read(file, source, encoder, advance)
 
 
-def _read(file: Path, source: SourceConfig, columns: Sequence[str], on_read: Callable[[int], None]) -> Iterator[Row]:
+def _read(file: Path, source: SourceConfig, encoder: Encoder, on_read: Callable[[int], None]) -> Iterator[Row]:
     format_ = format_of(file) or "text"
     if format_ in ("parquet", "arrow"):
         yield from tables.table_rows(file, format_, on_read)
         return
     with open_text(file, source.encoding, on_read) as stream:
         if format_ == "csv":
-            yield from readers.csv_rows(stream, file, columns, "\t" if suffix_of(file) == ".tsv" else ",")
+            delimiter = "\t" if suffix_of(file) == ".tsv" else ","
+            yield from delimited.csv_rows(stream, file, encoder.columns, delimiter, source.csv_quotes, encoder.findings)
         elif format_ == "text" and source.kind == "text":
             yield from readers.text_rows(stream, file)
         else:

@@ -12,11 +12,16 @@ from launcher.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def check_validation(config: Config, vocab_size: int) -> None:
-    """Before launch: tokenise the validation set, and say what it holds."""
-    if (dataset := open_validation(config, vocab_size)) is not None:
-        for note in dataset.notes:
-            log.info("validation: %s", note)
+def check_validation(config: Config, vocab_size: int, training: Dataset | None = None) -> None:
+    """Before launch: tokenise the validation set, and say what it holds and what it shares with `training`."""
+    if (dataset := open_validation(config, vocab_size, training)) is not None:
+        log_notes(dataset, "validation: ")
+
+
+def log_notes(dataset: Dataset, prefix: str = "") -> None:
+    warnings = set(dataset.warnings)
+    for note in dataset.notes:
+        log.log(logging.WARNING if note in warnings else logging.INFO, "%s%s", prefix, note)
 
 
 class Evaluation(Callback):

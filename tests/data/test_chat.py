@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from launcher.data import Chat
-from launcher.data.chat import MOST_TURNS
+from launcher.data.conversations import MOST_TURNS
 
 
 def turns(*contents):

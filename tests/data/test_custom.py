@@ -49,7 +49,7 @@ def test_a_torch_dataset_in_the_current_folder_needs_no_tokenizer(work):
     settings = {"_target_": "my_rows.Counting", "args": {"rows": 2}, "tokenizer": None}
     assert work.rows(**settings) == [[0, 1, 2], [1, 2, 3]]
     assert work.rows(**settings, seq_len=2) == [[0, 1], [1, 2]]
-    assert "of 2 rows checked, 2 truncated" in work.open(**settings, seq_len=2).notes[0]
+    assert "of 2 rows checked, 2 truncated" in work.open(**settings, seq_len=2).warnings[0]
 
 
 def test_text_rows_are_tokenised(work):

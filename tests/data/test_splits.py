@@ -20,6 +20,7 @@ def test_validation_on_the_training_files_is_refused(tmp_path):
     ("names", "samples", "named"),
     [(["data.jsonl", "test.jsonl"], 2, "test.jsonl"), (["train.jsonl", "test.jsonl", "extra.jsonl"], 1, "extra.jsonl")],
 )
-def test_a_folder_whose_splits_are_unclear_says_what_was_read(tmp_path, caplog, names, samples, named):
-    assert len(open_dataset(_config(tmp_path, names), 256)) == samples
-    assert named in caplog.text
+def test_a_folder_whose_splits_are_unclear_says_what_was_read(tmp_path, names, samples, named):
+    dataset = open_dataset(_config(tmp_path, names), 256)
+    assert len(dataset) == samples
+    assert named in dataset.warnings[0]

@@ -14,16 +14,24 @@ class SourceConfig:
     """A file, a folder, a glob or a hub dataset. With `data=text` and none: Python's own help topics."""
     column: str | None = None
     """The column to train on. Default: `text`, `messages` or `input_ids`, by the kind of data."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Your columns for the parts of a row, as in `{prompt: question, completion: reply}`. Null leaves a part out."""
     encoding: str | None = None
     """The encoding of files that are in neither UTF-8 nor UTF-16, such as `cp1252`."""
+    csv_quotes: bool = True
+    """Whether `"` opens a quoted cell in a CSV or TSV file. If not, it is plain text, and each line is a row."""
     split: str = "train"
     """The split of a hub dataset, or of a folder with files such as `train.jsonl` and `test.jsonl`."""
     subset: str | None = None
-    """The configuration of a hub dataset that has several."""
+    """The configuration of a hub dataset that has several, also of a downloaded one."""
     revision: str | None = None
     """The commit, branch or tag of a hub dataset. The cache keeps what it first read under each."""
     chat_template: str | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
+    chat_date: str = "2025-01-01"
+    """The day that a chat template takes for today, so that the tokens are the same on every day."""
+    learn: str = one_of("assistant", "last", "all")
+    """What is learnt of a chat: the assistant's turns, only the last of them, or the prompts too."""
 
 
 @dataclass
@@ -32,6 +40,8 @@ class DataConfig(SourceConfig):
 
     seq_len: int = number(128, least=2)
     """Tokens in a sample."""
+    long_rows: str = one_of("truncate", "drop")
+    """What becomes of a chat or a row of tokens that is longer than `seq_len`."""
     shuffle: bool = True
     """Take each epoch's samples in an order drawn from `train.seed`."""
     pack: bool = False

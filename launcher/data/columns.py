@@ -1,0 +1,128 @@
+"""Which column plays which part in a sample, and which columns play none."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from launcher.config.keys import choose_from
+from launcher.config.schema.data import SourceConfig
+from launcher.data.findings import Findings, listed
+from launcher.data.rows import Row, match_column, missing_column
+from launcher.errors import Problem, RequestError, refuse
+
+Names = Mapping[str, tuple[str, ...]]
+"""For each part, the columns that may play it, the likeliest first."""
+
+_MOST_NAMED_COLUMNS = 20
+
+
+class Columns:
+    """The usual names of one kind of data, with the user's on top. `data.column` names the first part."""
+
+    def __init__(self, usual: Names, source: SourceConfig, findings: Findings) -> None:
+        refuse(_problems(usual, source))
+        self.chosen = {part: None if name is None else str(name) for part, name in source.columns.items()}
+        if source.column:
+            self.chosen[next(iter(usual))] = source.column
+        taken = [name for name in self.chosen.values() if name]
+        self.names = {
+            part: tuple(name for name in names if match_column(taken, [name], "data.columns") is None)
+            for part, names in usual.items()
+        }
+        self.names |= {part: (name,) if name else () for part, name in self.chosen.items()}
+        self.findings = findings
+        self._seen: set[str] = set()
+
+    def of(self, row: Row) -> "Fields":
+        columns = tuple(row.value) if isinstance(row.value, Mapping) else ()
+        try:
+            found = _found(tuple(self.names.items()), columns)
+        except RequestError as error:
+            raise row.error(error.problems[0].cause, error.problems[0].fix) from None
+        self._seen.update(found)
+        return Fields(row, found, self)
+
+    def check_all_seen(self, *inside_turns: str) -> None:
+        """After the last row. A misspelt name would otherwise leave its part out of every sample."""
+        for part, name in self.chosen.items():
+            if name and self._seen and part not in self._seen and part not in inside_turns:
+                fix = "name a column that the rows have"
+                raise RequestError(Problem(f"data.columns.{part}", f"no row has a column '{name}'", fix))
+
+
+class Fields:
+    """One row's values by their parts. It remembers which columns were read."""
+
+    def __init__(self, row: Row, found: Names, columns: Columns) -> None:
+        self.row, self._found, self._columns = row, found, columns
+        self._used: set[str] = set()
+
+    def column(self, part: str) -> str | None:
+        """The column that plays `part`. A table gives each row every column, so one with a value comes first."""
+        names = self._found.get(part, ())
+        if len(names) > 1:
+            return next((name for name in names if not is_empty(self.row.value[name])), names[0])
+        return names[0] if names else None
+
+    def peek(self, part: str) -> Any:
+        column = self.column(part)
+        return None if column is None else self.row.value[column]
+
+    def take(self, part: str) -> Any:
+        """The value, or None if the row has no such column."""
+        column = self.column(part)
+        return None if column is None else self.take_column(column)
+
+    def take_column(self, column: str) -> Any:
+        self._used.add(column)
+        return self.row.value[column]
+
+    def require(self, part: str) -> Any:
+        """A row that is a bare value stands for the column."""
+        if not isinstance(self.row.value, Mapping):
+            return self.row.value
+        if part not in self._found:
+            raise missing_column(self.row.where, (*self._columns.names[part], part)[0], list(self.row.value))
+        return self.take(part)
+
+    def note_unused(self) -> None:
+        values = self.row.value
+        if not isinstance(values, Mapping) or len(values) == len(self._used):
+            return
+        if unused := tuple(name for name in values if name not in self._used and not is_empty(values[name])):
+            self._columns.findings.add(_not_used(unused), self.row.where)
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, list | dict) and not value)
+
+
+@lru_cache(maxsize=256)
+def _found(names: tuple[tuple[str, tuple[str, ...]], ...], columns: tuple[str, ...]) -> Names:
+    found = {}
+    for part, spellings in names:
+        matches = [match_column(columns, [name], "") for name in spellings]
+        if present := tuple(match for match in matches if match is not None):
+            found[part] = present
+    return found
+
+
+@lru_cache(maxsize=256)
+def _not_used(columns: tuple[str, ...]) -> str:
+    names = listed(sorted(map(repr, columns)), _MOST_NAMED_COLUMNS)
+    return f"the column {names} is not used" if len(columns) == 1 else f"the columns {names} are not used"
+
+
+def _problems(usual: Names, source: SourceConfig) -> Iterator[Problem]:
+    main = next(iter(usual))
+    for part, name in source.columns.items():
+        key = f"data.columns.{part}"
+        if part not in usual:
+            cause = f"a row of data={source.kind} has no such part; write data.columns.PART=YOUR_COLUMN"
+            yield Problem(key, cause, choose_from(str(part), list(usual)))
+        elif not isinstance(name, str | int | None):
+            yield Problem(key, f"cannot be {name!r}", "name one column, or null for none")
+        elif part == main and source.column:
+            yield Problem(key, "names the same part as data.column", "set only one of them")

@@ -1,0 +1,87 @@
+"""The first samples as text, and the figures of each source: what `launch data` shows."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from launcher.config.schema import Config
+from launcher.data.cutting import CutCorpus
+from launcher.data.dataset import IGNORED, Dataset
+from launcher.data.lengths import learnt_tokens, row_lengths
+from launcher.data.tokenizer import Tokenizer
+from launcher.errors import RequestError
+
+Decode = Callable[[list[int]], str]
+
+_CONTEXT_TOKENS = 4
+
+
+class Sample(NamedTuple):
+    """Without its padding."""
+
+    input_ids: list[int]
+    labels: list[int]
+    decode: Decode
+
+    def text(self) -> str:
+        return self.decode(self.input_ids)
+
+    def learnt(self) -> list[str]:
+        runs = groupby(self.labels, lambda label: label != IGNORED)
+        return [self.decode(list(run)) for has_label, run in runs if has_label]
+
+    def stretches(self) -> list[tuple[str, bool]]:
+        """The text in order, each stretch with whether it has labels."""
+        stretches, start = [], 0
+        for has_label, run in groupby(self.labels, lambda label: label != IGNORED):
+            end = start + len(list(run))
+            # Decoded alone, a stretch would lose the space that some tokenizers keep in its first token.
+            context = self.input_ids[max(start - _CONTEXT_TOKENS, 0) : start]
+            before, both = self.decode(context), self.decode([*context, *self.input_ids[start:end]])
+            text = both[len(before) :] if both.startswith(before) else self.decode(self.input_ids[start:end])
+            stretches.append((text, has_label))
+            start = end
+        return stretches
+
+
+def first_samples(config: Config, dataset: Dataset, count: int) -> list[Sample]:
+    """In the order of training, and no more than an epoch has."""
+    decode, samples = _decoder(config), []
+    for place in range(min(count, len(dataset))):
+        taken = dataset.take(place, 1)
+        length = taken.lengths[0]
+        samples.append(Sample(taken.input_ids[0, :length].tolist(), taken.labels[0, :length].tolist(), decode))
+    return samples
+
+
+def figures(dataset: Dataset, seq_len: int) -> list[dict[str, Any]]:
+    """For each source. One from `data._target_` is never read whole, so it has its count of samples alone."""
+    found = []
+    for source in dataset.sources:
+        own: dict[str, Any] = {"name": source.report.name, "samples": len(source)}
+        if isinstance(source, CutCorpus):
+            corpus = source.corpus
+            own |= {"rows": len(corpus), "tokens": len(corpus.tokens), "lengths": row_lengths(corpus)}
+            own["learnt_tokens"] = learnt_tokens(corpus, seq_len)
+        found.append(own)
+    return found
+
+
+def _decoder(config: Config) -> Decode:
+    """Rows of token ids need no tokenizer. Without one, they are shown as numbers."""
+    with suppress(RequestError):
+        tokenizer = Tokenizer(config.model)
+        if tokenizer.is_bytes:
+            return _as_bytes
+        loaded = tokenizer.loaded
+        return lambda ids: loaded.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return _as_numbers
+
+
+def _as_bytes(ids: list[int]) -> str:
+    return bytes(ids).decode(errors="replace") if max(ids, default=0) < 256 else _as_numbers(ids)
+
+
+def _as_numbers(ids: list[int]) -> str:
+    return " ".join(map(str, ids))

@@ -1,0 +1,103 @@
+"""One turn of a conversation, from OpenAI's form or ShareGPT's to the one that templates read."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from launcher.data.columns import Names, is_empty
+from launcher.data.encoders import checked_text
+from launcher.data.rows import Row, match_column, shown, truth
+from launcher.data.tool_calls import Turn, as_text, read_calls
+
+TURN_FIX = 'write each turn as {"role": "user", "content": "..."}'
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+RESULT_ROLES = ("tool", "function", "ipython")
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", *RESULT_ROLES)},
+    "human": "user",
+    **dict.fromkeys(["gpt", "model", "chatgpt", "bot"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["observation", "function_response", "tool_response"], "tool"),
+}
+_WEIGHT_KEYS = ("weight", "train", "loss")
+_READ_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", *REASONING_KEYS}
+
+
+class ReadTurn(NamedTuple):
+    turn: Turn
+    barred: bool
+    """Whether the file says not to learn it."""
+    converted: bool
+    """Whether it has calls that the file wrote in another form than `tool_calls`."""
+    other_keys: list[str]
+    """Those that mean nothing here. The template gets them, and may read them."""
+
+
+def read_turn(given: Row, names: Names) -> ReadTurn:
+    role_key = match_column(given.value, names["role"], given.where) if isinstance(given.value, Mapping) else None
+    if role_key is None or given.value[role_key] is None:
+        raise given.error(f"{shown(given.value, 80)} has no role", f"{TURN_FIX}, or set data.columns.role=KEY")
+    # Parquet gives every turn every key, and templates ask only whether a key is there.
+    turn = {key: value for key, value in given.value.items() if value is not None}
+    said = str(turn[role_key]).strip().lower()
+    # Templates pass over a role that they do not know, or write it as a speaker of its own.
+    if (role := _ROLES.get(said)) is None:
+        known = ", ".join(dict.fromkeys(_ROLES.values()))
+        raise given.error(f"{shown(turn[role_key])} is not a role", f"use one of {known}")
+    content_key = match_column(turn, names["content"], given.where)
+    content = None if content_key is None else turn[content_key]
+
+    calls, old_calls = turn.pop("tool_calls", None), turn.pop("function_call", None)
+    if said in ("function_call", "tool_call"):
+        old_calls, content = content, None
+    written = [value for value in (calls, old_calls) if not is_empty(value)]
+    if all_calls := [call for value in written for call in read_calls(value, given)]:
+        turn["tool_calls"] = all_calls
+
+    content, thought = _text_of(content, role, given)
+    reasoning = thought + next((_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key)), "")
+    if reasoning:
+        turn |= dict.fromkeys(REASONING_KEYS, reasoning)
+    if content is None and (all_calls or reasoning):
+        content = ""
+    if not isinstance(content, str):
+        raise given.error(f"'content' is {shown(content)}, not text", TURN_FIX)
+
+    read = {role_key, content_key, *(["name"] if role in RESULT_ROLES else [])}
+    weights = [_weight(turn, key, given) for key in _WEIGHT_KEYS if key in turn and role == "assistant"]
+    read.update(_WEIGHT_KEYS if role == "assistant" else [key for key in _WEIGHT_KEYS if not turn.get(key)])
+    others = [key for key in turn if key not in _READ_KEYS and key not in read and not is_empty(turn[key])]
+    turn |= {"role": role, "content": checked_text(content, given, "'content'")}
+    return ReadTurn(turn, not all(weights), not is_empty(old_calls), others)
+
+
+def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
+    """The content, as text if it can be, and the reasoning among its parts."""
+    if isinstance(content, list) and all(_type_of(part) in ("text", "thinking", "reasoning") for part in content):
+        said, thought = [], []
+        for part in content:
+            text = checked_text(part.get(part["type"], part.get("text")), given, f"'{part['type']}'")
+            if part["type"] == "text":
+                said.append(text)
+            else:
+                thought.append(text)
+        return "".join(said), "".join(thought)
+    is_media = isinstance(content, list) and any(_type_of(part) in ("image", "image_url", "audio") for part in content)
+    if role in RESULT_ROLES and content is not None and not is_media:
+        return as_text(content), ""
+    return content, ""
+
+
+def _type_of(part: Any) -> Any:
+    return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _reasoning(turn: Turn, key: str, given: Row) -> str:
+    return checked_text(turn[key], given, f"'{key}'")
+
+
+def _weight(turn: Turn, key: str, given: Row) -> bool:
+    if (learnt := truth(turn[key])) is None:
+        cause = f"'{key}' is {shown(turn[key])}, and a turn is either learnt in full or not at all"
+        raise given.error(cause, "use 1 or 0")
+    return learnt
