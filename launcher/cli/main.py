@@ -12,6 +12,7 @@ from launcher.errors import Problem, RequestError, RunError
 
 # Each is launcher/cli/NAME.py with `run(argv) -> int`, imported only when it is asked for.
 COMMANDS = {
+    "data": "Show the first samples, what is learnt of them, and what is left out",
     "topology": "Show the rank grid and its groups; starts no ranks",
     "verify": "Check this layout against one process, parameter by parameter",
     "plan": "Estimate memory, traffic and speed; starts no ranks",

@@ -1,0 +1,100 @@
+"""`launch data`: the first samples as the model gets them, and all that was dropped, changed or left out."""
+
+import json
+import re
+from argparse import ArgumentParser
+from typing import TYPE_CHECKING, Any
+
+from launcher.config import compose
+from launcher.errors import Problem, RequestError
+from launcher.jobs.console import log_to_console
+
+if TYPE_CHECKING:
+    from launcher.data import Dataset
+    from launcher.data.preview import Sample
+
+# A row could otherwise move the cursor, or hide a part of itself.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def run(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        "launch data",
+        usage="%(prog)s [--samples N] [--json] [OVERRIDES]",
+        description="Show the first samples with what is learnt marked, and the counts and lengths. Loads no weights.",
+        epilog="example: launch data model=hf model.path=HuggingFaceTB/SmolLM2-135M-Instruct data=chat "
+        "data.path=chats.jsonl data.seq_len=1024",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--samples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    flags, overrides = parser.parse_known_args(argv)
+    if flags.samples < 0:
+        raise RequestError(Problem("--samples", f"cannot be {flags.samples}", "use a whole number, at least 0"))
+    config = compose(overrides)
+    if config.model.input_shape:
+        cause = "this model takes (input, target) pairs, and `launch data` shows tokens"
+        raise RequestError(Problem("model.input_shape", cause, "look at the rows of data._target_ in Python"))
+
+    from launcher.data import open_dataset, open_validation
+    from launcher.data.preview import figures, first_samples
+    from launcher.models.blueprint import Blueprint
+
+    with log_to_console():
+        vocab_size = Blueprint(config.model, config.train.seed).vocab_size
+        dataset = open_dataset(config, vocab_size)
+        validation = open_validation(config, vocab_size, dataset)
+        samples = first_samples(config, dataset, flags.samples)
+    sources = figures(dataset, config.data.seq_len)
+    held_out = figures(validation, config.data.seq_len) if validation else []
+    notes = [*dataset.warnings, *(f"validation: {note}" for note in (validation.warnings if validation else []))]
+    if flags.json:
+        document = {
+            "samples": list(map(_as_document, samples)),
+            "notes": notes,
+            "sources": sources,
+            "validation": held_out[0] if held_out else None,
+            "stop_token_ids": dataset.chat.stop_token_ids if dataset.chat else None,
+        }
+        print(json.dumps(document))
+        return 0
+    for number, sample in enumerate(samples, start=1):
+        _print_sample(number, sample)
+    _print_figures(dataset, sources, "")
+    if validation:
+        _print_figures(validation, held_out, "validation: ")
+    print("\n".join(f"note: {_printable(note)}" for note in notes) or "Nothing was dropped, changed or left out.")
+    return 0
+
+
+def _as_document(sample: "Sample") -> dict[str, Any]:
+    return {"text": sample.text(), "learnt": sample.learnt(), "input_ids": sample.input_ids, "labels": sample.labels}
+
+
+def _print_sample(number: int, sample: "Sample") -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    labelled = sum(label >= 0 for label in sample.labels)
+    shown = Text(f"Sample {number}: {len(sample.input_ids):,} tokens, {labelled:,} of them [[learnt]]\n")
+    for text, is_learnt in sample.stretches():
+        if is_learnt:
+            shown.append(f"[[{_printable(text)}]]", "green")
+        else:
+            shown.append(_printable(text), "dim")
+    Console(soft_wrap=True).print(shown, end="\n\n")
+
+
+def _print_figures(dataset: "Dataset", sources: list[dict[str, Any]], prefix: str) -> None:
+    for report, source in zip(dataset.reports, sources, strict=True):
+        print(f"{prefix}{report.name}: {report.sizes}")
+        if "lengths" in source:
+            print("  tokens in a row: " + ", ".join(f"{name} {value:,}" for name, value in source["lengths"].items()))
+        if source.get("learnt_tokens") is not None:
+            print(f"  tokens learnt in an epoch: {source['learnt_tokens']:,}")
+        for hint in report.hints:
+            print(f"  {hint}")
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)
