@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import Config, freeze
 from launcher.errors import Problem, RequestError
+from launcher.jobs.checked_data import DATA, save_checked
 from launcher.jobs.folder import CONFIG, METRICS, STATUS, folder_of, hold, record, update_status
 from launcher.jobs.layout import Layout
 from launcher.jobs.progress import show_progress
@@ -53,15 +54,16 @@ class Request:
 
 
 @contextmanager
-def new_start(request: Request) -> Iterator[None]:
+def new_start(request: Request, layout: Layout) -> Iterator[None]:
     """Make the folder, with the config frozen in it. A start that is refused leaves an earlier run as it was."""
     folder = folder_of(request.config)
-    earlier = {path: path.read_bytes() for path in (folder / CONFIG, folder / STATUS) if path.is_file()}
+    earlier = {path: path.read_bytes() for path in (folder / CONFIG, folder / STATUS, folder / DATA) if path.is_file()}
     trained_at = _trained_at(folder)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     update_status(folder, state="new", error=None, resume=request.resume, slurm_job=None, idle_requeues=0)
     update_status(folder, revision=request.revision)
     freeze(request.config, folder / CONFIG)
+    save_checked(folder, layout.data)
     try:
         yield
     except RequestError as error:
@@ -80,7 +82,7 @@ def _trained_at(folder: Path) -> int | None:
 @contextmanager
 def attend(request: Request, layout: Layout) -> Iterator[StopRequest]:
     """Around a new start of a run."""
-    with catch_stop_signals() as stop, hold(folder_of(layout.config)), new_start(request), watch(layout):
+    with catch_stop_signals() as stop, hold(folder_of(layout.config)), new_start(request, layout), watch(layout):
         yield stop
 
 

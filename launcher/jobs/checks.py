@@ -6,6 +6,7 @@ from dataclasses import replace
 from launcher.config import Config
 from launcher.errors import Problem, collect, refuse
 from launcher.jobs.auto import warn_if_too_large
+from launcher.jobs.checked_data import data_now
 from launcher.jobs.folder import folder_of, folder_problems
 from launcher.jobs.layout import Layout, layout_problems
 from launcher.topology import Topology, resolve_topology
@@ -43,5 +44,6 @@ def check(config: Config, problems: list[Problem], find_layout: Callable[[Config
             blueprint = preflight(config, topology)
             if not problems:
                 warn_if_too_large(layout, blueprint)
+                layout = replace(layout, data=data_now(config, blueprint.vocab_size))
     refuse(problems)
     return layout

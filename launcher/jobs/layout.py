@@ -9,6 +9,7 @@ from launcher.config import Config
 from launcher.config.checks import batch_problems
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.errors import Problem, RequestError
+from launcher.jobs.checked_data import CheckedData
 from launcher.topology import Topology, requested_ranks, resolve_degrees, resolve_topology
 
 
@@ -18,6 +19,8 @@ class Layout:
 
     config: Config
     ranks_per_node: int
+    data: CheckedData | None = None
+    """As the checks before launch found it."""
 
     @property
     def least_nodes(self) -> int:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from launcher.checkpoint import folders
 from launcher.cluster.rank import stop_requested, tell
 from launcher.config.schema.cluster import ClusterConfig
+from launcher.jobs.checked_data import check_unchanged
 from launcher.jobs.folder import folder_of
 from launcher.jobs.layout import Layout
 from launcher.placement import Placement
@@ -33,6 +34,8 @@ def train_rank(placement: Placement, layout: Layout) -> bool:
     if placement.rank == 0 and layout.least_nodes < layout.config.cluster.nodes:
         # A lost node's lock lasts until the file server gives up on it, which can be long after the other nodes have.
         folders.lock(folder_of(config), cluster.startup_timeout / 2).close()
+    if placement.rank == 0:
+        check_unchanged(config, folder_of(config))
     supervision = Supervision(cluster)
     config = replace(
         config,

@@ -55,8 +55,8 @@ def submit(runs: Sequence[tuple[Request, Layout]], sweep: Path | None = None) ->
         logs = (sweep or folder_of(group[0][0].config)) / "logs"
         logs.mkdir(parents=True, exist_ok=True)
         with ExitStack() as starts:
-            for request, _ in group:
-                starts.enter_context(new_start(request))
+            for request, layout in group:
+                starts.enter_context(new_start(request, layout))
                 starts.enter_context(_queued(folder_of(request.config)))
             job = queue.submit(script)
         (logs / f"slurm_{job}.sh").write_text(script)
