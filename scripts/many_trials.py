@@ -29,6 +29,8 @@ def verify_all(trials: dict[str, Trial], scratch: Path) -> Iterator[tuple[str, s
             left.append(name)
         except RequestError as error:
             yield name, f"refused: {error.problems[0].cause.replace(str(scratch) + '/', '')}"
+        except RunError as error:
+            yield name, f"no tiny model: {error}"
     while left:
         world, failure = trials[left[0]].topology.world, ""
         work = [(trials[name].config, folders[name]) for name in left]

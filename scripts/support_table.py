@@ -82,7 +82,8 @@ def outcomes(types: Sequence[str], overrides: str, folder: Path) -> Iterator[tup
                 trials[model_type] = tiny_trial(model_type, overrides, folder)
             except RequestError as error:
                 problem = error.problems[0]
-                yield model_type, f"{'no tiny model' if problem.key == 'model.config' else 'refused'}: {problem.cause}"
+                is_unbuilt = problem.key == "model.config" or isinstance(error.__cause__, ImportError)
+                yield model_type, f"{'no tiny model' if is_unbuilt else 'refused'}: {problem.cause}"
             except Exception as error:
                 yield model_type, f"no tiny model: {error}"
         for model_type, outcome in verify_all(trials, folder):

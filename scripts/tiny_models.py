@@ -62,6 +62,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "molmo2": {"adapter_config.vision_feature_layer": [3, 1]},
     "molmo3": {"adapter_config.vision_feature_layer": [3, 1]},
     "nemotron_h": {"n_groups": 1},
+    "qwen2_vl": {"vision_config.embed_dim": WIDTH},
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
@@ -102,7 +103,7 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
         elif key.endswith("_token_id") and isinstance(value, list | tuple):
             changes[key] = size
         elif key == "per_layer_config":
-            changes[key] = None
+            changes[key] = {}
         elif value is None and re.search("^head_dim|key_value_heads|experts_per_tok|routed_experts", key):
             changes[key] = size
         elif type(value) is int and value and size:

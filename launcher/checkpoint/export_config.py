@@ -17,6 +17,7 @@ _OLD_NAMES = {
 _OLD_NAMES_BY_LAYER = {
     "gemma3_text": {"sliding_attention": "rope_local_base_freq"},
     "gemma3n_text": {"sliding_attention": "rope_local_base_freq"},
+    "olmo3": {},
     "modernbert-decoder": {"sliding_attention": "local_rope_theta", "full_attention": "global_rope_theta"},
 }
 
@@ -80,7 +81,9 @@ def _with_old_names(values: Values, config: Any) -> Values:
 def _old_rope(rope: Values, model_type: str) -> Values:
     old: Values = {}
     if "rope_theta" not in rope:
-        names = _OLD_NAMES_BY_LAYER.get(model_type, {})
+        # The other types whose layers rotate differently are not in transformers 4 at all.
+        if (names := _OLD_NAMES_BY_LAYER.get(model_type)) is None:
+            return {}
         old = {name: rope[kind]["rope_theta"] for kind, name in names.items() if rope.get(kind)}
         rope = rope.get("full_attention") or {}
     plain = ("rope_theta", "partial_rotary_factor")

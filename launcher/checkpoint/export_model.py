@@ -18,6 +18,7 @@ from launcher.checkpoint.export_lora import merged_weights
 from launcher.checkpoint.export_source import NAME_IT, Base
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Checkpoint
+from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.published.folder import Saved, vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
 from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
@@ -123,7 +124,7 @@ class ExportedModel:
         if dropped:
             self.notes.append(f"Left out, since the run's config has no place for them: {parts_of(sorted(dropped))}")
         self.notes += [f"The export is not quantised: {note}" for note in saved.notes]
-        return tensors | export_tensors.carried(saved.tensors, kept, dtype), values
+        return tensors | export_tensors.carried(saved, kept, dtype), values
 
     def _refuse_if_changed(self, parts: str) -> None:
         assert self._base
@@ -135,7 +136,8 @@ class ExportedModel:
     def _config_and_dropped(self, saved: Saved, match: Match) -> tuple[dict[str, Any], Collection[str]]:
         """Dropped are the tensors that only the source's own config has a place for, such as later layers."""
         if self.blueprint is None:
-            return self._pointing_to_code() | {"architectures": saved.config.get("architectures")}, ()
+            # Without the config's class, only the source's own file is known to be in the words of its code.
+            return (self._pointing_to_code(), match.unused) if self._run.config else (saved.config, ())
         if saved.config.get("model_type") != self.blueprint.hf_config.model_type:
             return self._own_config(), match.unused
         source = ModelConfig(path=str(saved.folder))
@@ -163,10 +165,11 @@ class ExportedModel:
     def _pointing_to_code(self) -> dict[str, Any]:
         """An export runs no code that came with a model. It copies that code, or else refers to the hub's."""
         values = self._checkpoint.about.hf_config
-        if self._base:
+        origin = origin_of(self._checkpoint.about)
+        if self._base or not origin or Path(origin.path).is_absolute():
             return values
         classes = values["auto_map"]
-        return values | {"auto_map": {k: n if "--" in n else f"{self._run.path}--{n}" for k, n in classes.items()}}
+        return values | {"auto_map": {k: n if "--" in n else f"{origin.path}--{n}" for k, n in classes.items()}}
 
 
 def _blueprint(checkpoint: Checkpoint, weights: export_tensors.Tensors) -> Blueprint:

@@ -37,7 +37,8 @@ def find_base(about: About, named: str | None, warn: Warn) -> Base | None:
             return _open(origin, is_named=True)
         except RequestError as error:
             raise RequestError(Problem("--source", error.problems[0].cause, "name a folder or a hub id")) from error
-    if recorded is None:
+    has_code = about.hf_config.get("auto_map")
+    if recorded is None or not (recorded.has_weights or has_code or recorded.path == about.tokenizer):
         return None
     try:
         return _open(recorded, is_named=False)
@@ -52,7 +53,12 @@ def find_base(about: About, named: str | None, warn: Warn) -> Base | None:
 def _open(origin: Origin, is_named: bool) -> Base:
     if Path(origin.path).is_absolute() and not hub.is_folder(origin.path):
         raise RequestError(Problem("model.path", f"there is no folder {origin.path}", NAME_IT))
+    commit = origin.revision
+    if not hub.is_folder(origin.path):
+        # The cache may hold only those of the commit's files that training needed.
+        cached = hub.cached_folder(origin.path, commit)
+        commit = hub.find_commit(origin.path, cached.name if cached else commit) or commit
     if not origin.has_weights:
-        return Base(origin, hub.description_folder(origin.path, origin.revision), None, is_named)
-    folder = hub.weights_folder(origin.path, origin.revision)
+        return Base(origin, hub.description_folder(origin.path, commit), None, is_named)
+    folder = hub.weights_folder(origin.path, commit)
     return Base(origin, folder, read_folder(folder), is_named)

@@ -8,6 +8,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.checkpoint.dtypes import is_float
 from launcher.checkpoint.lazy import LazyTensor
+from launcher.checkpoint.published.folder import Saved
 from launcher.checkpoint.published.matching import Match, Target
 from launcher.checkpoint.published.tracing import Place, Tracer, Untraceable, gathered
 from launcher.checkpoint.published.weights import matched_tensor
@@ -90,14 +91,13 @@ def _without(box: Box, hole: Box) -> Iterator[Box]:
         box = box.along(dim, range(common.offset[dim], common.end[dim]))
 
 
-def carried(saved: Tensors, names: Collection[str], dtype: str | None) -> Tensors:
+def carried(saved: Saved, names: Collection[str], dtype: str | None) -> Tensors:
     """Tensors that the run never loaded. One that a 16-bit model stores in fp32 has a reason to, and stays so."""
-    usual = max(saved.values(), key=lambda tensor: tensor.numel).dtype
-    tensors = {name: saved[name] for name in names}
+    is_narrow = max(saved.stored.values(), key=lambda tensor: tensor.numel).dtype != "F32"
+    kept_wide = {name for name, tensor in saved.stored.items() if is_narrow and tensor.dtype == "F32"}
+    tensors = {name: saved.tensors[name] for name in names}
     for name, tensor in tensors.items():
-        # A dequantised tensor is in fp32 for no such reason.
-        is_kept_wide = tensor.dtype == "F32" and usual != "F32" and all(part.blob.path.name for part in tensor.parts)
-        if dtype and is_float(tensor.dtype) and not is_kept_wide:
+        if dtype and is_float(tensor.dtype) and name not in kept_wide:
             tensors[name] = tensor.cast(dtype)
     return tensors
 

@@ -1,5 +1,6 @@
 """Freeze the hub's commit before launch, so that every rank and every restart reads the same files."""
 
+import logging
 from contextlib import suppress
 
 from launcher.checkpoint import folders
@@ -7,6 +8,8 @@ from launcher.checkpoint.start import find_start
 from launcher.config import Config
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
+
+_log = logging.getLogger(__name__)
 
 
 def freeze_revision(config: Config) -> None:
@@ -20,8 +23,13 @@ def freeze_revision(config: Config) -> None:
     needs_tokenizer = not model.tokenizer and config.data.kind != "tokens"
     if model.type and not model.pretrained and not needs_tokenizer:
         return
-    wanted = model.revision if hub.is_commit(model.revision) else _commit_so_far(config) or model.revision
-    model.revision = hub.find_commit(model.path, wanted) or wanted
+    so_far = _commit_so_far(config)
+    if so_far and (so_far == model.revision or not hub.is_commit(model.revision)):
+        if model.revision not in (None, so_far):
+            _log.info("the run keeps its commit %s of %s, wherever %s is now", so_far, model.path, model.revision)
+        model.revision = so_far
+    else:
+        model.revision = hub.find_commit(model.path, model.revision) or model.revision
 
 
 def _commit_so_far(config: Config) -> str | None:
@@ -32,5 +40,8 @@ def _commit_so_far(config: Config) -> str | None:
         if start.paths and (start.is_own or not config.model.revision):
             checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
             saved = checkpoint.about.config.get("model", {})
-            return saved.get("revision") if saved.get("path") == config.model.path else None
+            if saved.get("path") and saved["path"] == config.model.path:
+                # The first release recorded no commit, and read the one that the cache has for the main branch.
+                cached = hub.cached_folder(saved["path"], None)
+                return saved.get("revision") or (cached.name if cached else None)
     return None

@@ -193,11 +193,11 @@ def _build(config: ModelConfig, hf_config: Any, recorder: Recorder, made: Any) -
 
 def _does_not_run(config: ModelConfig, model_type: str, error: Exception) -> Problem:
     what = f"{type(error).__name__}: {error}"
-    if re.search("pixel_values|required positional argument", what) and not config._target_:
-        cause = f"a {model_type} model does not run on text alone: {what}"
+    if re.search("pixel_values|required positional argument|required as a model input", what) and not config._target_:
+        cause = f"this {model_type} model does not run on text alone: {what}"
         return Problem("model.path", cause, "name a model that predicts text from the text before it")
     if isinstance(error, ImportError) and not config._target_:
-        return Problem("model.path", f"a {model_type} model needs a library: {' '.join(what.split())}", "install it")
+        return Problem("model.path", f"it needs a library: {' '.join(str(error).split())}", "install it")
     if not config._target_:
         return Problem(
             "model.config", f"this {model_type} model does not run: {what}", "check that its sizes fit each other"

@@ -31,6 +31,9 @@ def auto_class_of(config: ModelConfig, hf_config: Any) -> Any:
     """The same for a model that may come with code of its own."""
     if config.trust_remote_code and "AutoModelForCausalLM" in (getattr(hf_config, "auto_map", None) or {}):
         return AutoModelForCausalLM
+    # The causal LM of this type finds none of its weights in the folder of the whole model.
+    if hf_config.architectures == ["Emu3ForConditionalGeneration"]:
+        return AutoModelForMultimodalLM
     return auto_class(hf_config.model_type) or AutoModelForCausalLM
 
 

@@ -4,7 +4,9 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import RevisionNotFoundError
@@ -37,13 +39,13 @@ def is_folder(path: str) -> bool:
     return Path(path).expanduser().is_dir()
 
 
+@cache
 def find_commit(path: str, revision: str | None) -> str | None:
     """The commit that `revision` stands for now, whose files other than weights are then in the cache.
 
-    Where the hub does not answer, it is the commit that the cache last saw, or None.
+    Where the hub does not answer, it is the commit that the cache last saw, or None. A process asks once, so that
+    all points of a sweep get one commit.
     """
-    if is_commit(revision) and cached_folder(path, revision):
-        return revision
     try:
         # The download has no time limit of its own, so this request finds out first whether the hub answers.
         HfApi().model_info(path, revision=revision, timeout=_PATIENCE_SECONDS)
@@ -118,7 +120,7 @@ def weight_files(folder: Path) -> list[str]:
         raise RequestError(problem) from error
 
 
-def stored_config(folder: Path) -> dict:
+def stored_config(folder: Path) -> dict[str, Any]:
     """What the folder's config.json holds, or nothing if it has none."""
     file = folder / CONFIG
     if not file.is_file():

@@ -9,6 +9,7 @@ from launcher.checkpoint.export_check import quietly
 from launcher.checkpoint.published.folder import vocab_size_in
 from launcher.checkpoint.published.quantised import quantisation_of
 from launcher.checkpoint.published.weights import PretrainedWeights
+from launcher.errors import RunError
 from launcher.models import hub
 from launcher.models.building import auto_class_of, experts_option
 from launcher.verification.trial import Trial
@@ -36,9 +37,9 @@ def load_published(trial: Trial) -> tuple[Any, set[str]] | None:
                 folder, config=config, dtype=torch.float32, output_loading_info=True, **options
             )
     except Exception as error:  # Some dequantisers of transformers need a GPU, or a library of their own.
-        if not quantisation:
-            raise
         why = hub.first_line(error)
+        if not quantisation:
+            raise RunError(f"from_pretrained cannot load {model.path}, so there is no reference: {why}") from error
         trial.notes.append(f"the loader is not checked, since from_pretrained cannot dequantise here: {why}")
         return None
     if grows:

@@ -157,8 +157,8 @@ def _copy_of_llama(folder, **values):
     return folder
 
 
-def test_quantised_weights_are_refused(tmp_path):
-    config = parity_config(_copy_of_llama(tmp_path / "fp8", quantization_config={"quant_method": "fp8"}), "")
+def test_weights_that_cannot_be_dequantised_are_refused(tmp_path):
+    config = parity_config(_copy_of_llama(tmp_path / "awq", quantization_config={"quant_method": "awq"}), "")
     with pytest.raises(RequestError, match="are quantised"):
         preflight(config, resolve_topology(config.parallel))
 

@@ -58,9 +58,10 @@ def _fold_fp8(tensors: dict[str, LazyTensor], block: Sequence[int] | None) -> No
         if name not in tensors or len(weight.shape) < 2:
             continue
         module = name.removesuffix(".weight")
-        spellings = [f"{name}_scale_inv", f"{name}_scale"]
-        if weight.dtype in ("F8_E4M3", "F8_E5M2", "I8"):
-            spellings += [f"{module}.scale", f"{module}.qscale_weight"]
+        spellings = [f"{name}_scale_inv"]
+        # Beside a plain weight, a tensor under one of these names would be a parameter of the model's own.
+        if weight.dtype in ("F8_E4M3", "F8_E5M2", "I8", "U8"):
+            spellings += [f"{name}_scale", f"{module}.scale", f"{module}.qscale_weight"]
         scale_name = next((one for one in spellings if one in tensors), None)
         if scale_name and weight.dtype in ("I8", "U8"):
             tensors[name] = _from_fp4(name, weight, tensors.pop(scale_name))
