@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 SEQ_LEN, BATCH, STEPS, VOCAB_SIZE = 2048, 64, 100, 1 << 18
+FORMATS = ["txt", "jsonl", "csv", "parquet", "npy", "chat.jsonl", "tokens.jsonl"]
 
 
 def write_file(path: Path, size: int) -> None:
@@ -37,10 +38,26 @@ def write_file(path: Path, size: int) -> None:
             for _ in range(max(size // table.nbytes, 1)):
                 writer.write_table(table)
     else:
-        rows = "".join(json.dumps({"text": document}) + "\n" for document in documents)
-        block = (text if path.suffix == ".txt" else rows).encode()
+        block = (text if path.suffix == ".txt" else "".join(as_line(each, path) for each in documents)).encode()
         with path.open("wb") as file:
-            file.writelines([block] * (size // len(block)))
+            file.write(b"id,text\n" if path.suffix == ".csv" else b"")
+            file.writelines([block] * max(size // len(block), 1))
+
+
+def as_line(document: str, path: Path) -> str:
+    if path.suffix == ".csv":
+        return '1,"{}"\n'.format(document.replace('"', '""'))
+    if kind_of(path) == "tokens":
+        return json.dumps({"input_ids": list(document[:500].encode())}) + "\n"
+    if kind_of(path) == "chat":
+        parts = [document[start : start + 500] for start in range(0, 2000, 500)]
+        turns = [{"role": role, "content": part} for role, part in zip(["user", "assistant"] * 2, parts, strict=True)]
+        return json.dumps({"messages": turns}) + "\n"
+    return json.dumps({"text": document}) + "\n"
+
+
+def kind_of(path: Path) -> str:
+    return {"npy": "tokens", "tokens": "tokens", "chat": "chat"}.get(path.name.split(".")[1], "text")
 
 
 def open_ours(path: Path, tokenizer: str) -> Any:
@@ -49,7 +66,7 @@ def open_ours(path: Path, tokenizer: str) -> Any:
 
     config = Config()
     config.model.tokenizer = tokenizer
-    config.data.kind = "tokens" if path.suffix == ".npy" else "text"
+    config.data.kind = kind_of(path)
     config.data.path, config.data.cache_dir = str(path), str(path.parent / "cache")
     config.data.seq_len, config.data.pack = SEQ_LEN, True
     return open_dataset(config, 256 if tokenizer == "bytes" else VOCAB_SIZE)
@@ -95,7 +112,7 @@ def apart(work: Callable[..., None], *args: object) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
-    parser.add_argument("--formats", nargs="+", default=["txt", "jsonl", "parquet", "npy"])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["txt", "jsonl", "parquet", "npy"])
     parser.add_argument("--tokenizer", default="bytes")
     options = parser.parse_args()
     print(

@@ -14,6 +14,7 @@ Names = Mapping[str, tuple[str, ...]]
 """For each part, the columns that may play it, the likeliest first."""
 
 _MOST_NAMED_COLUMNS = 20
+_MOST_REMEMBERED = 256
 
 
 class Columns:
@@ -31,16 +32,19 @@ class Columns:
         }
         self.names |= {part: (name,) if name else () for part, name in self.chosen.items()}
         self.findings = findings
+        self._found: dict[tuple[str, ...], Names] = {}
         self._seen: set[str] = set()
 
     def of(self, row: Row) -> "Fields":
-        columns = tuple(row.value) if isinstance(row.value, Mapping) else ()
-        try:
-            found = _found(tuple(self.names.items()), columns)
-        except RequestError as error:
-            raise row.error(error.problems[0].cause, error.problems[0].fix) from None
-        self._seen.update(found)
-        return Fields(row, found, self)
+        # Most rows are dicts, and asking for that is several times as quick.
+        has_columns = type(row.value) is dict or isinstance(row.value, Mapping)
+        columns = tuple(row.value) if has_columns else ()
+        if (found := self._found.get(columns)) is None:
+            if len(self._found) == _MOST_REMEMBERED:
+                self._found.clear()
+            found = self._found[columns] = _find(self.names, columns, row.where)
+            self._seen.update(found)
+        return Fields(row, has_columns, found, self)
 
     def check_all_seen(self, *inside_turns: str) -> None:
         """After the last row. A misspelt name would otherwise leave its part out of every sample."""
@@ -53,8 +57,8 @@ class Columns:
 class Fields:
     """One row's values by their parts. It remembers which columns were read."""
 
-    def __init__(self, row: Row, found: Names, columns: Columns) -> None:
-        self.row, self._found, self._columns = row, found, columns
+    def __init__(self, row: Row, has_columns: bool, found: Names, columns: Columns) -> None:
+        self.row, self.has_columns, self._found, self._columns = row, has_columns, found, columns
         self._used: set[str] = set()
 
     def column(self, part: str) -> str | None:
@@ -65,12 +69,11 @@ class Fields:
         return names[0] if names else None
 
     def peek(self, part: str) -> Any:
-        column = self.column(part)
-        return None if column is None else self.row.value[column]
+        return self.row.value[self.column(part)] if part in self._found else None
 
     def take(self, part: str) -> Any:
         """The value, or None if the row has no such column."""
-        column = self.column(part)
+        column = self.column(part) if part in self._found else None
         return None if column is None else self.take_column(column)
 
     def take_column(self, column: str) -> Any:
@@ -79,7 +82,7 @@ class Fields:
 
     def require(self, part: str) -> Any:
         """A row that is a bare value stands for the column."""
-        if not isinstance(self.row.value, Mapping):
+        if not self.has_columns:
             return self.row.value
         if part not in self._found:
             raise missing_column(self.row.where, (*self._columns.names[part], part)[0], list(self.row.value))
@@ -87,29 +90,28 @@ class Fields:
 
     def note_unused(self) -> None:
         values = self.row.value
-        if not isinstance(values, Mapping) or len(values) == len(self._used):
+        if not self.has_columns or len(values) == len(self._used):
             return
-        if unused := tuple(name for name in values if name not in self._used and not is_empty(values[name])):
-            self._columns.findings.add(_not_used(unused), self.row.where)
+        if unused := [name for name in values if name not in self._used and not is_empty(values[name])]:
+            self._columns.findings.add(_not_used(tuple(unused)), self.row.where)
 
 
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or (isinstance(value, list | dict) and not value)
+    return value is None or (type(value) in (list, dict) and not value)
 
 
-@lru_cache(maxsize=256)
-def _found(names: tuple[tuple[str, tuple[str, ...]], ...], columns: tuple[str, ...]) -> Names:
+def _find(names: Names, columns: tuple[str, ...], where: str) -> Names:
     found = {}
-    for part, spellings in names:
-        matches = [match_column(columns, [name], "") for name in spellings]
+    for part, spellings in names.items():
+        matches = [match_column(columns, [name], where) for name in spellings]
         if present := tuple(match for match in matches if match is not None):
             found[part] = present
     return found
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_MOST_REMEMBERED)
 def _not_used(columns: tuple[str, ...]) -> str:
     names = listed(sorted(map(repr, columns)), _MOST_NAMED_COLUMNS)
     return f"the column {names} is not used" if len(columns) == 1 else f"the columns {names} are not used"
@@ -124,5 +126,7 @@ def _problems(usual: Names, source: SourceConfig) -> Iterator[Problem]:
             yield Problem(key, cause, choose_from(str(part), list(usual)))
         elif not isinstance(name, str | int | None):
             yield Problem(key, f"cannot be {name!r}", "name one column, or null for none")
+        elif name in (None, "") and part in ("role", "content"):
+            yield Problem(key, "cannot be null, since each turn has one", "name the key, or leave this out")
         elif part == main and source.column:
             yield Problem(key, "names the same part as data.column", "set only one of them")

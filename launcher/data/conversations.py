@@ -113,8 +113,10 @@ class ConversationReader:
 
     def _is_unwanted(self, fields: Fields) -> bool:
         where, label = fields.row.where, fields.peek("label")
+        if label is None and fields.peek("weight") is None:
+            return False
         # A label of 0 or 1 may as well be a class, so it is a verdict only if the user says so.
-        is_verdict = str(label).strip().lower() in ("true", "false") or "label" in self.columns.chosen
+        is_verdict = "label" in self.columns.chosen or str(label).strip().lower() in ("true", "false")
         if is_verdict and truth(label) is not None:
             if not truth(fields.take("label")):
                 self._findings.add(f"rows whose '{fields.column('label')}' is false are left out", where)
@@ -132,7 +134,7 @@ class ConversationReader:
         """The turns that only ask, and the others."""
         row = fields.row
         has_turns = not is_empty(fields.peek("messages")) and not self._named_pair
-        if isinstance(row.value, Mapping) and not has_turns and not self._named_turns:
+        if fields.has_columns and not has_turns and not self._named_turns:
             if fields.peek("completion") is not None:
                 return self._request(fields), self._as_turns(fields.take("completion"), "assistant", fields)
             if fields.column("messages") is None or self._named_pair:

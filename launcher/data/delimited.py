@@ -15,6 +15,7 @@ from launcher.errors import Problem, RequestError
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _MOST_HEADER_CHARACTERS = 1 << 16
+_MOST_NAME_CHARACTERS = 256
 _PLAIN_QUOTES = "if quotes in this file are plain text, set data.csv_quotes=false"
 
 
@@ -38,25 +39,28 @@ def csv_rows(
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         strict=True,
     )
-    names = _names(header)
+    names, keys = _names(header), _distinct(header)
+    # Prose has a blank after each comma, and code is indented with its tabs. Neither separates cells.
+    separator = re.compile(rf"{re.escape(delimiter)}(?<=\S.)(?=[^ ])")
     while True:
-        where = f"{file}, line {above + reader.line_num + 1}"
+        lines_read = reader.line_num
+        where = f"{file}, line {above + lines_read + 1}"
         if (cells := _next_cells(reader, where)) is None:
             return
         if not _filled(cells):
             continue
         if _is_header(cells, header, names):
             # Files that were joined may each have their columns in another order.
-            header = cells
+            header, keys = cells, _distinct(cells)
             findings.add("a repeated header is left out", where)
             continue
         if _filled(cells[len(header) :]) or _filled(header[len(cells) :]):
             cause = f"the row has {len(cells)} cells and the header has {len(header)}"
             fix = f"fill every column, and put quotes round text with {delimiter!r}"
             raise RequestError(Problem(where, cause, fix))
-        if any("\n" in cell and _holds_rows(cell, delimiter, len(header)) for cell in cells):
+        if reader.line_num > lines_read + 1 and any(_holds_rows(cell, separator, len(header)) for cell in cells):
             findings.add("a quote opens a cell that takes in lines which look like rows", where, _PLAIN_QUOTES)
-        yield Row(where, dict(zip(header, cells, strict=False)))
+        yield Row(where, dict(zip(keys, cells, strict=False)))
 
 
 def _next_cells(reader: Any, where: str) -> list[str] | None:
@@ -73,19 +77,26 @@ def _names(cells: list[str]) -> list[str]:
     return sorted(folded(cell) for cell in cells if cell.strip())
 
 
+def _distinct(header: list[str]) -> list[str]:
+    """A column with an earlier one's name gets its number too, so that it can be named as unused."""
+    first = {name: at for at, name in reversed(list(enumerate(header)))}
+    return [name if first[name] == at else f"{name} (column {at + 1})" for at, name in enumerate(header)]
+
+
 def _is_header(cells: list[str], header: list[str], names: list[str]) -> bool:
     if len(names) == 1:  # The only column may well hold its own name in another letter case.
         return cells == header
-    return all(len(cell) < 256 for cell in cells) and _names(cells) == names
+    first = folded(cells[0][:_MOST_NAME_CHARACTERS])
+    return (not first or first in names) and _names(cells) == names
 
 
-def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
-    """A stray quote runs to the next one. Prose has a blank after each comma, and code is indented with its tabs."""
-    separator = re.compile(rf"(?<=\S){re.escape(delimiter)}(?! )")
-    first, *whole, last = cell.split("\n")
-    # The cell's first and last lines together are as wide as a row.
-    lines = [*whole, f"{last} {first}"]
-    return width > 1 and all(len(separator.findall(line)) >= width - 1 for line in lines)
+def _holds_rows(cell: str, separator: re.Pattern[str], width: int) -> bool:
+    """A stray quote runs to the next one. The first and the last line that it takes in are together one row wide."""
+    first, line_end, rest = cell.partition("\n")
+    whole, _, last = rest.rpartition("\n")
+    if width == 1 or not line_end or len(separator.findall(f"{last} {first}")) < width - 1:
+        return False
+    return all(len(separator.findall(line)) >= width - 1 for line in whole.split("\n") if line)
 
 
 def _find_header(head: list[str], file: Path, columns: Sequence[str], usual: str) -> tuple[int, str, list[str]]:

@@ -34,15 +34,14 @@ def find_files(source: SourceConfig, key: str) -> Found:
     named = [file for file in (path, Path(f"{path}.idx")) if os.path.isfile(file)]  # noqa: PTH113
     root = path if is_folder else path.parent if named else _folder_of_glob(path)
     unread = Unread(root)
+    selection = splits.Selection(root, key, unread)
     if is_folder:
-        files = splits.Selection(path, key, unread).choose(
-            _of_folder(path, key, unread), source.subset, source.split, needs_subset=is_training
-        )
+        files = selection.choose(_of_folder(path, key, unread), source.subset, source.split, needs_subset=is_training)
     else:
         files = named[:1] or _of_glob(path, unread)
     for file in files:
         _check_readable(file, key)
-    notes = unread.lines()
+    notes = [*unread.lines(), *selection.notes]
     if is_folder:
         notes += _about_mixed_files(files)
     if files and is_training:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.schema import Config
-from launcher.config.schema.data import SourceConfig
+from launcher.config.schema.data import DataConfig, SourceConfig
 from launcher.data.cache import cache_root
 from launcher.data.custom import CustomSource
 from launcher.data.cutting import CutCorpus
@@ -39,6 +39,9 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
         if source.chat and dataset.chat and source.chat.template != dataset.chat.template:
             what = "an export gets another chat template than this one: that with the largest share of the mixture"
             dataset.reports[number] = source.report.with_warning(what)
+    if data.validation_split != DataConfig.validation_split and data.validation_path is None:
+        what = "data.validation_split is not used, since there is no data.validation_path"
+        dataset.reports[0] = dataset.reports[0].with_warning(what)
     return dataset
 
 
@@ -75,7 +78,7 @@ def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Cu
         corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
     cut = CutCorpus(corpus, name, data.seq_len, data.pack)
     if corpus.chat and "strftime_now" in corpus.chat.template:
-        hint = f"the chat template writes today's date, and is given data.chat_date={source.chat_date} on every day"
+        hint = f"the chat template writes a date: data.chat_date={source.chat_date}, which a resume must keep"
         cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
     return cut
 

@@ -93,7 +93,9 @@ class Places:
     def _by_difference(self, number: int, after: int) -> Place | None:
         """The characters that change when a stand-in takes the place of this one part."""
         part, text = self.parts[number], self.text
-        turns, _ = _rewritten(self._turns, lambda at, own: chr(_FIRST_MARKER) if at == number else own)
+        # No template escapes these, so the two renderings differ from the part's very first character.
+        stand_in = next(sign for sign in "~^`" if sign not in (part.text[:1], part.text[-1:]))
+        turns, _ = _rewritten(self._turns, lambda at, own: stand_in if at == number else own)
         try:
             other = self._render(turns)
         except TemplateError:

@@ -86,10 +86,20 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
     else:
         identity = [stamps, [suffix_of(file) for file in files], source.encoding, source.csv_quotes]
         corpus = tokenised(identity, _read_all(files, source, encoder))
-    if files and source.revision is not None and key != "data.validation_path":
-        notes.append("data.revision is not used, since it is for a hub dataset")
-    corpus.notes = [*notes, *unused_chat_keys(source), *corpus.notes]
+    if key != "data.validation_path":
+        notes += [*_unused_file_keys(source, files), *unused_chat_keys(source)]
+    corpus.notes = [*notes, *corpus.notes]
     return corpus
+
+
+def _unused_file_keys(source: SourceConfig, files: Sequence[Path]) -> Iterator[str]:
+    if not files:
+        return
+    if source.revision is not None:
+        yield "data.revision is not used, since it is for a hub dataset"
+    without_columns = {"text", None} if source.kind == "text" else _IN_PLACE
+    if (source.column or source.columns) and set(map(format_of, files)) <= without_columns:
+        yield f"data.{'column' if source.column else 'columns'} is not used, since these files have no columns"
 
 
 def _find(source: SourceConfig, key: str) -> Found:

@@ -35,6 +35,7 @@ class Selection:
     def __init__(self, folder: Path, key: str, unread: Unread) -> None:
         self._folder, self._key, self._unread = folder, key, unread
         self._split_key = "data.validation_split" if key == "data.validation_path" else "data.split"
+        self.notes: list[str] = []
 
     def choose(self, files: list[Path], subset: str | None, split: str, needs_subset: bool) -> list[Path]:
         if subsets := declared_subsets(self._folder, files):
@@ -71,15 +72,19 @@ class Selection:
         kinds = {file: self._kind_of(file) for file in files}
         names = {file: self._split_name(file) for file in files}
         present = sorted({name for file in files if (name := names[file] or kinds[file])})
+        named = [file for file in files if split in (names[file], *self._parts(file)[:-1], _stem(file))]
+        if not present and not named:
+            if split not in DEFAULT_SPLITS:
+                self.notes.append(f"{self._split_key} is not used, since no file's name marks a split")
+            return files
         if wanted is None:
-            named = [file for file in files if split in (names[file], *self._parts(file)[:-1], _stem(file))]
             if not named:
                 raise self._no_split(split, present)
             return named
         chosen = [file for file in files if kinds[file] == wanted]
-        exact = {name for file in chosen if (name := names[file])}
+        exact = {name for file in chosen if (name := names[file]) and _kind_by_words(name)}
         if split in exact:
-            chosen = [file for file in chosen if names[file] in (split, None)]
+            chosen = [file for file in chosen if names[file] not in exact - {split}]
         elif len(exact) > 1:
             raise self._no_split(split, present)
         only_training = set(kinds.values()) <= {"train", None}
@@ -110,8 +115,6 @@ class Selection:
 
     def _no_split(self, split: str, present: list[str]) -> RequestError:
         cause = f"{self._folder} has no files of the split '{split}'"
-        if not present:
-            return RequestError(Problem(self._key, f"{cause}, nor of any other", f"leave {self._split_key} out"))
         fix = f"choose one of those with {self._split_key}, or name the files with a glob"
         return RequestError(Problem(self._key, f"{cause}, only of {listed(present, 20)}", fix))
 

@@ -34,6 +34,8 @@ class ReadTurn(NamedTuple):
 
 
 def read_turn(given: Row, names: Names) -> ReadTurn:
+    if plain := _plain_turn(given, names):
+        return ReadTurn(plain, barred=False, converted=False, other_keys=[])
     role_key = match_column(given.value, names["role"], given.where) if isinstance(given.value, Mapping) else None
     if role_key is None or given.value[role_key] is None:
         raise given.error(f"{shown(given.value, 80)} has no role", f"{TURN_FIX}, or set data.columns.role=KEY")
@@ -69,6 +71,18 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     others = [key for key in turn if key not in _READ_KEYS and key not in read and not is_empty(turn[key])]
     turn |= {"role": role, "content": checked_text(content, given, "'content'")}
     return ReadTurn(turn, not all(weights), not is_empty(old_calls), others)
+
+
+def _plain_turn(given: Row, names: Names) -> Turn | None:
+    """Most turns have a role and a text, and nothing else to look for."""
+    turn = given.value
+    if type(turn) is not dict or len(turn) != 2:
+        return None
+    for role_key, content_key in zip(names["role"], names["content"], strict=False):
+        said, content = turn.get(role_key), turn.get(content_key)
+        if isinstance(content, str) and said in ("system", "user", "assistant", "human", "gpt"):
+            return turn | {"role": _ROLES[said], "content": checked_text(content, given, "'content'")}
+    return None
 
 
 def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:

@@ -1,6 +1,7 @@
 """RUN_DIR/data.json: the data as a launch checked it. A queued job or a later point of a sweep may start days after."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from launcher.errors import Problem, RequestError
 from launcher.jobs.folder import write_whole
 
 DATA = "data.json"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ def data_now(config: Config, vocab_size: int) -> CheckedData | None:
 
 
 def save_checked(folder: Path, data: CheckedData | None) -> None:
+    earlier = read_checked(folder)
+    if data and earlier and None not in (data.validation, earlier.validation) and data.validation != earlier.validation:
+        _log.warning("the validation data has changed since this run last started, so its losses cannot be compared")
     if data is None:
         (folder / DATA).unlink(missing_ok=True)
     else:

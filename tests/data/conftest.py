@@ -1,11 +1,13 @@
 import json
+from typing import NamedTuple
 
 import pytest
 
 from launcher.config import Config
 from launcher.config.schema.data import DataConfig
-from launcher.data import open_dataset
+from launcher.data import Dataset, open_dataset
 from launcher.errors import RequestError
+from tests.data.chats import PLAIN, byte_tokenizer, stretches
 
 
 class Workspace:
@@ -70,3 +72,37 @@ def small_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
     return str(folder)
+
+
+class Read(NamedTuple):
+    """The first sample, and the warnings without the source's name."""
+
+    text: str
+    learnt: list[str]
+    warnings: list[str]
+    dataset: Dataset
+
+
+@pytest.fixture(scope="session")
+def marked_tokenizer(tmp_path_factory):
+    tokenizer = byte_tokenizer(["<turn>", "<stop>", "<done>", "<user>", "<bot>"])
+    folder = tmp_path_factory.mktemp("marked")
+    tokenizer.save_pretrained(folder)
+    return str(folder), tokenizer
+
+
+@pytest.fixture
+def read(work, marked_tokenizer):
+    """Chats through a template. `rows` is one row, a list of them, or the name of a file."""
+    folder, tokenizer = marked_tokenizer
+
+    def run(rows, template=PLAIN, **settings):
+        path = rows if isinstance(rows, str) else work.write("c.jsonl", rows if isinstance(rows, list) else [rows])
+        settings = {"kind": "chat", "tokenizer": folder, "vocab_size": 300, "seq_len": 1024} | settings
+        dataset = work.open(path, chat_template=work.write("t.jinja", template), **settings)
+        sample = dataset.take(0, 1)
+        text = tokenizer.decode(sample.input_ids[0, : sample.lengths[0]])
+        learnt = stretches(sample.labels[0].tolist(), tokenizer.decode)
+        return Read(text, learnt, list(dataset.reports[0].warnings), dataset)
+
+    return run

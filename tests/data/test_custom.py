@@ -1,8 +1,13 @@
+import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
+
+from launcher.errors import RequestError
 
 MODULE = """
 import random
@@ -28,6 +33,10 @@ class Unseeded(Counting):
 class Failing(Counting):
     def __getitem__(self, index):
         return [1, 2 // (2 - index)]
+
+class Late(Counting):
+    def __getitem__(self, index):
+        return [1, 1 // (index != 2)]
 
 def sentences():
     return ["one", {"text": "two"}]
@@ -82,3 +91,27 @@ def test_random_rows_agree_between_ranks_and_leave_the_generators_alone(work):
 )
 def test_a_dataset_that_cannot_work_is_refused(work, target, settings, expected):
     assert expected in work.refusal(_target_=target, **settings)
+
+
+def test_a_second_thread_reads_the_same_rows_and_disturbs_no_draw(work):
+    dataset = work.open(_target_="my_rows.Noisy", args={"rows": 500}, seq_len=4)
+    expected, draws = dataset.take(0, 500).input_ids, []
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(dataset.take, 0, 500)
+        while not ahead.done():
+            draws.append(torch.rand(()))
+    assert np.array_equal(ahead.result().input_ids, expected)
+    torch.manual_seed(0)
+    assert draws == [torch.rand(()) for _ in draws]
+
+
+def test_the_process_that_reads_rows_passes_on_errors_and_ends_with_the_dataset(work):
+    before = set(psutil.Process().children())
+    dataset = work.open(_target_="my_rows.Late", args={"rows": 10_000})
+    (worker,) = set(psutil.Process().children()) - before
+    with pytest.raises(RequestError, match=r"my_rows.Late\[2\]: ZeroDivisionError"):
+        dataset.take(0, 3)
+    del dataset
+    gc.collect()
+    assert not worker.is_running()

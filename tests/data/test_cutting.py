@@ -69,3 +69,15 @@ def test_data_with_nothing_to_learn_from_is_refused(work):
     assert "none.jsonl: no row has a token" in work.refusal("none.jsonl", kind="tokens")
     for name, content in [("e.txt", " \n\n"), ("e.jsonl", ""), ("e.json", "[]"), ("e.csv", "text\n")]:
         assert f"{name}: there is nothing in it" in work.refusal(work.write(name, content))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_long_rows_can_be_dropped(work, pack):
+    settings = {"kind": "tokens", "seq_len": 4, "pack": pack}
+    work.write("t.jsonl", [[1, 2], [1, 2, 3, 4, 5], [3, 4], [1, 2, 3, 4]])
+    dataset = work.open("t.jsonl", long_rows="drop", **settings)
+    assert dataset.warnings == ["t.jsonl: 1 of 4 rows dropped as longer than data.seq_len=4; the longest has 5"]
+    assert (
+        dataset.fingerprint == work.open(work.write("s.jsonl", [[1, 2], [3, 4], [1, 2, 3, 4]]), **settings).fingerprint
+    )
+    assert "leaves none" in work.refusal(work.write("t.jsonl", [[1, 2, 3, 4, 5]]), long_rows="drop", **settings)

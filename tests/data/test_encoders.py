@@ -81,3 +81,22 @@ def test_a_folder_with_a_model_alone_has_no_tokenizer(work, kind):
 def test_a_tokenizer_too_large_for_the_model_is_refused_also_after_caching(work):
     work.open(work.write("d.txt", "café"))
     assert "gives token id 195, outside the vocabulary of 128" in work.refusal("d.txt", vocab_size=128)
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_a_mask_says_which_tokens_are_learnt(work, mask):
+    rows = [
+        {"input_ids": [1, 2, 3, 4], mask: [0, 0, 1, 1]},
+        {"input_ids": [0, 1, 2, 3, 4], "labels": [0, 1, 2, 9, -100], mask: [True, False, False, True, True]},
+    ]
+    rows[1]["attention_mask"] = [0, 1, 1, 1, 1]
+    dataset = work.open(work.write("t.jsonl", rows), kind="tokens", seq_len=4)
+    assert dataset.take(0, 2).labels.tolist() == [[-100, -100, 3, 4], [-100, -100, 9, -100]]
+    assert dataset.warnings == []
+    work.write("t.jsonl", [{"input_ids": [1, 2], mask: [0, 2]}])
+    assert f"'{mask}' holds other values than 0 and 1" in work.refusal("t.jsonl", kind="tokens")
+
+
+def test_a_key_for_chats_is_named_as_unused_on_text(work):
+    (warning,) = work.open(work.write("d.txt", "words"), learn="last").warnings
+    assert warning == "d.txt: data.learn is not used, since it is for data=chat"

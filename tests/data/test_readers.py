@@ -116,3 +116,31 @@ def test_a_row_past_the_nesting_limit_is_refused(work, depth):
 
     assert work.texts(nested(31)) == ["ab"]
     assert "line 1: the row is nested deeper than the limit of 32" in work.refusal(nested(depth))
+
+
+def test_joined_tables_are_read_under_each_header(work):
+    work.write("d.csv", "\ufeffid,text\n1,first\n\ufeffid,text\n2,second\nText,ID\nthird,3\n")
+    assert work.texts("d.csv") == ["first", "second", "third"]
+    assert "d.csv: a repeated header is left out (2 rows, first at d.csv, line 3)" in work.open("d.csv").warnings
+
+
+def test_a_stray_quote_is_named_and_can_be_read_as_text(work):
+    texts = ['"I was not there, he said.', "Second row.", 'The board is 12"', "Fourth row."]
+    work.write("d.tsv", "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts)))
+    warning = work.open("d.tsv").warnings[0]
+    assert "look like rows (1 row, first at d.tsv, line 2)" in warning
+    assert "data.csv_quotes=false" in warning
+    assert work.texts("d.tsv", csv_quotes=False) == texts
+    assert "data.csv_quotes=false" in work.refusal(work.write("d.tsv", 'id\ttext\n1\t"Hello," she said.\n'))
+    assert work.texts("d.tsv", csv_quotes=False) == ['"Hello," she said.']
+
+
+@pytest.mark.parametrize("content", ['id,text\n,"Well, yes,\nand, no."\n', 'id\ttext\n\t"def f():\n\treturn 1"\n'])
+def test_prose_and_code_over_several_lines_are_no_stray_quotes(work, content):
+    assert work.open(work.write("d.csv", content)).warnings == []
+
+
+def test_a_second_column_of_the_same_name_is_named_as_unused(work):
+    work.write("d.csv", "system,prompt,completion,system\nBe brief.,When?,Nine.,Be long.\n")
+    assert work.texts("d.csv", kind="chat") == ["system: Be brief.\nuser: When?\nassistant: Nine.\n"]
+    assert "the column 'system (column 4)' is not used" in work.open("d.csv", kind="chat").warnings[0]

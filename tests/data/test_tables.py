@@ -54,3 +54,33 @@ def test_a_wrong_hub_name_or_split_is_refused_and_a_file_name_is_never_sent(work
     assert "no file matches" in work.refusal("lab/gone.jsonl")
     assert "no file matches" in work.refusal("hub/gone")
     assert not hub
+
+
+def test_a_slice_of_a_hub_split_is_read(work, hub):
+    assert work.texts("lab/notes", split="train[:1]") == ["first row"]
+    assert work.texts("lab/notes", split="train[1:]") == ["007"]
+    assert "does not say how many rows it has" in work.refusal("lab/notes", split="train[:50%]")
+
+
+def test_a_share_of_a_hub_split_is_counted_from_its_size(work, monkeypatch):
+    rows = datasets.Dataset.from_dict({"text": [f"row {number}" for number in range(10)]}).to_iterable_dataset()
+    rows.info.splits = {"train": datasets.SplitInfo("train", num_examples=10)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
+    assert work.texts("lab/notes", split="train[:20%]") == ["row 0", "row 1"]
+    assert work.texts("lab/notes", split="train[-10%:]") == ["row 9"]
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (ConnectionError("Couldn't reach 'lab/notes' on the Hub"), "the hub cannot be reached"),
+        (datasets.exceptions.DatasetNotFoundError("Dataset 'lab/notes' is a gated dataset on the Hub."), "is gated"),
+        (OSError("429 Too Many Requests"), "too many requests"),
+    ],
+)
+def test_the_hubs_refusals_are_told_apart(work, monkeypatch, error, expected):
+    def load_dataset(*_, **__):
+        raise error
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert expected in work.refusal("lab/notes")
