@@ -83,7 +83,8 @@ def outcomes(types: Sequence[str], overrides: str, folder: Path) -> Iterator[tup
             except RequestError as error:
                 problem = error.problems[0]
                 is_unbuilt = problem.key == "model.config" or isinstance(error.__cause__, ImportError)
-                yield model_type, f"{'no tiny model' if is_unbuilt else 'refused'}: {problem.cause}"
+                cause = "it does not run on text alone" if "on text alone" in problem.cause else problem.cause
+                yield model_type, f"{'no tiny model' if is_unbuilt else 'refused'}: {cause}"
             except Exception as error:
                 yield model_type, f"no tiny model: {error}"
         for model_type, outcome in verify_all(trials, folder):

@@ -55,13 +55,20 @@ def for_transformers_4(values: Values, config_class: Any, warn: Warn) -> Values:
     both = _with_old_names(values, config)
     try:
         reread = config_from(config_class, both)
-        changed = [key for key, _, _ in differences(config_values(config), config_values(reread))]
+        changed = [key for key, _, _ in differences(_meaning(config), _meaning(reread))]
     except Exception as error:  # Configs validate themselves with errors of many kinds.
         changed = [str(error)]
     if changed:
         warn(f"transformers 4 may misread config.json, whose {changed[0]} cannot be written for both versions")
         return values
     return both
+
+
+def _meaning(config: Any) -> Values:
+    """`type` is only the old name of `rope_type`."""
+    values = config_values(config)
+    (values.get("rope_parameters") or {}).pop("type", None)
+    return values
 
 
 def _with_old_names(values: Values, config: Any) -> Values:

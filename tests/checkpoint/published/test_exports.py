@@ -154,6 +154,7 @@ def test_the_runs_changes_reach_the_config_and_the_tensors(tmp_path):
 
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
+FACTORS = {"short_factor": [1.5] * 48, "long_factor": [2.0] * 48}
 BY_LAYER = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e6}}
 BY_LAYER |= {"sliding_attention": {"rope_type": "default", "rope_theta": 2e4}}
 
@@ -164,6 +165,11 @@ BY_LAYER |= {"sliding_attention": {"rope_type": "default", "rope_theta": 2e4}}
         ("llama", YARN | {"rope_theta": 5e5}, {"rope_theta": 5e5, "rope_scaling": YARN}),
         ("gpt_neox", {"rope_theta": 5e5, "partial_rotary_factor": 0.5}, {"rotary_emb_base": 5e5, "rotary_pct": 0.5}),
         ("gemma3_text", BY_LAYER, {"rope_theta": 2e6, "rope_local_base_freq": 2e4}),
+        (
+            "phi3",
+            FACTORS | {"rope_type": "longrope", "rope_theta": 5e5},
+            {"rope_scaling": FACTORS | {"type": "longrope"}},
+        ),
         ("qwen3_moe", {"rope_theta": 5e5}, {"rope_theta": 5e5, "num_experts": 128}),
     ],
 )
