@@ -1,7 +1,9 @@
 """`launch data`: the first samples as the model gets them, and all that was dropped, changed or left out."""
 
+import io
 import json
 import re
+import sys
 from argparse import ArgumentParser
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +60,8 @@ def run(argv: list[str]) -> int:
         }
         print(json.dumps(document))
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     for number, sample in enumerate(samples, start=1):
         _print_sample(number, sample)
     _print_figures(dataset, sources, "")

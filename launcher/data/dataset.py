@@ -36,6 +36,10 @@ class Chat:
     stop_token_ids: list[int]
     """The tokens that were learnt as the end of a reply, the most frequent first."""
 
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in self.template
+
 
 class Tokens(NamedTuple):
     """A document, or a stretch of one."""

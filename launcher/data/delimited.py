@@ -70,7 +70,8 @@ def _next_cells(reader: Any, where: str) -> list[str] | None:
         if "field limit" in str(error):
             raise too_long(where) from None
         fix = f'close each quoted cell, and write a quote inside one as ""; {_PLAIN_QUOTES}'
-        raise RequestError(Problem(where, f"not valid CSV: {str(error).expandtabs(1)}", fix)) from None
+        cause = "not valid CSV: " + str(error).replace("\t", "\\t")
+        raise RequestError(Problem(where, cause, fix)) from None
 
 
 def _names(cells: list[str]) -> list[str]:

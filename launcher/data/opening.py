@@ -77,8 +77,8 @@ def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Cu
     elif data.long_rows == "drop":
         corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
     cut = CutCorpus(corpus, name, data.seq_len, data.pack)
-    if corpus.chat and "strftime_now" in corpus.chat.template:
-        hint = f"the chat template writes a date: data.chat_date={source.chat_date}, which a resume must keep"
+    if corpus.chat and corpus.chat.writes_date:
+        hint = f"the chat template writes a date: data.chat_date={source.chat_date} on every day"
         cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
     return cut
 

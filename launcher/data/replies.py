@@ -73,9 +73,11 @@ class ReplyFinder:
         at, tail = self._places.after_last_part(answered)
         if _STAND_IN not in tail:
             return own
-        end = at + len(commonprefix([tail, self._text[at:own]]))  # noqa: RUF071 (characters are what is compared)
-        cut = [mark.start() for mark in self._template.mark.finditer(self._text, at, own) if mark.end() > end]
-        return min([end, *cut])
+        end = at + len(commonprefix([tail, self._text[at : first.start]]))  # noqa: RUF071 (characters are what is compared)
+        cut = [mark.start() for mark in self._template.mark.finditer(self._text, at, first.start) if mark.end() > end]
+        start = min([end, *cut])
+        # Reasoning that the content itself opens has nothing of its own ahead of that.
+        return max(start, own) if own < first.start and first.part.lead.strip() else start
 
     def _own_start(self, first: Place) -> int:
         lead = first.part.lead

@@ -6,7 +6,7 @@ from math import prod
 
 from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import Config
-from launcher.data import open_dataset
+from launcher.data import Dataset, open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.models.soundness import soundness_problems
@@ -36,6 +36,8 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
             if config.loss._target_ or config.model.input_shape:
                 problems += loss_problems(config.loss, blueprint, dataset.take(0, 4))
             resumes = check_resume(config, blueprint, dataset.fingerprint)
+        if dataset and any(problem.key == "data" for problem in problems):
+            problems += _date_problems(config, dataset)
         with collect(problems):
             check_validation(config, blueprint.vocab_size, dataset)
         # A download can take hours, so it waits until all else is right.
@@ -57,6 +59,14 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
     refuse(problems)
     assert blueprint is not None
     return blueprint
+
+
+def _date_problems(config: Config, dataset: Dataset) -> Iterator[Problem]:
+    """For a resume that was refused. A checkpoint from before `data.chat_date` does not say which day it saw."""
+    if dataset.chat and dataset.chat.writes_date:
+        cause = f"the chat template writes {config.data.chat_date} into the tokens; the run may have seen another day"
+        fix = "set it to the day on which the run's data was tokenised, usually that of its first start"
+        yield Problem("data.chat_date", cause, fix)
 
 
 def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> Iterator[Problem]:

@@ -10,6 +10,7 @@ from launcher.data import sources
 from launcher.errors import RequestError, RunError
 from launcher.jobs import sweep
 from launcher.jobs.checked_data import check_unchanged, data_now, save_checked
+from tests.data.chats import PLAIN
 
 
 def test_a_file_that_grows_while_it_is_tokenised_is_refused(work, monkeypatch):
@@ -70,3 +71,15 @@ def test_a_later_start_with_other_validation_data_says_so(work, caplog):
         work.write("v.txt", text)
         save_checked(work.folder, data_now(config, 256))
         assert ("the validation data has changed" in caplog.text) == warned
+
+
+@pytest.mark.slow
+def test_a_resume_on_another_day_is_told_which_key_to_set(work, marked_tokenizer, capfd):
+    work.write("c.jsonl", [{"prompt": "When?", "completion": "At nine."}])
+    work.write("t.jinja", "{{ strftime_now('%F') }}" + PLAIN)
+    argv = [f"model.tokenizer={marked_tokenizer[0]}", "model.config.vocab_size=300", "data=chat", "data.path=c.jsonl"]
+    argv += ["data.chat_template=t.jinja", "run.dir=run"]
+    assert main([*argv, "train.steps=1", "data.chat_date=2026-03-09"]) == 0
+    assert main([*argv, "train.steps=2"]) == 2
+    assert "data.chat_date: the chat template writes 2025-01-01 into the tokens" in capfd.readouterr().err
+    assert main([*argv, "train.steps=2", "data.chat_date=2026-03-09"]) == 0

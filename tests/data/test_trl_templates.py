@@ -131,3 +131,16 @@ def test_the_tags_are_followed_and_are_found_without_them(name):
 
 def generated(stretch):
     return NOT_GENERATED.sub("", stretch.strip())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("qwen3", "<think>\nSummer.\n</think>\n\nAt nine.<|im_end|>"),
+        ("qwen3_5_think", "Summer.\n</think>\n\nAt nine.<|im_end|>"),
+        ("qwen3_5_nothink", "Summer.\n</think>\n\nAt nine.<|im_end|>"),
+    ],
+)
+def test_reasoning_is_learnt_alike_from_the_content_and_from_its_own_key(name, expected):
+    for answer in (assistant("<think>\nSummer.\n</think>\n\nAt nine."), assistant("At nine.", reasoning="Summer.")):
+        assert encoded(tokenizer_of(name), {"messages": [user("When?"), answer]})[1:3] == ([expected], [])
