@@ -4,12 +4,13 @@ import json
 import logging
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import RevisionNotFoundError
+from huggingface_hub.utils import tqdm
 
 from launcher.errors import Problem, RequestError
 
@@ -138,8 +139,16 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+class _NoBar(tqdm):
+    """Every launch looks over the small files, nearly always to find that it has them."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 def _download_description(path: str, revision: str | None) -> Path:
-    # Subfolders hold the model in other formats, apart from these two kinds of file.
-    folder = snapshot_download(path, revision=revision, ignore_patterns=[*WEIGHT_PATTERNS, "*/*"])
-    snapshot_download(path, revision=Path(folder).name, allow_patterns=["additional_chat_templates/*", "*.py", CONFIG])
-    return Path(folder)
+    download = partial(snapshot_download, path, tqdm_class=_NoBar)
+    folder = Path(download(revision=revision, ignore_patterns=[*WEIGHT_PATTERNS, "*/*"]))
+    # Subfolders hold the model in other formats, apart from templates and code. With no match the client would warn.
+    download(revision=folder.name, allow_patterns=["additional_chat_templates/*", "*.py", CONFIG])
+    return folder

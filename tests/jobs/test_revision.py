@@ -14,7 +14,7 @@ from launcher.checkpoint.export_tokenizer import byte_tokenizer
 from launcher.cli.main import main
 from launcher.config import thaw
 from tests.checkpoint.models import make_model
-from tests.checkpoint.published.folders import tensors_in
+from tests.checkpoint.published.folders import rewrite, tensors_in
 from tests.jobs.runs import LAUNCH, status
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -112,6 +112,30 @@ def test_a_sweep_over_revisions_finds_its_points_again(hub, tmp_path):
         hub.launch(f"-m {RUN} train.steps=1 model.revision=first,main hydra.sweep.dir={tmp_path / 'sweep'}")
         frozen = sorted((tmp_path / "sweep").glob("*/config.yaml"))
         assert [thaw(file).model.revision for file in frozen] == [OLD, NEW]
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_llama"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_a_models_own_code_is_that_of_the_commit(hub, run, tmp_path):
+    hub.refs["main"] = NEW
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    rewrite(hub.commits[OLD], model_type="own_llama", auto_map=classes)
+    (hub.commits[OLD] / "own.py").write_text(OWN_CODE)
+    hub.launch(f"{RUN} model.revision=first model.trust_remote_code=true train.steps=1 run.dir={run}")
+    assert not [path for path, has_begun in hub.requests if has_begun]
+    assert "Not checked" in hub.launch(f"export {run} out")
+    assert (tmp_path / "out/own.py").read_text() == OWN_CODE
 
 
 def test_a_revision_of_a_folder_is_refused(tmp_path, capsys):

@@ -4,11 +4,13 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import compose
+from launcher.config.schema.model import ModelConfig
 from launcher.models.blueprint import Blueprint
-from launcher.models.building import auto_class
+from launcher.models.building import auto_class_of
 from launcher.shards import Box, even_ranges
 from tests.checkpoint.helpers import launch
 from tests.parity.harness import expand, rows_file
@@ -29,7 +31,7 @@ def rewrite(folder, tensors=None, **config):
 
 
 def theirs(folder, **options):
-    auto = auto_class(config_in(folder)["model_type"])
+    auto = auto_class_of(ModelConfig(), AutoConfig.from_pretrained(folder))
     model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
     assert not report["missing_keys"]
     return model

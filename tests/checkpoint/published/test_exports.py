@@ -97,11 +97,11 @@ def test_the_check_stops_a_wrong_export_and_says_when_it_has_no_room(tmp_path, m
 @pytest.mark.parametrize(
     ("dtype", "layout"),
     [
-        (torch.float32, "train.precision=bf16 mp=2"),
+        (torch.float16, "train.precision=bf16"),
+        slow(torch.float32, "train.precision=bf16 mp=2"),
         slow(torch.float32, "train.precision=bf16 sharding=2 sharding_stage=3"),
         slow(torch.float32, "train.precision=fp16 pp=2"),
         slow(torch.float32, "train.precision=bf16 engine=deepspeed"),
-        slow(torch.float16, "train.precision=bf16"),
         slow(torch.bfloat16, "sharding=2"),
     ],
 )
@@ -179,8 +179,8 @@ def test_the_config_has_the_keys_that_transformers_4_reads(model_type, rope, old
     assert values.items() >= old.items()
 
 
-def test_a_base_model_is_served_with_the_template_and_the_stop_that_it_learnt(tmp_path):
-    base, out, tokenizer = tmp_path / "base", tmp_path / "out", byte_tokenizer()
+def _teach_to_chat(tmp_path, *more):
+    base, tokenizer = tmp_path / "base", byte_tokenizer()
     make_model("llama", vocab_size=257, bos_token_id=None, eos_token_id=256).save_pretrained(base)
     tokenizer.add_special_tokens({"eos_token": "<eos>"})
     tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>", "<stop>"]})
@@ -191,8 +191,21 @@ def test_a_base_model_is_served_with_the_template_and_the_stop_that_it_learnt(tm
     data = ["data=chat", f"data.path={tmp_path / 'rows.jsonl'}", f"data.chat_template={template}", "data.seq_len=40"]
     steps = ["train.steps=60", "train.global_batch=1", "optim.lr=1e-2", "cluster.device=cpu"]
     model = ["model=hf", f"model.path={base}", "model.config.vocab_size=259"]
-    assert launch(*model, *data, *steps, f"run.dir={tmp_path / 'run'}") == 0
+    assert launch(*model, *data, *steps, f"run.dir={tmp_path / 'run'}", *more) == 0
     template.unlink()
+
+
+@pytest.mark.slow
+def test_an_adapter_comes_with_its_template(tmp_path):
+    _teach_to_chat(tmp_path, "model.lora.r=2", "train.steps=1")
+    assert launch("export", tmp_path / "run", tmp_path / "out", "--format=peft") == 0
+    served = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (served.chat_template, served.eos_token) == (TEMPLATE, "<stop>")
+
+
+def test_a_base_model_is_served_with_the_template_and_the_stop_that_it_learnt(tmp_path):
+    _teach_to_chat(tmp_path)
+    out = tmp_path / "out"
     assert launch("export", tmp_path / "run", out) == 0
 
     served = transformers.AutoTokenizer.from_pretrained(out)
