@@ -29,8 +29,11 @@ def with_changes(stored: Values, before: Any, after: Values, counts: Callable[[s
         inner = getattr(before, key, None) if key in before.sub_configs else None
         if inner is not None and isinstance(value, dict) and isinstance(old.get(key), dict):
             if any(differences(value, old[key])):
-                # Old files hold the text model's keys at the top, and then the new part has to be whole.
-                values[key] = with_changes(stored.get(key) or old[key], inner, value, counts)
+                if key == "text_config" and key not in stored:
+                    # Old files hold the text model's keys at the top.
+                    values = with_changes(values, inner, value, counts)
+                else:
+                    values[key] = with_changes(stored.get(key) or old[key], inner, value, counts)
         elif key not in HOW_IT_IS_STORED and value != old.get(key) and counts(key):
             values[key] = value
             values |= {alias: value for alias, own in before.attribute_map.items() if own == key and alias in stored}

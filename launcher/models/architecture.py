@@ -111,7 +111,9 @@ def _stored_config(model: ModelConfig) -> dict[str, Any]:
 def _overridden(stored: dict[str, Any], overrides: dict[str, Any], config_class: Any) -> dict[str, Any]:
     defaults = config_class().to_dict()
     known = {*stored, *defaults, *config_class.attribute_map, *_OPTIONAL_KEYS}
-    if "vocab_size" in overrides and "text_config" in config_class.sub_configs:
+    # Qwen2-VL's published config has the text model's keys at the top.
+    has_text_config = "text_config" in (stored or config_class.sub_configs)
+    if "vocab_size" in overrides and has_text_config:
         # A composite model takes the size of its embeddings from the text model's config.
         overrides = {"text_config.vocab_size": overrides["vocab_size"]} | overrides
         if "vocab_size" not in known:

@@ -22,12 +22,12 @@ from launcher.verification.trial import plan_trial
 from scripts.tiny_models import published_model
 from tests.checkpoint.helpers import assert_equal, flip, launch, weights_of
 from tests.checkpoint.models import make_model, stored_weights
-from tests.checkpoint.published.folders import assert_same, opened, ours, rewrite, tensors_in, theirs, train
+from tests.checkpoint.published.folders import assert_same, config_in, opened, ours, rewrite, tensors_in, theirs, train
 from tests.jobs.runs import metrics
 from tests.parity.harness import expand, slow
 
 COMPOSITE = ["qwen3_5", *map(slow, ("llama4", "llava", "qwen3_vl_moe", "qwen2_5_vl", "mllama", "kimi_k25", "emu3"))]
-CONVERTED = ["sarvam_moe", *map(slow, ("lara_mini", "dory", "inkling2_text", "ernie4_5_vl_moe", "bamba"))]
+CONVERTED = ["sarvam_moe", *map(slow, ("lara_mini", "dory", "inkling2_text", "ernie4_5_vl_moe", "bamba", "gemma4"))]
 
 
 @pytest.mark.parametrize("model_type", [*COMPOSITE, *CONVERTED])
@@ -148,6 +148,16 @@ def test_embeddings_grow_by_the_mean_of_their_rows(model_type, tmp_path):
     for name in grown:
         assert torch.equal(found[name][:101], old[name])
         torch.testing.assert_close(found[name][101:], old[name].mean(dim=0).expand(3, -1))
+
+
+@pytest.mark.slow
+def test_embeddings_grow_where_the_text_models_keys_are_at_the_top(tmp_path):
+    published_model("qwen2_5_vl").save_pretrained(base := tmp_path / "base")
+    config = config_in(base)
+    (base / "config.json").write_text(json.dumps(config.pop("text_config") | config))
+    assert launch("import", base, tmp_path / "imported", "model.config.vocab_size=104") == 0
+    assert launch("export", tmp_path / "imported", tmp_path / "out") == 0
+    assert theirs(tmp_path / "out").lm_head.out_features == config_in(tmp_path / "out")["vocab_size"] == 104
 
 
 def test_grown_embeddings_that_are_frozen_are_named_and_none_shrinks(llama):
