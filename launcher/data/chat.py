@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +19,7 @@ from launcher.data.rendering import OTHER_TEMPLATE, Rendering, render
 from launcher.data.replies import Reply, ReplyFinder
 from launcher.data.rows import Row
 from launcher.data.streams import open_text
-from launcher.data.template import Template, TemplateError
+from launcher.data.template import Template
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import Problem, RequestError
 
@@ -101,9 +100,7 @@ class ChatEncoder(Encoder):
             replies[-1] = last._replace(end=len(text), stop=stop)
             what = f"the chat template ends a reply only by opening the next turn, so {stop} is added after the last"
             self.findings.add(what, conversation.row.where)
-        input_ids, offsets = _ids_and_offsets(
-            self._tokenizer.loaded(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        )
+        input_ids, offsets = self._tokenised(text)
         self._count_stops([reply.stop for reply in replies if reply.turn in learnt], conversation.row)
         if everything:
             return input_ids, ~_covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
@@ -112,22 +109,22 @@ class ChatEncoder(Encoder):
     def _by_tags(self, rendering: Rendering, finder: ReplyFinder) -> tuple[Ints, Mask]:
         """The template's `{% generation %}` tags say what is learnt, in the turns that the row wants learnt."""
         conversation = rendering.conversation
-        options = {"return_offsets_mapping": True, "verbose": False}
-        try:
-            tagged = rendering.render(
-                conversation.turns, tokenize=True, return_assistant_tokens_mask=True, tokenizer_kwargs=options
-            )
-        except TemplateError as error:
-            cause = f"it cannot say which tokens lie between {{% generation %}} tags: {error}"
-            raise RequestError(Problem("model.tokenizer", cause, "use one that has a tokenizer.json")) from error
-        input_ids, offsets = _ids_and_offsets(tagged)
+        input_ids, offsets = self._tokenised(rendering.places.text)
         replies = list(finder.replies(frozenset()))
         unwanted = [(reply.floor, reply.ceiling) for reply in replies if reply.turn not in conversation.learnt]
-        taught = np.array(tagged["assistant_masks"], bool) & ~_covered(offsets, unwanted)
+        taught = _covered(offsets, rendering.tagged, empty_tokens=False) & ~_covered(offsets, unwanted)
         self._note_untagged(rendering, offsets, taught)
         stops = [_tagged_stop(reply, offsets, taught) for reply in replies if reply.turn in conversation.learnt]
         self._count_stops(stops, conversation.row)
         return input_ids, taught
+
+    def _tokenised(self, text: str) -> tuple[Ints, Ints]:
+        """The tokens, and the characters at which each starts and ends."""
+        encoded = self._tokenizer.loaded(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in encoded:
+            fix = "use one that has a tokenizer.json"
+            raise RequestError(Problem("model.tokenizer", "it cannot say which characters a token covers", fix))
+        return np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)
 
     def _note_untagged(self, rendering: Rendering, offsets: Ints, taught: Mask) -> None:
         conversation, token_ends = rendering.conversation, np.ascontiguousarray(offsets[:, 1])
@@ -177,20 +174,19 @@ class ChatEncoder(Encoder):
         return np.frombuffer(data, np.uint8).astype(np.int64), np.frombuffer(taught, bool)
 
 
-def _ids_and_offsets(encoded: Any) -> tuple[Ints, Ints]:
-    if "offset_mapping" not in encoded:
-        fix = "use one that has a tokenizer.json"
-        raise RequestError(Problem("model.tokenizer", "it cannot say which characters a token covers", fix))
-    return np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)
+def _covered(offsets: Ints, spans: Sequence[tuple[int, int]], empty_tokens: bool = True) -> Mask:
+    """The tokens that reach into any of `spans`, which are in order.
 
-
-def _covered(offsets: Ints, spans: Sequence[tuple[int, int]]) -> Mask:
-    """The tokens that reach into any of `spans`, which are in order."""
+    Some tokenizers give a blank no width. transformers leaves such a token out at the start of a tagged span.
+    """
     if not spans:
         return np.zeros(len(offsets), bool)
     (starts, ends), (span_starts, span_ends) = offsets.T, np.array(spans).T
     nearest = np.minimum(np.searchsorted(span_ends, starts, side="right"), len(spans) - 1)
-    return (starts < span_ends[nearest]) & ((ends > span_starts[nearest]) | (starts >= span_starts[nearest]))
+    reaches_in = ends > span_starts[nearest]
+    if empty_tokens:
+        reaches_in |= starts >= span_starts[nearest]
+    return (starts < span_ends[nearest]) & reaches_in
 
 
 def _tagged_stop(reply: Reply, offsets: Ints, taught: Mask) -> str | None:

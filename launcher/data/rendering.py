@@ -19,11 +19,17 @@ class Rendering:
     def __init__(self, template: Template, conversation: Conversation) -> None:
         self.template, self.conversation = template, conversation
         self._variables = {name: value for name, value in conversation.variables.items() if template.reads(name)}
-        text = checked_text(self.render(conversation.turns), conversation.row, "the conversation")
+        self.tagged: list[tuple[int, int]] = []
+        """The characters between the template's `{% generation %}` tags."""
+        if template.has_generation_tags:
+            text, self.tagged = template.render_with_tags(conversation.turns, conversation.tools, **self._variables)
+        else:
+            text = self.render(conversation.turns)
+        checked_text(text, conversation.row, "the conversation")
         self.places = Places(conversation.turns, text, self.render)
         self.left_out = list(self.places.left_out())
 
-    def render(self, turns: list[Turn], **options: Any) -> Any:
+    def render(self, turns: list[Turn], **options: Any) -> str:
         return self.template.render(turns, self.conversation.tools, **self._variables, **options)
 
     def omissions(self) -> Iterator[str]:

@@ -54,17 +54,37 @@ class Template:
             self._wants_parts = True
             self._wants_parts = _SAID in self._try(_exchange())
 
-    def render(self, turns: list[Turn], tools: Sequence[Any] = (), **options: Any) -> Any:
-        """`options` are the template's variables, and those of `apply_chat_template`."""
-        if self._wants_parts:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        options = {"tokenize": False} | options
+    def render(self, turns: list[Turn], tools: Sequence[Any] = (), **options: Any) -> str:
+        """`options` are the template's variables, and `add_generation_prompt`."""
         try:
             return self._tokenizer.apply_chat_template(
-                turns, tools=list(tools) or None, chat_template=self._dated_source, **options
+                self._shaped(turns), list(tools) or None, chat_template=self._dated_source, tokenize=False, **options
             )
         except Exception as error:
             raise TemplateError(str(error)) from error
+
+    def render_with_tags(
+        self, turns: list[Turn], tools: Sequence[Any], **variables: Any
+    ) -> tuple[str, list[tuple[int, int]]]:
+        """Also what lies between `{% generation %}` tags. `apply_chat_template` gives only that or the text."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            (text,), (spans,) = render_jinja_template(
+                [self._shaped(turns)],
+                tools=list(tools) or None,
+                chat_template=self._dated_source,
+                return_assistant_tokens_mask=True,
+                **self._tokenizer.special_tokens_map | variables,
+            )
+        except Exception as error:
+            raise TemplateError(str(error)) from error
+        return text, spans
+
+    def _shaped(self, turns: list[Turn]) -> list[Turn]:
+        if not self._wants_parts:
+            return turns
+        return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
 
     def reads(self, variable: str) -> bool:
         return variable not in self._reserved and bool(re.search(rf"\b{re.escape(variable)}\b", self.source))
