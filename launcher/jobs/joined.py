@@ -66,7 +66,8 @@ def _join(request: Request, placement: Placement, first_node: str) -> None:
                 check(config, request.problems, lambda _: layout)
             stack.enter_context(attend(request, layout))
             placement.store.set("launcher/run_dir", str(config.run.dir))
-            fresh.set("terms", json.dumps({"folder": config.run.dir, "sharding": config.parallel.sharding}))
+            settled = {"revision": config.model.revision, "sharding": config.parallel.sharding}
+            fresh.set("terms", json.dumps({"folder": config.run.dir, **settled}))
         else:
             logging.getLogger("launcher").propagate = False  # Rank 0 speaks for all.
             _await_first_rank(request, fresh)
@@ -79,7 +80,9 @@ def _await_first_rank(request: Request, store: Store) -> None:
     except (RequestError, dist.DistError):
         time.sleep(1)  # Our exit makes the starter kill rank 0, which is printing why.
         raise SystemExit(2) from None
-    request.config.run.dir, request.config.parallel.sharding = terms["folder"], terms["sharding"]
+    config = request.config
+    config.run.dir = terms["folder"]
+    config.model.revision, config.parallel.sharding = terms["revision"], terms["sharding"]
     refuse(request.problems)
     if request.config.checkpoint.enabled:
         refuse(unshared_folder(folder_of(request.config) / CONFIG))

@@ -54,7 +54,8 @@ def _lead(layout: Layout, store: TCPStore, stop: StopRequest, order: int) -> Non
     token.touch()
     write_whole(folder / _LEADER, json.dumps([store.host, store.port]))
     try:
-        terms = {"token": str(token), "settings": _settings(layout), "sharding": layout.config.parallel.sharding}
+        settled = {"revision": layout.config.model.revision, "sharding": layout.config.parallel.sharding}
+        terms = {"token": str(token), "settings": _settings(layout), **settled}
         store.set("terms", json.dumps(terms))
         _log.info("the other nodes can join at %s:%d", store.host, store.port)
         run_agent(layout, Rendezvous(store, quorum_of(layout, layout.config.cluster.nodes), stop, order, hosts=True))
@@ -99,6 +100,7 @@ class _Follower:
         try:
             store.add("guests", 1)
             terms = await_published(store, "terms", self._stop)
+            config.model.revision = terms["revision"]  # Only the leader asks the hub.
             if config.parallel.sharding == "auto" and config.parallel.ep > 1:  # The leader's plan settles that.
                 config.parallel.sharding = terms["sharding"]
             refuse(_disagreements(self._layout, terms))

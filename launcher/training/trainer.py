@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.comm.collectives import all_reduce
 from launcher.comm.device import to_device
 from launcher.comm.groups import Groups
@@ -20,7 +21,6 @@ from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
 from launcher.models.layout import cut_by_data
-from launcher.models.pretrained import PretrainedWeights
 from launcher.models.recipes import derive_seed
 from launcher.shards import Held
 from launcher.topology import Degrees
