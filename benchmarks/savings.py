@@ -15,7 +15,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.splitting import activation_bytes, on_rank
+from benchmarks.splitting import free_at_once, on_rank, resident
 from benchmarks.workload import prepare, spread
 from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
@@ -46,6 +46,17 @@ def peak_bytes(trainer: Trainer) -> int:
     return int([trainer.train_step() for _ in range(2)][-1]["peak_memory_bytes"])
 
 
+def kept_bytes(trainer: Trainer) -> int:
+    """How far the resident set rises from the first layer's start to the last one's end."""
+    free_at_once()
+    trainer.train_step()
+    sizes = []
+    trainer.job.layers[0].register_forward_pre_hook(lambda *_: sizes.append(resident("VmRSS")))
+    trainer.job.layers[-1].register_forward_hook(lambda *_: sizes.append(resident("VmRSS")))
+    trainer.train_step()
+    return sizes[1] - sizes[0]
+
+
 class Cases:
     def __init__(self, folder: Path, rounds: int) -> None:
         from benchmarks import savings  # Ranks find functions by module, and do not run this one as a script.
@@ -64,10 +75,12 @@ class Cases:
         yield self._times("Rows of 128 tokens at `data.seq_len=2048`, over the same at 128: step", *configs)
 
     def selective(self) -> Iterator[str]:
-        overrides, _ = prepare("40m", self._folder, WARM_UP + self._rounds, 1, 2048)
+        overrides, _ = prepare("40m", self._folder, WARM_UP + self._rounds, 1, 512)
         none, selective, full = (compose([*overrides, f"train.recompute={how}"]) for how in (False, "selective", True))
         yield self._times("`train.recompute=selective` over `true`: step", selective, full)
-        yield self._memory("`train.recompute=selective` over `false`: activations", activation_bytes, selective, none)
+        yield self._memory(
+            "`train.recompute=selective` over `false`: activations", self._module.kept_bytes, selective, none
+        )
 
     def _rows(self, words: str, count: int, length: int) -> Config:
         path = self._folder / f"{count}_{length}.jsonl"

@@ -21,18 +21,22 @@ LONG = "data.seq_len=8192 train.global_batch=1 model.config.hidden_size=256 mode
 _M_MMAP_THRESHOLD = -3
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def activation_bytes(trainer: Trainer) -> int:
-    # Freed tensors then leave the resident set at once.
+def free_at_once() -> None:
+    """Make freed tensors leave the resident set at once."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
+
+
+def activation_bytes(trainer: Trainer) -> int:
+    free_at_once()
     trainer.train_step()
     Path("/proc/self/clear_refs").write_text("5")
-    resting = _resident("VmRSS")
+    resting = resident("VmRSS")
     trainer.train_step()
-    return _resident("VmHWM") - resting
+    return resident("VmHWM") - resting
 
 
 def expert_bytes(trainer: Trainer) -> int:

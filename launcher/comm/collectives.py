@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm.meter import bus_factor, metered
+from launcher.comm.scratch import borrow, give_back
 from launcher.comm.shared_memory import shared_memory_of
 
 Wait = Callable[[], None]
@@ -91,6 +92,7 @@ def start_reduce_scatter_along(tensor: Tensor, group: ProcessGroup, dim: int) ->
 
 
 def start_reduce_scatter(part: Tensor, whole: Tensor, group: ProcessGroup) -> Wait:
+    """`part` may be this rank's own part of `whole`."""
     with _metered("reduce_scatter", whole, group):
         if shared := shared_memory_of(group):
             shared.reduce_scatter(part, whole)
@@ -98,12 +100,13 @@ def start_reduce_scatter(part: Tensor, whole: Tensor, group: ProcessGroup) -> Wa
         if not is_gloo(group):
             return _waiting(group, reduce_scatter_single(part, whole, group=group, async_op=True).wait)
         # gloo's own is an all-reduce underneath, and several times slower than this.
-        terms = torch.empty_like(whole)
+        terms = borrow(len(whole), whole.dtype, whole.device)
         work = dist.all_to_all_single(terms, whole, group=group, async_op=True)
 
     def add_up() -> None:
         work.wait()
         torch.sum(terms.view(group.size(), -1), dim=0, out=part)
+        give_back(terms)
 
     return _waiting(group, add_up)
 

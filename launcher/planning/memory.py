@@ -117,7 +117,7 @@ def _sharded_moments(case: Case, stage: Stage, activations: _Activations) -> Ite
     stored = trained * (size if case.config.parallel.offload else FP32) + (frozen + unshared.whole) * size
     accumulating = level == 1 and case.microbatches > 1
     gradients = (root.trained + unshared.trained + (rest.trained if accumulating else rest.trained_shard)) * FP32
-    early = gradients if activations.after_a_backward else 0
+    early = gradients if activations.after_a_backward or accumulating else unshared.trained * FP32
     # The loss has made the head's gradient by then.
     later = max(early, root.trained * FP32)
 
@@ -139,7 +139,9 @@ def _sharded_moments(case: Case, stage: Stage, activations: _Activations) -> Ite
     yield _Moment(stay, gradients + last_bucket, activations.bottom, behind)
     yield _Moment(stay, gradients, 0, 0 if accumulating else reducing(embedding))
     reduced = (trained + unshared.trained) * FP32
-    yield _Moment(stored, reduced, 0, max(reducing(root), _traded(case, stage)))
+    # With several microbatches, what is whole keeps its memory from step to step.
+    weights = stored + size * (root.whole + rest.whole) * (level < 3 and case.microbatches > 1)
+    yield _Moment(weights, gradients if accumulating else reduced, 0, max(reducing(root), _traded(case, stage)))
 
 
 def _zero_moments(case: Case, activations: _Activations, held: Held, ranks: int) -> Iterator[_Moment]:

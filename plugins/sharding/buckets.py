@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm.collectives import Wait, start_all_gather, start_all_reduce, start_reduce_scatter
+from launcher.comm.scratch import borrow, give_back
 from launcher.models.layout import sharding_dim
 from launcher.shards import Shard
 
@@ -35,6 +36,9 @@ class Table:
         size = -(-shape[dim] // self.ranks) * prod(shape[:dim]) * prod(shape[dim + 1 :])
         self.shards[mine.name], self._places[mine.name] = mine, (self.width, size, dim)
         self.width += -(-size // _ALIGNMENT) * _ALIGNMENT
+
+    def borrow(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return borrow(self.ranks * self.width, dtype, device).view(self.ranks, self.width)
 
     def parts(self, row: Tensor) -> dict[str, Tensor]:
         """This rank's parts, as views of its row."""
@@ -60,8 +64,8 @@ class Table:
 class Weights:
     """Parameters of one type. Between uses each is a single NaN in its shape, so that a stray use cannot pass."""
 
-    def __init__(self, table: Table, parameters: dict[str, Tensor], stored: torch.dtype) -> None:
-        """`stored` is the type of this rank's part, which is gathered in the parameters' own."""
+    def __init__(self, table: Table, parameters: dict[str, Tensor], stored: torch.dtype, stays: bool) -> None:
+        """`stored` is the type of this rank's part. With `stays`, the whole tensors keep their memory between uses."""
         first = next(iter(parameters.values()))
         self.is_trained = first.requires_grad
         self._table, self._parameters, self._dtype = table, parameters, first.dtype
@@ -69,7 +73,7 @@ class Weights:
         self.parts = table.parts(self._row)
         self._nan = first.new_full((), torch.nan)
         self._arriving: tuple[Tensor, Wait] | None = None
-        self._is_whole = False
+        self._is_whole, self._stays = False, stays
         # Autograd keeps views of these for the backward pass, so they keep their storage and only lose its memory.
         self._wholes: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
@@ -78,7 +82,7 @@ class Weights:
 
     def prefetch(self) -> None:
         if not self._is_whole and self._arriving is None:
-            table = self._row.new_empty(self._table.ranks, self._table.width, dtype=self._dtype)
+            table = self._table.borrow(self._dtype, self._row.device)
             row = self._row if self._row.dtype == self._dtype else table[self._table.group.rank()].copy_(self._row)
             self._arriving = table, start_all_gather(table.view(-1), row, self._table.group)
 
@@ -89,10 +93,12 @@ class Weights:
         (table, wait), self._arriving, self._is_whole = self._arriving, None, True
         wait()
         for name, whole in self._wholes.items():
-            whole.untyped_storage().resize_(whole.nbytes)
+            if not self._stays:
+                whole.untyped_storage().resize_(whole.nbytes)
             for source, target in self._table.pairs(table, name, whole):
                 target.copy_(source)
             self._parameters[name].data = whole
+        give_back(table.view(-1))
 
     def release(self) -> None:
         if self._arriving is not None:
@@ -105,15 +111,16 @@ class Weights:
 
     def _free(self, name: str) -> None:
         self._parameters[name].data = self._nan.expand(self._wholes[name].shape)
-        self._wholes[name].untyped_storage().resize_(0)
+        if not self._stays:
+            self._wholes[name].untyped_storage().resize_(0)
 
 
 class Gradients:
     """The fp32 sums of some parameters' gradients: whole until they are reduced, and then this rank's part."""
 
-    def __init__(self, table: Table, replicas: ProcessGroup, device: torch.device) -> None:
-        """`replicas` are the ranks that hold the same part."""
-        self.table, self._replicas, self._device = table, replicas, device
+    def __init__(self, table: Table, replicas: ProcessGroup, device: torch.device, stays: bool) -> None:
+        """`replicas` hold the same part. A bucket that `stays` is reduced once a step, in place, and used again."""
+        self.table, self._replicas, self._device, self._stays = table, replicas, device, stays
         self._whole: Tensor | None = None
         self._row: Tensor | None = None
         self.written: set[str] = set()
@@ -131,17 +138,21 @@ class Gradients:
         """All ranks reduce all of it, since which parameters a microbatch uses may depend on its samples."""
         for name in self.table.shards.keys() - self.written:
             self.add(name, torch.zeros(self.table.shapes[name], device=self._device))
-        whole, self._whole, self.written = self._allocated(), None, set()
-        if self.table.ranks == 1:
-            part, wait = whole[0], None
-        else:
-            part = whole.new_empty(self.table.width)
-            wait = start_reduce_scatter(part, whole.view(-1), self.table.group)
+        whole, group, self.written = self._allocated(), self.table.group, set()
+        if self._stays:
+            self._row = whole[group.rank()]
+            return start_reduce_scatter(self._row, whole.view(-1), group) if group.size() > 1 else lambda: None
+        self._whole, part = None, borrow(self.table.width, torch.float32, self._device)
+        wait = start_reduce_scatter(part, whole.view(-1), group)
 
         def finish() -> None:
-            if wait:
-                wait()
-            self._row = part if self._row is None else self._row.add_(part)
+            wait()
+            give_back(whole.view(-1))
+            if self._row is None:
+                self._row = part
+            else:
+                self._row.add_(part)
+                give_back(part)
 
         return finish
 
@@ -156,5 +167,5 @@ class Gradients:
 
     def _allocated(self) -> Tensor:
         if self._whole is None:
-            self._whole = torch.empty(self.table.ranks, self.table.width, device=self._device)
+            self._whole = self.table.borrow(torch.float32, self._device)
         return self._whole

@@ -90,6 +90,9 @@ def _only_inside(job: Job, stored: str, module: str) -> bool:
 
 def _fill(job: Job, unit: Unit, names: list[str]) -> None:
     groups, cuts = job.groups, job.blueprint.cuts()["tensors"]
+    train, level = job.config.train, job.config.parallel.sharding_stage
+    # With several microbatches, what a stage holds whole is all there at once anyway, so freeing it would gain nothing.
+    accumulates = train.global_batch > train.micro_batch * groups.degrees.readers
     tables: dict[Any, Table] = {}
     for name in names:
         axis, replicas = data_axes(cuts[name], groups.degrees)
@@ -105,8 +108,10 @@ def _fill(job: Job, unit: Unit, names: list[str]) -> None:
         else:
             # The fp32 master weights are gathered as they are, unless they live on the host.
             is_master = is_trained and not job.config.parallel.offload
-            unit.weights.append(Weights(table, parameters, torch.float32 if is_master else dtype))
+            stored = torch.float32 if is_master else dtype
+            unit.weights.append(Weights(table, parameters, stored, stays=accumulates and level < 3))
             parts = unit.weights[-1].parts
         unit.held |= {name: (shard, parts[name]) for name, shard in table.shards.items()}
         if is_trained:
-            unit.gradients.append(Gradients(table, groups[replicas], groups.device))
+            stays = table.ranks == 1 or (accumulates and level == 1)
+            unit.gradients.append(Gradients(table, groups[replicas], groups.device, stays))

@@ -29,10 +29,6 @@ class Failing(Counting):
     def __getitem__(self, index):
         return [1, 2 // (2 - index)]
 
-class Late(Counting):
-    def __getitem__(self, index):
-        return [1, 1 // (index != 2)]
-
 def sentences():
     return ["one", {"text": "two"}]
 

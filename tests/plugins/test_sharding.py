@@ -1,8 +1,10 @@
 import gc
+import time
 
 import pytest
 import torch
 
+from launcher.comm import scratch
 from launcher.config import compose
 from launcher.errors import RequestError
 from tests.parity.harness import assert_parity, expand, model_folder, on_ranks, on_same_ranks, parity_config, slow
@@ -31,6 +33,7 @@ def test_a_stage_outside_1_to_3_is_refused():
 
 
 def _live_bytes():
+    time.sleep(0.05)  # gloo's thread lets go of a finished collective's tensors a moment after the wait for it ends.
     storages = {}
     for tensor in gc.get_objects():
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
@@ -84,3 +87,13 @@ def test_offload_leaves_no_fp32_weights_on_the_device():
     configs = [parity_config(model_folder("qwen2"), f"{one} offload=true train.precision=bf16") for one in layouts]
     for ranks in on_same_ranks(configs, _types_on_the_device):
         assert list(ranks) == [({"torch.bfloat16"}, {"torch.float32"}, False)] * 2
+
+
+def _use_every_buffer_again(trainer):
+    scratch._SMALLEST_BYTES = 0
+
+
+@pytest.mark.parametrize("layout", ["sharding_stage=3 mp=2 sequence_parallel=true", slow("sharding_stage=2 dp=2")])
+def test_buffers_that_are_used_again_match_one_process(layout):
+    """Only large ones are, which no tiny model has."""
+    assert_parity("qwen2", f"sharding=2 {layout}", 8, prepare=_use_every_buffer_again)
