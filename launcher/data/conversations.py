@@ -11,7 +11,7 @@ from launcher.data.encoders import checked_text
 from launcher.data.findings import Findings
 from launcher.data.rows import Row, match_column, missing_column, shown, truth
 from launcher.data.tool_calls import Turn, read_tools
-from launcher.data.turns import REASONING_KEYS, TURN_FIX, read_turn
+from launcher.data.turns import REASONING_KEYS, ROLES, TURN_FIX, read_turn
 
 MOST_TURNS = 1000
 _USUAL = {
@@ -32,7 +32,9 @@ _USUAL = {
     "role": ("role", "from"),
     "content": ("content", "value"),
 }
-_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_OPENS_LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+_HAS_CONTENT = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class ConversationReader:
 
     def _is_only_an_answer(self, value: Any, row: Row) -> bool:
         """TRL keeps the prompt of `chosen` either inside it, or in a column of its own."""
-        if isinstance(value, str) and not _TURNS_AS_TEXT.match(value):
+        if isinstance(value, str) and not _spells_turns(value):
             return True
         turns = row.unquoted(value, "messages")
         if not isinstance(turns, list) or not turns:
@@ -175,7 +177,7 @@ class ConversationReader:
             wanted = self.columns.chosen.get("prompt") or "prompt"
             raise missing_column(row.where, wanted, list(row.value), "name it with data.columns.prompt=NAME")
         prompt = None if column is None else fields.take_column(column)
-        if isinstance(prompt, list) or (isinstance(prompt, str) and _TURNS_AS_TEXT.match(prompt)):
+        if isinstance(prompt, list) or (isinstance(prompt, str) and _spells_turns(prompt)):
             return self._as_turns(prompt, "user", fields)
         asked = "" if prompt is None else checked_text(prompt, row, "the request")
         is_instruction = column is not None and match_column([column], ["instruction"], row.where) is not None
@@ -194,7 +196,7 @@ class ConversationReader:
         return self._as_turns("\n\n".join(filter(None, parts)), "user", fields, is_text=True)
 
     def _as_turns(self, value: Any, role: str, fields: Fields, is_text: bool = False) -> list[Any]:
-        if not is_text and isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+        if not is_text and isinstance(value, str) and _spells_turns(value):
             value = fields.row.unquoted(value, "prompt" if role == "user" else "completion")
         if isinstance(value, list):
             return value
@@ -254,3 +256,8 @@ class ConversationReader:
             elif number in conversation.learnt:
                 advice = "remove those rows unless that is meant"
                 self._findings.add("an answer is empty, which teaches the model to say nothing", where, advice)
+
+
+def _spells_turns(text: str) -> bool:
+    """A table's cell holds turns as JSON. An answer may be JSON too, such as `[{"from": "Ayr", "to": "Brill"}]`."""
+    return bool(_OPENS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text) and _HAS_CONTENT.search(text))

@@ -12,7 +12,7 @@ TURN_FIX = 'write each turn as {"role": "user", "content": "..."}'
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 RESULT_ROLES = ("tool", "function", "ipython")
 
-_ROLES = {
+ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", *RESULT_ROLES)},
     "human": "user",
     **dict.fromkeys(["gpt", "model", "chatgpt", "bot"], "assistant"),
@@ -43,8 +43,8 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     turn = {key: value for key, value in given.value.items() if value is not None}
     said = str(turn[role_key]).strip().lower()
     # Templates pass over a role that they do not know, or write it as a speaker of its own.
-    if (role := _ROLES.get(said)) is None:
-        known = ", ".join(dict.fromkeys(_ROLES.values()))
+    if (role := ROLES.get(said)) is None:
+        known = ", ".join(dict.fromkeys(ROLES.values()))
         raise given.error(f"{shown(turn[role_key])} is not a role", f"use one of {known}")
     content_key = match_column(turn, names["content"], given.where)
     content = None if content_key is None else turn[content_key]
@@ -81,7 +81,7 @@ def _plain_turn(given: Row, names: Names) -> Turn | None:
     for role_key, content_key in zip(names["role"], names["content"], strict=False):
         said, content = turn.get(role_key), turn.get(content_key)
         if isinstance(content, str) and said in ("system", "user", "assistant", "human", "gpt"):
-            return turn | {"role": _ROLES[said], "content": checked_text(content, given, "'content'")}
+            return turn | {"role": ROLES[said], "content": checked_text(content, given, "'content'")}
     return None
 
 

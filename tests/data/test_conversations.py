@@ -167,3 +167,10 @@ def test_the_same_rows_give_the_same_tokens_in_every_format(read, work):
     found = [read(source, CALLS) for source in (rows, "c.parquet", "c.csv")]
     assert len({each.dataset.fingerprint for each in found}) == 1
     assert [each.warnings for each in found] == [[], [], []]
+
+
+@pytest.mark.parametrize("text", ['[{"from": "Ayr", "to": "Brill"}]', '[{"value": 3}]', '[{"role": "user", "id": 7}]'])
+def test_a_question_or_an_answer_that_is_a_json_list_is_text(read, text):
+    found = read({"instruction": text, "output": text})
+    assert found.text == f"<turn>user:{text}<stop><turn>assistant:{text}<stop>"
+    assert (found.learnt, found.warnings) == ([f"{text}<stop>"], [])
