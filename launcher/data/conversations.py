@@ -180,7 +180,7 @@ class ConversationReader:
         if isinstance(prompt, list) or (isinstance(prompt, str) and _spells_turns(prompt)):
             return self._as_turns(prompt, "user", fields)
         asked = "" if prompt is None else checked_text(prompt, row, "the request")
-        is_instruction = column is not None and match_column([column], ["instruction"], row.where) is not None
+        is_prompt = column is not None and match_column([column], ["prompt"], row.where) is not None
         parts = [asked]
         for part in ("input", "context"):
             value = fields.peek(part)
@@ -191,7 +191,7 @@ class ConversationReader:
             if isinstance(value, str):
                 fields.take(part)
                 # A column named `prompt` is often the finished text, with its input already in it.
-                if is_instruction or value not in asked:
+                if not is_prompt or value not in asked:
                     parts.append(value)
         return self._as_turns("\n\n".join(filter(None, parts)), "user", fields, is_text=True)
 

@@ -174,3 +174,8 @@ def test_a_question_or_an_answer_that_is_a_json_list_is_text(read, text):
     found = read({"instruction": text, "output": text})
     assert found.text == f"<turn>user:{text}<stop><turn>assistant:{text}<stop>"
     assert (found.learnt, found.warnings) == ([f"{text}<stop>"], [])
+
+
+def test_an_input_follows_a_question_that_happens_to_hold_its_words(read):
+    found = read({"question": "Is this high or low?", "input": "low", "answer": "Low."})
+    assert found.text.startswith("<turn>user:Is this high or low?\n\nlow<stop>")
