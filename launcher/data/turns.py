@@ -87,6 +87,8 @@ def _plain_turn(given: Row, names: Names) -> Turn | None:
 
 def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
     """The content, as text if it can be, and the reasoning among its parts."""
+    if role in RESULT_ROLES and content == []:  # A search that found nothing.
+        return as_text(content), ""
     if isinstance(content, list) and all(_type_of(part) in ("text", "thinking", "reasoning") for part in content):
         said, thought = [], []
         for part in content:

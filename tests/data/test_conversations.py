@@ -179,3 +179,9 @@ def test_a_question_or_an_answer_that_is_a_json_list_is_text(read, text):
 def test_an_input_follows_a_question_that_happens_to_hold_its_words(read):
     found = read({"question": "Is this high or low?", "input": "low", "answer": "Low."})
     assert found.text.startswith("<turn>user:Is this high or low?\n\nlow<stop>")
+
+
+def test_an_empty_list_is_a_tools_result(read):
+    row = call_and_answer({"port": "Brill"})
+    row["messages"][2]["content"] = []
+    assert "<turn>tool:[]<stop>" in read(row, CALLS).text
