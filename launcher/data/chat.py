@@ -103,7 +103,9 @@ class ChatEncoder(Encoder):
         input_ids, offsets = self._tokenised(text)
         self._count_stops([reply.stop for reply in replies if reply.turn in learnt], conversation.row)
         if everything:
-            return input_ids, ~_covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
+            unwanted = _covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
+            barred = [(p.start, p.end) for p in rendering.places.in_order if p.part.turn in conversation.barred]
+            return input_ids, ~(unwanted | _covered(offsets, barred))
         return input_ids, _covered(offsets, [(r.start, r.end) for r in replies if r.turn in learnt])
 
     def _by_tags(self, rendering: Rendering, finder: ReplyFinder) -> tuple[Ints, Mask]:
@@ -166,7 +168,7 @@ class ChatEncoder(Encoder):
             if turn.get("reasoning_content"):
                 unwritten.append("reasoning")
             role, content = f"{turn['role']}: ".encode(), f"{turn['content']}\n".encode()
-            is_learnt = number in conversation.learnt or (everything and turn["role"] != "assistant")
+            is_learnt = number in conversation.learnt or (everything and number not in conversation.barred)
             data += role + content
             taught += bytes([everything]) * len(role) + bytes([is_learnt]) * len(content)
         for name in unwritten:

@@ -46,6 +46,8 @@ class Conversation:
     """For the template, such as `enable_thinking`."""
     learnt: frozenset[int]
     """The numbers of the assistant's turns that get labels, from 0."""
+    barred: frozenset[int] = frozenset()
+    """The numbers of the turns, of any speaker, that the file says not to learn."""
     converted: bool = False
     """Whether the file wrote its tool calls in a form that no template reads."""
     other_keys: tuple[tuple[int, str], ...] = ()
@@ -99,6 +101,7 @@ class ConversationReader:
             tools=read_tools(fields.take("tools"), row),
             variables=self._variables(fields),
             learnt=frozenset(number + shift for number in replies if not read[number].barred),
+            barred=frozenset(number + shift for number, each in enumerate(read) if each.barred),
             converted=any(each.converted for each in read),
             other_keys=tuple((number + shift, key) for number, each in enumerate(read) for key in each.other_keys),
         )

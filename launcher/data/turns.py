@@ -66,8 +66,10 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
         raise given.error(f"'content' is {shown(content)}, not text", TURN_FIX)
 
     read = {role_key, content_key, *(["name"] if role in RESULT_ROLES else [])}
-    weights = [_weight(turn, key, given) for key in _WEIGHT_KEYS if key in turn and role == "assistant"]
-    read.update(_WEIGHT_KEYS if role == "assistant" else [key for key in _WEIGHT_KEYS if not turn.get(key)])
+    # Another speaker's turn can be barred, but no weight makes it learnt.
+    weighed = [key for key in _WEIGHT_KEYS if key in turn and (role == "assistant" or truth(turn[key]) is False)]
+    weights = [_weight(turn, key, given) for key in weighed]
+    read.update(weighed)
     others = [key for key in turn if key not in _READ_KEYS and key not in read and not is_empty(turn[key])]
     turn |= {"role": role, "content": checked_text(content, given, "'content'")}
     return ReadTurn(turn, not all(weights), not is_empty(old_calls), others)

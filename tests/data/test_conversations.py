@@ -185,3 +185,12 @@ def test_an_empty_list_is_a_tools_result(read):
     row = call_and_answer({"port": "Brill"})
     row["messages"][2]["content"] = []
     assert "<turn>tool:[]<stop>" in read(row, CALLS).text
+
+
+def test_a_question_of_weight_0_is_not_learnt_with_the_other_prompts(read, work):
+    row = {"messages": [user("Where?", weight=0), assistant("Brill."), user("When?"), assistant("At nine.")]}
+    found = read(row, learn="all")
+    rest = "<stop><turn>assistant:Brill.<stop><turn>user:When?<stop><turn>assistant:At nine.<stop>"
+    assert (found.learnt, found.warnings) == (["<turn>user:", rest], [])
+    labels = work.open("c.jsonl", kind="chat", learn="all", seq_len=99).take(0, 1).labels[0]
+    assert bytes(labels[labels >= 0].tolist()) == b"user: assistant: Brill.\nuser: When?\nassistant: At nine.\n"
