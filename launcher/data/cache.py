@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from launcher.errors import Problem, RequestError
 
 # Raise this when the same input would give other files.
-_FORMAT = 4
+_FORMAT = 5
 _MOST_HASHED_BYTES = 4 << 20
 _FACTS = "facts.json"
 

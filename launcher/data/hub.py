@@ -41,7 +41,7 @@ def hub_rows(name: str, source: SourceConfig, key: str) -> Generator[Row, None, 
         with progress(f"Tokenising {name}", total and total - (first or 0)) as advance:
             for number, columns in islice(enumerate(rows, start=1), first, last):
                 advance(1)
-                yield table_row(f"{name}, row {number}", columns)
+                yield table_row(f"{name}, row {number}", columns, rows.features)
     except RequestError:
         raise
     except Exception as error:

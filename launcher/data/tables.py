@@ -24,7 +24,7 @@ def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iter
         for number, columns in enumerate(rows, start=1):
             on_read(row_bytes)
             unread -= row_bytes
-            yield table_row(f"{file}, row {number}", columns)
+            yield table_row(f"{file}, row {number}", columns, rows.features)
     except RequestError:
         raise
     except Exception as error:
@@ -33,17 +33,24 @@ def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iter
     on_read(unread)
 
 
-def table_row(where: str, columns: dict[str, object]) -> Row:
+def table_row(where: str, columns: dict[str, object], features: Any) -> Row:
+    """`features` are the types that `datasets` gives the columns, or None if it does not know them."""
     check_nesting(columns, where)
-    return Row(where, {name: _as_in_json(value) for name, value in columns.items()})
+    return Row(where, {name: _as_in_json(value, _type_of(name, features)) for name, value in columns.items()})
 
 
-def _as_in_json(value: Any) -> Any:
+def _type_of(key: str, features: Any) -> Any:
+    return features.get(key) if isinstance(features, dict) else None
+
+
+def _as_in_json(value: Any, feature: Any) -> Any:
     """Arrow gives each object the keys of all others, as nulls, and takes text that looks like a date for one."""
+    if type(feature).__name__ == "Json":  # It is stored as text, so its nulls are the row's own.
+        return value
     if isinstance(value, dict):
-        return {key: _as_in_json(item) for key, item in value.items() if item is not None}
+        return {key: _as_in_json(item, _type_of(key, feature)) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
-        return [_as_in_json(item) for item in value]
+        return [_as_in_json(item, getattr(feature, "feature", None)) for item in value]
     if isinstance(value, datetime) and value.time() == time() and value.tzinfo is None:
         return value.date().isoformat()
     return value.isoformat() if isinstance(value, date) else value

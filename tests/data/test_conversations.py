@@ -194,3 +194,12 @@ def test_a_question_of_weight_0_is_not_learnt_with_the_other_prompts(read, work)
     assert (found.learnt, found.warnings) == (["<turn>user:", rest], [])
     labels = work.open("c.jsonl", kind="chat", learn="all", seq_len=99).take(0, 1).labels[0]
     assert bytes(labels[labels >= 0].tolist()) == b"user: assistant: Brill.\nuser: When?\nassistant: At nine.\n"
+
+
+def test_a_null_argument_survives_in_a_tables_json_type(read):
+    rows = [call_and_answer({"port": "Brill", "day": None}), call_and_answer({"day": 1.5, "port": "Ayr"})]
+    features = datasets.Features(dict.fromkeys(["messages", "tools"], datasets.List(datasets.Json())))
+    datasets.Dataset.from_list(rows, features).to_parquet("c.parquet")
+    found = read("c.parquet", CALLS)
+    assert found.learnt[0] == 'tide{"port": "Brill", "day": null}<stop>'
+    assert found.dataset.fingerprint == read(rows, CALLS).dataset.fingerprint
