@@ -101,7 +101,10 @@ class ChatEncoder(Encoder):
             what = f"the chat template ends a reply only by opening the next turn, so {stop} is added after the last"
             self.findings.add(what, conversation.row.where)
         input_ids, offsets = self._tokenised(text)
-        self._count_stops([reply.stop for reply in replies if reply.turn in learnt], conversation.row)
+        # A template may join two turns of the assistant's, and then only the second has to stop.
+        joined = {reply.start for reply in replies if reply.turn in learnt and reply.start < reply.end}
+        stops = [reply.stop for reply in replies if reply.turn in learnt and (reply.stop or reply.end not in joined)]
+        self._count_stops(stops, conversation.row)
         if everything:
             unwanted = _covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
             barred = [(p.start, p.end) for p in rendering.places.in_order if p.part.turn in conversation.barred]

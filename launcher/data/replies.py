@@ -67,7 +67,9 @@ class ReplyFinder:
         if matches and (end >= own or prompt != self._try(before)):
             return end
         if first.part.kind == "text":
-            return own
+            # A template that trims the content may end the turn's heading with the very blanks that it took off.
+            prompted = at + len(commonprefix([tail, self._text[at : first.start]]))  # noqa: RUF071
+            return max(own, prompted) if prompt and first.part.lead.isspace() else own
         # Calls and reasoning have an opening of their own. It starts where a plain answer would differ.
         answered = self._try([*before, {"role": "assistant", "content": _STAND_IN}])
         at, tail = self._places.after_last_part(answered)

@@ -144,3 +144,15 @@ def generated(stretch):
 def test_reasoning_is_learnt_alike_from_the_content_and_from_its_own_key(name, expected):
     for answer in (assistant("<think>\nSummer.\n</think>\n\nAt nine."), assistant("At nine.", reasoning="Summer.")):
         assert encoded(tokenizer_of(name), {"messages": [user("When?"), answer]})[1:3] == ([expected], [])
+
+
+def test_the_line_end_of_a_heading_is_not_taken_for_the_answers_own():
+    _, learnt, _, _ = encoded(tokenizer_of("gemma4_v10"), {"messages": [user("When?"), assistant("\nAt nine.")]})
+    assert learnt == ["At nine.<turn|>"]
+
+
+def test_text_that_the_template_joins_to_the_next_answer_needs_no_stop():
+    row = call_and_answer({"port": "Brill"})
+    row["messages"][1]["content"] = "Looking."
+    _, learnt, warnings, _ = encoded(tokenizer_of("gemma4_v5"), row)
+    assert (learnt[-1], warnings) == ("Looking.Three metres.<turn|>", [])
