@@ -14,7 +14,8 @@ _KINDS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
-_HELD_OUT = {"heldout", "holdout", "testset", "devset", "valset", "evalset"}
+_HELD_OUT = {"heldout", "holdout", "testset", "devset", "valset", "evalset", "validset", "validationset", "devtest"}
+_HELD_OUT |= {"testdata", "devdata", "valdata", "evaldata", "validationdata", "evals"}
 _HELD_OUT |= {word for word, kind in _KINDS.items() if kind != "train"}
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 _WORD = re.compile("[a-z]+")

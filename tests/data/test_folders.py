@@ -144,3 +144,9 @@ def test_a_key_that_chooses_nothing_is_named(work):
         "data.column is not used, since these files have no columns",
         "data.validation_split is not used, since there is no data.validation_path",
     ]
+
+
+@pytest.mark.parametrize("name", ["TestData.jsonl", "evals.jsonl", "devtest.jsonl"])
+def test_a_held_out_name_in_one_word_is_noticed(work, name):
+    fill(work, "train.jsonl", name)
+    assert warnings(work, "c") == [f"1 file trained on though named as if held out: {name}"]
