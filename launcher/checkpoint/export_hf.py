@@ -60,7 +60,7 @@ def export_chat(about: About, folder: Path, options: Options, warn: Warn) -> Non
 def _describe(about: About, base: Base | None, folder: Path, named: str | None, is_hf: bool, warn: Warn) -> list[str]:
     """Write all the files beside the weights and the config."""
     origin, name, left_out = origin_of(about), named or about.tokenizer, []
-    is_the_sources = bool(base and not named and name in ("", origin and origin.path))
+    is_the_sources = bool(base and not named and name in ("", base.origin.path, origin and origin.path))
     if base and is_the_sources:
         name = str(base.folder.resolve())
     if base and is_hf:

@@ -1,6 +1,7 @@
 """Find the folder that an export is modelled on."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.checkpoint.folders import Warn
@@ -43,11 +44,24 @@ def find_base(about: About, named: str | None, warn: Warn) -> Base | None:
     try:
         return _open(recorded, is_named=False)
     except RequestError as error:
+        if moved := _where_it_was_resumed(about, recorded):
+            return moved
         lost = "its other files"
         lost += ", the tensors that the run did not load, and frozen weights unrounded" * recorded.has_weights
         warn(f"{error.problems[0].cause}. So the export lacks {lost}; {NAME_IT}")
     folder = hub.cached_folder(recorded.path, recorded.revision)
     return Base(recorded, folder, None, is_named=False) if folder else None
+
+
+def _where_it_was_resumed(about: About, recorded: Origin) -> Base | None:
+    """A run may have gone on with `model.path` at the source's new place, which is then its tokenizer's too."""
+    for path in (about.tokenizer, about.config.get("model", {}).get("path")):
+        if recorded.fingerprint and path and hub.is_folder(path):
+            with suppress(RequestError):
+                base = _open(replace(recorded, path=str(Path(path).expanduser().resolve())), is_named=False)
+                if not base.has_changed():
+                    return base
+    return None
 
 
 def _open(origin: Origin, is_named: bool) -> Base:

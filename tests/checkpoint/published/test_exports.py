@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from launcher.checkpoint import export_config, export_hf, open_checkpoint
+from launcher.checkpoint.export_source import find_base
 from launcher.checkpoint.export_tokenizer import byte_tokenizer
 from launcher.checkpoint.origin import Origin, origin_of
 from scripts.tiny_models import published_model
@@ -76,6 +77,15 @@ def test_a_source_that_has_moved_or_changed_is_noticed(trained, tmp_path, capsys
     finally:
         shutil.rmtree(base, ignore_errors=True)
         moved.rename(base)
+
+
+def test_a_source_is_found_where_the_run_was_resumed(trained, tmp_path):
+    about = open_checkpoint(trained / "run").about
+    resumed = replace(about, origin=about.origin | {"path": str(tmp_path / "gone")})
+    assert find_base(resumed, None, pytest.fail).folder == trained / "base"
+    other, warnings = replace(resumed, origin=resumed.origin | {"fingerprint": "another model's"}), []
+    assert find_base(other, None, warnings.append) is None
+    assert "--source" in warnings[0]
 
 
 def test_the_check_stops_a_wrong_export_and_says_when_it_has_no_room(tmp_path, monkeypatch, capsys):
