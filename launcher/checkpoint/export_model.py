@@ -121,6 +121,9 @@ class ExportedModel:
         if parts := parts_of([name for name in kept if not is_computed(name)]):
             self._refuse_if_changed(parts)
             self.notes.append(f"Carried over from {saved.folder}, untrained: {parts}")
+        elif self._base and self._base.has_changed():
+            cause = f"{saved.folder} holds other weights than when the run began"
+            self._warn(f"{cause}, and the export has its files as they are now, and frozen weights as held; {NAME_IT}")
         if dropped:
             self.notes.append(f"Left out, since the run's config has no place for them: {parts_of(sorted(dropped))}")
         self.notes += [f"The export is not quantised: {note}" for note in saved.notes]

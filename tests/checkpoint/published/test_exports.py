@@ -88,6 +88,14 @@ def test_a_source_is_found_where_the_run_was_resumed(trained, tmp_path):
     assert "--source" in warnings[0]
 
 
+def test_an_overwritten_source_is_named_though_no_tensor_is_needed_from_it(tmp_path, capsys):
+    make_model("llama").save_pretrained(base := tmp_path / "base")
+    assert launch("import", base, tmp_path / "a") == 0
+    rewrite(base, {name: tensor + 1 for name, tensor in tensors_in(base).items()})
+    assert launch("export", tmp_path / "a", tmp_path / "out", "--no-check") == 0
+    assert "other weights than when the run began" in capsys.readouterr().err
+
+
 def test_the_check_stops_a_wrong_export_and_says_when_it_has_no_room(tmp_path, monkeypatch, capsys):
     make_model("llama", vocab_size=30_000).save_pretrained(tmp_path / "base")
     assert launch("import", tmp_path / "base", tmp_path / "a") == 0
