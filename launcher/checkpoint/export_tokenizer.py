@@ -79,8 +79,10 @@ def _name_for_both_versions(folder: Path) -> None:
 
 def chat_of(about: About, warn: Warn) -> dict[str, Any]:
     """A checkpoint of the first release knows only where the template's file was."""
-    file = about.config.get("data", {}).get("chat_template")
-    if about.chat or not file:
+    data = about.config.get("data", {})
+    file = data.get("chat_template")
+    kinds = [part.get("kind", data.get("kind")) for part in data.get("mixture") or [data]]
+    if about.chat or not file or "chat" not in kinds:
         return about.chat
     again = "train one more step with this version to record it"
     if not Path(file).expanduser().is_file():

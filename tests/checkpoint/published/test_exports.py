@@ -10,7 +10,7 @@ import transformers
 
 from launcher.checkpoint import export_config, export_hf, open_checkpoint
 from launcher.checkpoint.export_source import find_base
-from launcher.checkpoint.export_tokenizer import byte_tokenizer
+from launcher.checkpoint.export_tokenizer import byte_tokenizer, chat_of
 from launcher.checkpoint.origin import Origin, origin_of
 from scripts.tiny_models import published_model
 from tests.checkpoint.helpers import assert_equal, launch, weights_of
@@ -234,3 +234,15 @@ def test_a_base_model_is_served_with_the_template_and_the_stop_that_it_learnt(tm
     settings = json.loads((out / "tokenizer_config.json").read_text())
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert settings["additional_special_tokens"] == ["<turn>", "<stop>"]
+
+
+def test_a_template_that_no_row_went_through_is_not_exported(trained, tmp_path):
+    (file := tmp_path / "own.jinja").write_text(TEMPLATE)
+    about = open_checkpoint(trained / "run").about
+
+    def template_with(**data):
+        config = about.config | {"data": about.config["data"] | {"chat_template": str(file), **data}}
+        return chat_of(replace(about, config=config), lambda _: None).get("template")
+
+    assert template_with(kind="text") is None
+    assert template_with(kind="chat") == template_with(mixture=[{"path": "a"}, {"kind": "chat"}]) == TEMPLATE
