@@ -85,6 +85,10 @@ class ConversationReader:
             raise row.error(f"{len(given):,} turns are more than the limit of {MOST_TURNS:,}", "split the conversation")
         places = [Row(f"{row.where}, turn {number}", turn) for number, turn in enumerate(given, start=1)]
         read = [read_turn(place, self.columns.names) for place in places]
+        # The history is what was said earlier, and the system turn still opens the conversation.
+        if before and read[len(before)].turn["role"] in ("system", "developer"):
+            read.insert(0, read.pop(len(before)))
+            context = range(context.start + 1, context.stop)
 
         replies = [number for number, each in enumerate(read) if each.turn["role"] == "assistant"]
         if replies:

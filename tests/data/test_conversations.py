@@ -203,3 +203,11 @@ def test_a_null_argument_survives_in_a_tables_json_type(read):
     found = read("c.parquet", CALLS)
     assert found.learnt[0] == 'tide{"port": "Brill", "day": null}<stop>'
     assert found.dataset.fingerprint == read(rows, CALLS).dataset.fingerprint
+
+
+def test_the_system_turn_comes_before_the_history(read):
+    asked, history = [{"role": "system", "content": "Be brief."}, user("When?")], [["Where?", "Brill."]]
+    for row in ({"messages": [*asked, assistant("At nine.")]}, {"prompt": asked, "completion": "At nine."}):
+        found = read(row | {"history": history})
+        assert found.text.startswith("<turn>system:Be brief.<stop><turn>user:Where?<stop>")
+        assert found.learnt == ["Brill.<stop>", "At nine.<stop>"]
