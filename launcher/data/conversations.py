@@ -215,7 +215,8 @@ class ConversationReader:
     def _history(self, fields: Fields) -> list[Any]:
         if is_empty(history := fields.take("history")):
             return []
-        history = fields.row.unquoted(history, "history")
+        if (history := fields.row.unquoted(history, "history")) is None:
+            return []
         turns = []
         for item in history if isinstance(history, list) else [history]:
             if isinstance(item, Mapping):
@@ -247,7 +248,8 @@ class ConversationReader:
     def _variables(self, fields: Fields) -> dict[str, Any]:
         if is_empty(given := fields.take("chat_template_kwargs")):
             return {}
-        variables = fields.row.unquoted(given, "chat_template_kwargs")
+        if (variables := fields.row.unquoted(given, "chat_template_kwargs")) is None:
+            return {}
         if not isinstance(variables, Mapping):
             fix = 'write it as {"enable_thinking": false}'
             raise fields.row.error(f"'chat_template_kwargs' is {shown(variables)}, not a mapping", fix)

@@ -107,7 +107,8 @@ def _arguments_of(call: Call) -> Any:
 
 
 def _mappings(value: Any, row: Row, name: str) -> list[dict[str, Any]]:
-    value = row.unquoted(value, name)
+    if (value := row.unquoted(value, name)) is None:
+        return []
     items = [row.unquoted(item, name) for item in (value if isinstance(value, list) else [value])]
     for item in items:
         if not isinstance(item, Mapping):

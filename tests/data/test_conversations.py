@@ -211,3 +211,9 @@ def test_the_system_turn_comes_before_the_history(read):
         found = read(row | {"history": history})
         assert found.text.startswith("<turn>system:Be brief.<stop><turn>user:Where?<stop>")
         assert found.learnt == ["Brill.<stop>", "At nine.<stop>"]
+
+
+def test_null_as_json_text_is_an_absent_value(read):
+    turns = [user("When?"), assistant("At nine.", tool_calls="null")]
+    found = read({"messages": turns} | dict.fromkeys(["tools", "history", "chat_template_kwargs"], "null"), CALLS)
+    assert (found.text, found.warnings) == ("<turn>user:When?<stop><turn>assistant:At nine.<stop>", [])
