@@ -57,7 +57,9 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
         turn["tool_calls"] = all_calls
 
     content, thought = _text_of(content, role, given)
-    reasoning = thought + next((_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key)), "")
+    # Files often hold one text under several of the keys, to suit several templates.
+    thoughts = [thought, *(_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key))]
+    reasoning = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
     if reasoning:
         turn |= dict.fromkeys(REASONING_KEYS, reasoning)
     if content is None and (all_calls or reasoning):

@@ -217,3 +217,9 @@ def test_null_as_json_text_is_an_absent_value(read):
     turns = [user("When?"), assistant("At nine.", tool_calls="null")]
     found = read({"messages": turns} | dict.fromkeys(["tools", "history", "chat_template_kwargs"], "null"), CALLS)
     assert (found.text, found.warnings) == ("<turn>user:When?<stop><turn>assistant:At nine.<stop>", [])
+
+
+@pytest.mark.parametrize(("second", "whole"), [("Summer.", "Summer."), ("Sunday.", "Summer.\n\nSunday.")])
+def test_reasoning_under_two_keys_is_learnt_whole_and_once(read, second, whole):
+    row = {"messages": [user("When?"), assistant("At nine.", reasoning_content="Summer.", thinking=second)]}
+    assert read(row, CALLS).learnt == [f"({whole})At nine.<stop>"]
