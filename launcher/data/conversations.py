@@ -118,6 +118,8 @@ class ConversationReader:
         if not named_answer and not is_empty(fields.peek("rejected")):
             cause = f"it has a column '{fields.column('rejected')}', so it is a preference pair and no plain chat"
             fix = "to learn the preferred answers alone, name their column, as in data.column=chosen"
+            if isinstance(fields.row.find("chosen"), Mapping | str) and (turns := fields.column("messages")):
+                fix = f"to learn the preferred answers, set data.columns.prompt={turns} data.columns.completion=chosen"
             raise fields.row.error(cause, fix)
 
     def _is_unwanted(self, fields: Fields) -> bool:

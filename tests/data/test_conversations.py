@@ -223,3 +223,12 @@ def test_null_as_json_text_is_an_absent_value(read):
 def test_reasoning_under_two_keys_is_learnt_whole_and_once(read, second, whole):
     row = {"messages": [user("When?"), assistant("At nine.", reasoning_content="Summer.", thinking=second)]}
     assert read(row, CALLS).learnt == [f"({whole})At nine.<stop>"]
+
+
+def test_the_refusal_of_a_sharegpt_preference_names_keys_that_work(read):
+    answers = {"chosen": {"from": "gpt", "value": "At nine."}, "rejected": {"from": "gpt", "value": "No."}}
+    row = {"conversations": [{"from": "human", "value": "When?"}], **answers}
+    with pytest.raises(RequestError, match=r"data\.columns\.prompt=conversations data\.columns\.completion=chosen"):
+        read(row)
+    found = read(row, columns={"prompt": "conversations", "completion": "chosen"})
+    assert found.text == "<turn>user:When?<stop><turn>assistant:At nine.<stop>"
