@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from launcher.errors import Problem, RequestError
 from launcher.models import hub
 
 TOKENIZER_FILES = (
@@ -46,7 +47,12 @@ def _is_small(path: Path) -> bool:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+    except ValueError as error:
+        # The file is a copy in a folder that is about to be removed, so its path would not help.
+        fix = "restore it in the folder of the model or its tokenizer"
+        raise RequestError(Problem(file.name, f"it cannot be read as JSON: {error}", fix)) from error
 
 
 def write_json(file: Path, values: dict[str, Any]) -> None:

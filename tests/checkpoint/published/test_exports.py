@@ -246,3 +246,11 @@ def test_a_template_that_no_row_went_through_is_not_exported(trained, tmp_path):
 
     assert template_with(kind="text") is None
     assert template_with(kind="chat") == template_with(mixture=[{"path": "a"}, {"kind": "chat"}]) == TEMPLATE
+
+
+def test_a_damaged_file_of_the_source_is_named(tmp_path, capsys):
+    make_model("llama").save_pretrained(base := tmp_path / "base")
+    assert launch("import", base, tmp_path / "a") == 0
+    (base / "tokenizer_config.json").write_text("{")
+    assert launch("export", tmp_path / "a", tmp_path / "out") == 2
+    assert "tokenizer_config.json: it cannot be read as JSON" in capsys.readouterr().err
