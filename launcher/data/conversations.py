@@ -11,7 +11,7 @@ from launcher.data.encoders import checked_text
 from launcher.data.findings import Findings
 from launcher.data.rows import Row, match_column, missing_column, shown, truth
 from launcher.data.tool_calls import Turn, read_tools
-from launcher.data.turns import REASONING_KEYS, TURN_FIX, read_turn
+from launcher.data.turns import REASONING_KEYS, ROLES, TURN_FIX, read_turn
 
 MOST_TURNS = 1000
 _USUAL = {
@@ -32,7 +32,9 @@ _USUAL = {
     "role": ("role", "from"),
     "content": ("content", "value"),
 }
-_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_OPENS_LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+_HAS_CONTENT = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Conversation:
     """For the template, such as `enable_thinking`."""
     learnt: frozenset[int]
     """The numbers of the assistant's turns that get labels, from 0."""
+    barred: frozenset[int] = frozenset()
+    """The numbers of the turns, of any speaker, that the file says not to learn."""
     converted: bool = False
     """Whether the file wrote its tool calls in a form that no template reads."""
     other_keys: tuple[tuple[int, str], ...] = ()
@@ -81,6 +85,10 @@ class ConversationReader:
             raise row.error(f"{len(given):,} turns are more than the limit of {MOST_TURNS:,}", "split the conversation")
         places = [Row(f"{row.where}, turn {number}", turn) for number, turn in enumerate(given, start=1)]
         read = [read_turn(place, self.columns.names) for place in places]
+        # The history is what was said earlier, and the system turn still opens the conversation.
+        if before and read[len(before)].turn["role"] in ("system", "developer"):
+            read.insert(0, read.pop(len(before)))
+            context = range(context.start + 1, context.stop)
 
         replies = [number for number, each in enumerate(read) if each.turn["role"] == "assistant"]
         if replies:
@@ -97,6 +105,7 @@ class ConversationReader:
             tools=read_tools(fields.take("tools"), row),
             variables=self._variables(fields),
             learnt=frozenset(number + shift for number in replies if not read[number].barred),
+            barred=frozenset(number + shift for number, each in enumerate(read) if each.barred),
             converted=any(each.converted for each in read),
             other_keys=tuple((number + shift, key) for number, each in enumerate(read) for key in each.other_keys),
         )
@@ -109,6 +118,8 @@ class ConversationReader:
         if not named_answer and not is_empty(fields.peek("rejected")):
             cause = f"it has a column '{fields.column('rejected')}', so it is a preference pair and no plain chat"
             fix = "to learn the preferred answers alone, name their column, as in data.column=chosen"
+            if isinstance(fields.row.find("chosen"), Mapping | str) and (turns := fields.column("messages")):
+                fix = f"to learn the preferred answers, set data.columns.prompt={turns} data.columns.completion=chosen"
             raise fields.row.error(cause, fix)
 
     def _is_unwanted(self, fields: Fields) -> bool:
@@ -149,7 +160,7 @@ class ConversationReader:
 
     def _is_only_an_answer(self, value: Any, row: Row) -> bool:
         """TRL keeps the prompt of `chosen` either inside it, or in a column of its own."""
-        if isinstance(value, str) and not _TURNS_AS_TEXT.match(value):
+        if isinstance(value, str) and not _spells_turns(value):
             return True
         turns = row.unquoted(value, "messages")
         if not isinstance(turns, list) or not turns:
@@ -175,10 +186,10 @@ class ConversationReader:
             wanted = self.columns.chosen.get("prompt") or "prompt"
             raise missing_column(row.where, wanted, list(row.value), "name it with data.columns.prompt=NAME")
         prompt = None if column is None else fields.take_column(column)
-        if isinstance(prompt, list) or (isinstance(prompt, str) and _TURNS_AS_TEXT.match(prompt)):
+        if isinstance(prompt, list) or (isinstance(prompt, str) and _spells_turns(prompt)):
             return self._as_turns(prompt, "user", fields)
         asked = "" if prompt is None else checked_text(prompt, row, "the request")
-        is_instruction = column is not None and match_column([column], ["instruction"], row.where) is not None
+        is_prompt = column is not None and match_column([column], ["prompt"], row.where) is not None
         parts = [asked]
         for part in ("input", "context"):
             value = fields.peek(part)
@@ -189,12 +200,12 @@ class ConversationReader:
             if isinstance(value, str):
                 fields.take(part)
                 # A column named `prompt` is often the finished text, with its input already in it.
-                if is_instruction or value not in asked:
+                if not is_prompt or value not in asked:
                     parts.append(value)
         return self._as_turns("\n\n".join(filter(None, parts)), "user", fields, is_text=True)
 
     def _as_turns(self, value: Any, role: str, fields: Fields, is_text: bool = False) -> list[Any]:
-        if not is_text and isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+        if not is_text and isinstance(value, str) and _spells_turns(value):
             value = fields.row.unquoted(value, "prompt" if role == "user" else "completion")
         if isinstance(value, list):
             return value
@@ -206,7 +217,8 @@ class ConversationReader:
     def _history(self, fields: Fields) -> list[Any]:
         if is_empty(history := fields.take("history")):
             return []
-        history = fields.row.unquoted(history, "history")
+        if (history := fields.row.unquoted(history, "history")) is None:
+            return []
         turns = []
         for item in history if isinstance(history, list) else [history]:
             if isinstance(item, Mapping):
@@ -238,7 +250,8 @@ class ConversationReader:
     def _variables(self, fields: Fields) -> dict[str, Any]:
         if is_empty(given := fields.take("chat_template_kwargs")):
             return {}
-        variables = fields.row.unquoted(given, "chat_template_kwargs")
+        if (variables := fields.row.unquoted(given, "chat_template_kwargs")) is None:
+            return {}
         if not isinstance(variables, Mapping):
             fix = 'write it as {"enable_thinking": false}'
             raise fields.row.error(f"'chat_template_kwargs' is {shown(variables)}, not a mapping", fix)
@@ -254,3 +267,8 @@ class ConversationReader:
             elif number in conversation.learnt:
                 advice = "remove those rows unless that is meant"
                 self._findings.add("an answer is empty, which teaches the model to say nothing", where, advice)
+
+
+def _spells_turns(text: str) -> bool:
+    """A table's cell holds turns as JSON. An answer may be JSON too, such as `[{"from": "Ayr", "to": "Brill"}]`."""
+    return bool(_OPENS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text) and _HAS_CONTENT.search(text))

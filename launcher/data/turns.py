@@ -12,7 +12,7 @@ TURN_FIX = 'write each turn as {"role": "user", "content": "..."}'
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 RESULT_ROLES = ("tool", "function", "ipython")
 
-_ROLES = {
+ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", *RESULT_ROLES)},
     "human": "user",
     **dict.fromkeys(["gpt", "model", "chatgpt", "bot"], "assistant"),
@@ -43,8 +43,8 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     turn = {key: value for key, value in given.value.items() if value is not None}
     said = str(turn[role_key]).strip().lower()
     # Templates pass over a role that they do not know, or write it as a speaker of its own.
-    if (role := _ROLES.get(said)) is None:
-        known = ", ".join(dict.fromkeys(_ROLES.values()))
+    if (role := ROLES.get(said)) is None:
+        known = ", ".join(dict.fromkeys(ROLES.values()))
         raise given.error(f"{shown(turn[role_key])} is not a role", f"use one of {known}")
     content_key = match_column(turn, names["content"], given.where)
     content = None if content_key is None else turn[content_key]
@@ -57,7 +57,9 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
         turn["tool_calls"] = all_calls
 
     content, thought = _text_of(content, role, given)
-    reasoning = thought + next((_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key)), "")
+    # Files often hold one text under several of the keys, to suit several templates.
+    thoughts = [thought, *(_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key))]
+    reasoning = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
     if reasoning:
         turn |= dict.fromkeys(REASONING_KEYS, reasoning)
     if content is None and (all_calls or reasoning):
@@ -66,8 +68,10 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
         raise given.error(f"'content' is {shown(content)}, not text", TURN_FIX)
 
     read = {role_key, content_key, *(["name"] if role in RESULT_ROLES else [])}
-    weights = [_weight(turn, key, given) for key in _WEIGHT_KEYS if key in turn and role == "assistant"]
-    read.update(_WEIGHT_KEYS if role == "assistant" else [key for key in _WEIGHT_KEYS if not turn.get(key)])
+    # Another speaker's turn can be barred, but no weight makes it learnt.
+    weighed = [key for key in _WEIGHT_KEYS if key in turn and (role == "assistant" or truth(turn[key]) is False)]
+    weights = [_weight(turn, key, given) for key in weighed]
+    read.update(weighed)
     others = [key for key in turn if key not in _READ_KEYS and key not in read and not is_empty(turn[key])]
     turn |= {"role": role, "content": checked_text(content, given, "'content'")}
     return ReadTurn(turn, not all(weights), not is_empty(old_calls), others)
@@ -81,12 +85,14 @@ def _plain_turn(given: Row, names: Names) -> Turn | None:
     for role_key, content_key in zip(names["role"], names["content"], strict=False):
         said, content = turn.get(role_key), turn.get(content_key)
         if isinstance(content, str) and said in ("system", "user", "assistant", "human", "gpt"):
-            return turn | {"role": _ROLES[said], "content": checked_text(content, given, "'content'")}
+            return turn | {"role": ROLES[said], "content": checked_text(content, given, "'content'")}
     return None
 
 
 def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
     """The content, as text if it can be, and the reasoning among its parts."""
+    if role in RESULT_ROLES and content == []:  # A search that found nothing.
+        return as_text(content), ""
     if isinstance(content, list) and all(_type_of(part) in ("text", "thinking", "reasoning") for part in content):
         said, thought = [], []
         for part in content:

@@ -167,3 +167,68 @@ def test_the_same_rows_give_the_same_tokens_in_every_format(read, work):
     found = [read(source, CALLS) for source in (rows, "c.parquet", "c.csv")]
     assert len({each.dataset.fingerprint for each in found}) == 1
     assert [each.warnings for each in found] == [[], [], []]
+
+
+@pytest.mark.parametrize("text", ['[{"from": "Ayr", "to": "Brill"}]', '[{"value": 3}]', '[{"role": "user", "id": 7}]'])
+def test_a_question_or_an_answer_that_is_a_json_list_is_text(read, text):
+    found = read({"instruction": text, "output": text})
+    assert found.text == f"<turn>user:{text}<stop><turn>assistant:{text}<stop>"
+    assert (found.learnt, found.warnings) == ([f"{text}<stop>"], [])
+
+
+def test_an_input_follows_a_question_that_happens_to_hold_its_words(read):
+    found = read({"question": "Is this high or low?", "input": "low", "answer": "Low."})
+    assert found.text.startswith("<turn>user:Is this high or low?\n\nlow<stop>")
+
+
+def test_an_empty_list_is_a_tools_result(read):
+    row = call_and_answer({"port": "Brill"})
+    row["messages"][2]["content"] = []
+    assert "<turn>tool:[]<stop>" in read(row, CALLS).text
+
+
+def test_a_question_of_weight_0_is_not_learnt_with_the_other_prompts(read, work):
+    row = {"messages": [user("Where?", weight=0), assistant("Brill."), user("When?"), assistant("At nine.")]}
+    found = read(row, learn="all")
+    rest = "<stop><turn>assistant:Brill.<stop><turn>user:When?<stop><turn>assistant:At nine.<stop>"
+    assert (found.learnt, found.warnings) == (["<turn>user:", rest], [])
+    labels = work.open("c.jsonl", kind="chat", learn="all", seq_len=99).take(0, 1).labels[0]
+    assert bytes(labels[labels >= 0].tolist()) == b"user: assistant: Brill.\nuser: When?\nassistant: At nine.\n"
+
+
+def test_a_null_argument_survives_in_a_tables_json_type(read):
+    rows = [call_and_answer({"port": "Brill", "day": None}), call_and_answer({"day": 1.5, "port": "Ayr"})]
+    features = datasets.Features(dict.fromkeys(["messages", "tools"], datasets.List(datasets.Json())))
+    datasets.Dataset.from_list(rows, features).to_parquet("c.parquet")
+    found = read("c.parquet", CALLS)
+    assert found.learnt[0] == 'tide{"port": "Brill", "day": null}<stop>'
+    assert found.dataset.fingerprint == read(rows, CALLS).dataset.fingerprint
+
+
+def test_the_system_turn_comes_before_the_history(read):
+    asked, history = [{"role": "system", "content": "Be brief."}, user("When?")], [["Where?", "Brill."]]
+    for row in ({"messages": [*asked, assistant("At nine.")]}, {"prompt": asked, "completion": "At nine."}):
+        found = read(row | {"history": history})
+        assert found.text.startswith("<turn>system:Be brief.<stop><turn>user:Where?<stop>")
+        assert found.learnt == ["Brill.<stop>", "At nine.<stop>"]
+
+
+def test_null_as_json_text_is_an_absent_value(read):
+    turns = [user("When?"), assistant("At nine.", tool_calls="null")]
+    found = read({"messages": turns} | dict.fromkeys(["tools", "history", "chat_template_kwargs"], "null"), CALLS)
+    assert (found.text, found.warnings) == ("<turn>user:When?<stop><turn>assistant:At nine.<stop>", [])
+
+
+@pytest.mark.parametrize(("second", "whole"), [("Summer.", "Summer."), ("Sunday.", "Summer.\n\nSunday.")])
+def test_reasoning_under_two_keys_is_learnt_whole_and_once(read, second, whole):
+    row = {"messages": [user("When?"), assistant("At nine.", reasoning_content="Summer.", thinking=second)]}
+    assert read(row, CALLS).learnt == [f"({whole})At nine.<stop>"]
+
+
+def test_the_refusal_of_a_sharegpt_preference_names_keys_that_work(read):
+    answers = {"chosen": {"from": "gpt", "value": "At nine."}, "rejected": {"from": "gpt", "value": "No."}}
+    row = {"conversations": [{"from": "human", "value": "When?"}], **answers}
+    with pytest.raises(RequestError, match=r"data\.columns\.prompt=conversations data\.columns\.completion=chosen"):
+        read(row)
+    found = read(row, columns={"prompt": "conversations", "completion": "chosen"})
+    assert found.text == "<turn>user:When?<stop><turn>assistant:At nine.<stop>"

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from launcher.checkpoint import export_config, export_hf, open_checkpoint
-from launcher.checkpoint.export_tokenizer import byte_tokenizer
+from launcher.checkpoint.export_source import find_base
+from launcher.checkpoint.export_tokenizer import byte_tokenizer, chat_of
 from launcher.checkpoint.origin import Origin, origin_of
 from scripts.tiny_models import published_model
 from tests.checkpoint.helpers import assert_equal, launch, weights_of
@@ -76,6 +77,23 @@ def test_a_source_that_has_moved_or_changed_is_noticed(trained, tmp_path, capsys
     finally:
         shutil.rmtree(base, ignore_errors=True)
         moved.rename(base)
+
+
+def test_a_source_is_found_where_the_run_was_resumed(trained, tmp_path):
+    about = open_checkpoint(trained / "run").about
+    resumed = replace(about, origin=about.origin | {"path": str(tmp_path / "gone")})
+    assert find_base(resumed, None, pytest.fail).folder == trained / "base"
+    other, warnings = replace(resumed, origin=resumed.origin | {"fingerprint": "another model's"}), []
+    assert find_base(other, None, warnings.append) is None
+    assert "--source" in warnings[0]
+
+
+def test_an_overwritten_source_is_named_though_no_tensor_is_needed_from_it(tmp_path, capsys):
+    make_model("llama").save_pretrained(base := tmp_path / "base")
+    assert launch("import", base, tmp_path / "a") == 0
+    rewrite(base, {name: tensor + 1 for name, tensor in tensors_in(base).items()})
+    assert launch("export", tmp_path / "a", tmp_path / "out", "--no-check") == 0
+    assert "other weights than when the run began" in capsys.readouterr().err
 
 
 def test_the_check_stops_a_wrong_export_and_says_when_it_has_no_room(tmp_path, monkeypatch, capsys):
@@ -216,3 +234,23 @@ def test_a_base_model_is_served_with_the_template_and_the_stop_that_it_learnt(tm
     settings = json.loads((out / "tokenizer_config.json").read_text())
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert settings["additional_special_tokens"] == ["<turn>", "<stop>"]
+
+
+def test_a_template_that_no_row_went_through_is_not_exported(trained, tmp_path):
+    (file := tmp_path / "own.jinja").write_text(TEMPLATE)
+    about = open_checkpoint(trained / "run").about
+
+    def template_with(**data):
+        config = about.config | {"data": about.config["data"] | {"chat_template": str(file), **data}}
+        return chat_of(replace(about, config=config), lambda _: None).get("template")
+
+    assert template_with(kind="text") is None
+    assert template_with(kind="chat") == template_with(mixture=[{"path": "a"}, {"kind": "chat"}]) == TEMPLATE
+
+
+def test_a_damaged_file_of_the_source_is_named(tmp_path, capsys):
+    make_model("llama").save_pretrained(base := tmp_path / "base")
+    assert launch("import", base, tmp_path / "a") == 0
+    (base / "tokenizer_config.json").write_text("{")
+    assert launch("export", tmp_path / "a", tmp_path / "out") == 2
+    assert "tokenizer_config.json: it cannot be read as JSON" in capsys.readouterr().err
