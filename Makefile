@@ -32,7 +32,7 @@ test-core:
 # These two install nothing. They use PYTHON if it is given, or else .venv if it exists, or else python3.
 # DEVICE=cpu rehearses them without a GPU.
 test-gpu:
-	LAUNCHER_TEST_DEVICE=$(DEVICE) HF_HUB_OFFLINE=1 $(EXISTING) -m pytest tests/gpu -v --session-timeout=540
+	LAUNCHER_TEST_DEVICE=$(DEVICE) HF_HUB_OFFLINE=1 timeout --signal=INT 590 $(EXISTING) -m pytest tests/gpu -v
 
 bench-gpu:
 	HF_HUB_OFFLINE=1 $(EXISTING) -m benchmarks.gpu $(if $(filter cpu,$(DEVICE)),--device cpu --tiny --tokens 64)

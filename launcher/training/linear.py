@@ -36,10 +36,13 @@ class Linear:
 
     def forward(self, input: Tensor) -> Tensor:
         ready, self.ready = self.ready, None
-        if ready is not None and ready[0] is input:
+        weight, bias = self.module.weight, self.module.bias
+        if torch.is_autocast_enabled(input.device.type):  # Only torch's own backward pass knows the types then.
+            return nn.functional.linear(input, weight.T if self.in_by_out else weight, bias)
+        if ready is not None and ready[0] is input and ready[1].dtype == input.dtype:
             return ready[1]
         apply = _apply if self.pending is None else _apply_uncompiled
-        return apply(input, self.module.weight, self.module.bias, self.in_by_out, self.is_summed, self.pending)
+        return apply(input, weight, bias, self.in_by_out, self.is_summed, self.pending)
 
 
 def _product_shape(hidden: Tensor, weight: Tensor, bias: Tensor | None, in_by_out: bool, is_summed: bool) -> Tensor:

@@ -110,7 +110,7 @@ class Replicas(GradientSync):
             if name in self._written:
                 self._grads[name].add_(parameter.grad)
             else:
-                self._grads[name].copy_(parameter.grad)
+                self._grads[name].copy_(parameter.grad.to_dense())
                 self._written.add(name)
             parameter.grad = None
         if self._sending is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.models.blueprint import Blueprint
-from launcher.models.hooks import map_input
+from launcher.models.hooks import is_hooked, map_input
 from launcher.training.batch import Batch
 from launcher.training.loss import Loss
 
@@ -38,10 +38,15 @@ class Task(nn.Module):
         super().__init__()
         parts, trace = blueprint.parts, blueprint.trace
         self.model = blueprint.model
-        self.body = parts.body
+        calls = trace.calls.get(parts.head, []) if parts.head else []
+        # A hook of the user's may mix tokens, and must then see them all.
+        plain_head = not calls or not is_hooked(self.model.get_submodule(parts.head))
+        self.body = parts.body if plain_head else None
         """The module whose output the loss is taken from in chunks; None to take it whole."""
-        gives_logits = parts.head in trace.calls and trace.calls[parts.head or ""][0].handed_on(trace.logits)
-        self._head = parts.head if gives_logits or parts.body else None
+        self.ends_with_head = not parts.body and len(calls) == 1 and calls[0].handed_on(trace.logits)
+        """Whether the head's result is the logits. The model's forward pass is then left there."""
+        self.head = parts.head if plain_head and (parts.body or self.ends_with_head) else None
+        """Without a `body`: the module that is given only the labelled tokens; None to run it on all."""
         self.local_vocab = blueprint.vocab_size
         """The most logits of a token that any rank makes."""
         self.cross_entropy = loss
@@ -63,10 +68,15 @@ class Task(nn.Module):
             return self._weighted(self.model(**inputs).logits, targets)
         if self.body is not None:
             return self._loss_in_chunks(self.model.get_submodule(self.body), inputs, labelled, targets)
-        if self._head is None:
+        if self.head is None:
             return self._weighted(_select(labelled, self.model(**inputs).logits), targets)
-        with map_input(self.model.get_submodule(self._head), lambda hidden: _select(labelled, hidden)[None], True):
-            return self._weighted(self.model(**inputs).logits.squeeze(0), targets)
+        head = self.model.get_submodule(self.head)
+        with map_input(head, lambda hidden: _select(labelled, hidden)[None], first=True):
+            if not self.ends_with_head:
+                return self._weighted(self.model(**inputs).logits.squeeze(0), targets)
+            # The model may go on to a loss of its own, for which it would expect all tokens.
+            with head.register_forward_hook(_leave_with_output):
+                return self._weighted(run_until_reached(self.model, inputs).squeeze(0), targets)
 
     def _loss_in_chunks(self, body: nn.Module, inputs: dict[str, Any], labelled: Tensor, targets: Tensor) -> Tensor:
         """Runs the head's backward pass at once for each chunk, so that full logits never exist."""

@@ -235,9 +235,12 @@ class Trainer:
         if not finite:
             if self._loss_scale and self._loss_scale.value >= 1:
                 return False
+            fix = "Try a lower optim.lr or some lr_schedule.warmup_steps."
+            if self.step == 0 and self.groups.degrees.sharding > 1:
+                fix = "If the model reads a layer's parameters outside it, sharding has freed them: use parallel.dp."
             raise RunError(
                 f"step {self.step + 1}: the loss is {loss:g} and the gradient norm is {norm:g}, so the run stopped "
-                "before the update. Try a lower optim.lr or some lr_schedule.warmup_steps."
+                f"before the update. {fix}"
             )
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
         if factor != 1 and grads:

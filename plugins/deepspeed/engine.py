@@ -54,6 +54,9 @@ class DeepSpeedEngine(Engine):
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # DeepSpeed hooks every module's backward pass, so the head cannot run one of its own for each chunk.
         job.task.body = None
+        # Nor can a forward pass be left early, since its hooks must see each module return.
+        if job.task.ends_with_head:
+            job.task.head = None
 
         mpu = _Groups(self._group, groups["mp"])
         deepspeed.init_distributed(groups.backend, dist_init_required=False)

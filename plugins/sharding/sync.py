@@ -1,10 +1,13 @@
 """When each unit is gathered, freed and reduced.
 
-Every collective starts at a fixed place in a pass, never when a gradient happens to arrive. All ranks therefore keep
-one order, also where their samples use different parameters.
+A pass goes through the units' starts and ends in the order of the model's trace, and a rank that skips a unit still
+does what the others do there. No collective waits for a gradient to arrive. All ranks therefore keep one order, also
+where their samples use different parameters.
 """
 
+from collections import deque
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,7 +21,7 @@ from launcher.training.engine import Deferred, GradientSync
 from launcher.training.job import Job
 
 from .buckets import Gradients
-from .units import Unit, make_units
+from .units import Edge, Unit, edges_of, make_units
 
 
 class ShardedSync(GradientSync):
@@ -30,17 +33,24 @@ class ShardedSync(GradientSync):
         self.held = [held[name] for name in job.parameter_names()]
 
         self._in_backward = self._is_last = self._deferring = False
-        self._unreduced: list[Unit] = []
-        """The units that the running backward pass has yet to leave."""
+        self._edges = [edges_of(units) for units in self._stages]
+        self._ahead: deque[Edge] = deque()
+        """The edges that the running pass has yet to come to."""
+        self._in_stage = False
         self._early: dict[str, Tensor] = {}
         """Gradients whose layer's large ones are put off. Those are not to take up a whole bucket meanwhile."""
         self._reducing: list[tuple[Gradients, Wait, bool]] = []
         self._summing: list[Wait] = []
 
-        job.task.register_forward_pre_hook(lambda *_: self._root.gather())
-        for units in self._stages:
-            for index, unit in enumerate(units):
-                self._hook(unit, units[max(0, index - 1) : index], units[index + 1 : index + 2])
+        self._previous: dict[Unit, Unit] = {}
+        self._next: dict[Unit, Unit] = {}
+        job.task.register_forward_pre_hook(lambda *_: self._before_forward())
+        job.task.register_forward_hook(lambda *_: self._go_past(None))
+        for stage, units in enumerate(self._stages):
+            for earlier, later in pairwise(units):
+                self._next[earlier], self._previous[later] = later, earlier
+            for unit in units:
+                self._hook(unit, stage)
         for unit in self._units:
             for bucket in unit.gradients:
                 for name in bucket.table.shards:
@@ -48,11 +58,13 @@ class ShardedSync(GradientSync):
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
         self._in_backward, self._is_last, self._deferring = True, last, deferring
-        self._unreduced = list(self._stages[stage])
+        self._ahead = deque(reversed(self._edges[stage]))
 
     def after_backward(self, stage: int) -> None:
-        for unit in self._unreduced[::-1]:
-            self._leave_backward(unit)
+        self._go_past(None)
+        for unit in reversed(self._stages[stage]):
+            if not unit.runs_once:
+                self._leave_backward(unit)
         self._in_backward = self._deferring = False
         self._finish_reducing()
 
@@ -89,53 +101,87 @@ class ShardedSync(GradientSync):
         for unit in self._units:
             unit.release()
 
-    def _hook(self, unit: Unit, previous: list[Unit], following: list[Unit]) -> None:
-        """The next unit's gather starts before this one computes, so no wait for the device inside it delays that."""
+    def _before_forward(self) -> None:
+        self._root.gather()
+        # Which of several stages runs shows at its first unit.
+        self._in_stage = len(self._stages) == 1
+        self._ahead = deque(self._edges[0] if self._in_stage else ())
 
-        def enter_forward(*_: Any) -> None:
-            unit.gather()
-            if not self._in_backward:  # A recomputed layer calls the units inside it again.
-                for other in following:
-                    other.prefetch()
+    def _go_past(self, edge: Edge | None) -> None:
+        """Do what is due up to `edge`, or with None up to the end of the pass."""
+        while self._ahead and (edge is None or edge in self._ahead):
+            unit, is_start = self._ahead.popleft()
+            if self._in_backward and is_start:
+                self._leave_backward(unit)
+            elif self._in_backward:
+                self._enter_backward(unit)
+            elif is_start:
+                self._enter_forward(unit)
+            elif self._level == 3:
+                unit.release()
 
-        def enter_backward(_: Tensor) -> None:
-            if unit.backward_needs_weights:
+    def _hook(self, unit: Unit, stage: int) -> None:
+        start, end = Edge(unit, is_start=True), Edge(unit, is_start=False)
+
+        def at_start(*_: Any) -> None:
+            if self._in_backward:  # A recomputed layer calls the units inside it again.
                 unit.gather()
-            for other in previous:
-                if other.backward_needs_weights:
-                    other.prefetch()
+                return
+            if not self._in_stage:
+                self._in_stage, self._ahead = True, deque(self._edges[stage])
+            if not unit.runs_once:
+                self._enter_forward(unit)
+            elif start in self._ahead:
+                self._go_past(start)
+            else:
+                cause = f"{unit.name} runs more often, or later, than it did on a trial sample"
+                raise RunError(f"{cause}, which sharding cannot follow; use parallel.dp instead")
 
         def watch_input(hidden: Tensor) -> Tensor:
             if hidden.requires_grad and torch.is_grad_enabled():
                 # Autograd runs the latest operation first, so it reaches this view after all of the unit's.
                 hidden = hidden.view_as(hidden)
-                hidden.register_hook(lambda _: self._leave_backward(unit))
+                hidden.register_hook(lambda _: self._go_past(start))
             return hidden
 
+        def on_gradient(_: Tensor) -> None:
+            self._go_past(end)
+            if not unit.is_lookup:
+                unit.gather()
+
         def watch_output(output: Tensor) -> Tensor:
-            # A view may be one of the weights, and loses its hooks to a change in place.
-            if output._base is not None:
+            # It may be one of the weights or a view of one. A view also loses its hooks to a change in place.
+            if output._base is not None or isinstance(output, nn.Parameter):
                 output = output.clone()
             if output.requires_grad:
-                output.register_hook(enter_backward)
+                output.register_hook(on_gradient)
             return output
 
-        def leave_forward(module: nn.Module, args: Any, output: Any) -> Any:
+        def at_end(module: nn.Module, args: Any, output: Any) -> Any:
             output = tree_map_only(Tensor, watch_output, output)
             if not self._in_backward:
                 unit.release()
             return output
 
-        if unit.runs_once and unit.layer is not None:
+        if unit.runs_once and unit.layer is not None and unit.takes_a_tensor:
             map_input(unit.module, torch.compiler.disable(watch_input), first=True)
-        unit.module.register_forward_pre_hook(torch.compiler.disable(enter_forward), prepend=True)
+        unit.module.register_forward_pre_hook(torch.compiler.disable(at_start), prepend=True)
         if self._level == 3:
-            unit.module.register_forward_hook(torch.compiler.disable(leave_forward))
+            unit.module.register_forward_hook(torch.compiler.disable(at_end))
+
+    def _enter_forward(self, unit: Unit) -> None:
+        """The next unit's gather starts before this one computes, so no wait for the device inside it delays that."""
+        unit.gather()
+        if unit in self._next:
+            self._next[unit].prefetch()
+
+    def _enter_backward(self, unit: Unit) -> None:
+        if self._level == 3 and unit.backward_needs_weights:
+            unit.gather()
+            if (previous := self._previous.get(unit)) and previous.backward_needs_weights:
+                previous.prefetch()
 
     def _leave_backward(self, unit: Unit) -> None:
-        if unit not in self._unreduced:
-            return
-        self._unreduced.remove(unit)
         if self._level == 3 or self._is_last:
             unit.release(frozen_too=self._level == 3)
         if not self._deferring:
@@ -145,6 +191,7 @@ class ShardedSync(GradientSync):
         grad, parameter.grad = parameter.grad, None
         if grad is None:
             return
+        grad = grad.to_dense()
         if not self._deferring or self._level == 1 or unit is self._root or bucket.table.ranks == 1:
             bucket.add(name, grad)
         elif name in self._early:

@@ -6,7 +6,7 @@ its loss to its end anyway.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,15 @@ from .buckets import Gradients, Table, Weights
 
 @dataclass(eq=False)
 class Unit:
+    name: str
     module: nn.Module
     runs_once: bool = True
     """Whether the module is called once in a forward pass."""
+    takes_a_tensor: bool = True
+    is_lookup: bool = False
+    """Whether it is an embedding whose backward pass can do without its weights."""
     backward_needs_weights: bool = True
+    """False for a lookup, and ahead of all that is trained."""
     layer: nn.Module | None = None
     """The layer that it is, or is in."""
     weights: list[Weights] = field(default_factory=list)
@@ -48,6 +53,24 @@ class Unit:
                 bucket.release()
 
 
+class Edge(NamedTuple):
+    """Where a forward pass starts a unit, or ends it."""
+
+    unit: Unit
+    is_start: bool
+
+
+def edges_of(units: list[Unit]) -> list[Edge]:
+    """Of the units that run once, in the order of a forward pass."""
+    edges, running = [], list[Unit]()
+    for unit in (unit for unit in units if unit.runs_once):
+        while running and not is_inside(unit.name, running[-1].name):
+            edges.append(Edge(running.pop(), is_start=False))
+        running.append(unit)
+        edges.append(Edge(unit, is_start=True))
+    return edges + [Edge(unit, is_start=False) for unit in reversed(running)]
+
+
 def make_units(job: Job) -> tuple[list[list[Unit]], Unit]:
     """Those of each of this rank's stages, in the order in which they start to run, and the root."""
     blueprint, parts, cuts = job.blueprint, job.blueprint.parts, job.blueprint.cuts()["tensors"]
@@ -55,6 +78,8 @@ def make_units(job: Job) -> tuple[list[list[Unit]], Unit]:
     chosen = {*blueprint.plan.units, *parts.layers}
     if cuts.get(f"{parts.embedding}.weight", {}).get("place") == [FIRST]:
         chosen.add(parts.embedding or "")
+    layer_index: dict[Any, int] = {layer: index for index, layer in enumerate(job.layers)}
+    first_trained = _first_trained_layer(job)
     stages: list[list[Unit]] = []
     units: dict[str, Unit] = {}
     for index, layers in enumerate(job.stages):
@@ -65,8 +90,10 @@ def make_units(job: Job) -> tuple[list[list[Unit]], Unit]:
         for name in (name for name in calls if name in chosen):
             for layer in (layer for home, layer in homes.items() if is_inside(name, home)):
                 module = job.model.get_submodule(name)
-                needs_weights = name != parts.embedding or not is_plain_lookup(module)
-                units[name] = Unit(module, len(calls[name]) == 1, needs_weights, layer)
+                is_lookup = name == parts.embedding and is_plain_lookup(module)
+                needs_weights = not is_lookup and (first_trained is None or layer_index.get(layer, -1) >= first_trained)
+                runs_once, takes_a_tensor = len(calls[name]) == 1, calls[name][0].input is not None
+                units[name] = Unit(name, module, runs_once, takes_a_tensor, is_lookup, needs_weights, layer)
                 stages[-1].append(units[name])
 
     # A tensor that several modules share must be there for all of them.
@@ -78,9 +105,18 @@ def make_units(job: Job) -> tuple[list[list[Unit]], Unit]:
         _fill(job, units[name], [one for one in names if one not in shared])
         for one in units[name].held:
             del free[one]
-    root = Unit(job.task)
+    root = Unit("", job.task)
     _fill(job, root, list(free))
     return stages, root
+
+
+def _first_trained_layer(job: Job) -> int | None:
+    """Where the backward pass ends. None if it may go further, as it does for a router's loss and in a pipeline."""
+    cuts = job.blueprint.cuts()["tensors"].values()
+    places = [place for cut in cuts if not cut.keys() & {"frozen", "buffer"} for place in cut.get("place", [FIRST])]
+    if FIRST in places or job.blueprint.parts.routers or job.groups.degrees.pp > 1:
+        return None
+    return min((place for place in places if isinstance(place, int)), default=len(job.layers))
 
 
 def _only_inside(job: Job, stored: str, module: str) -> bool:

@@ -67,6 +67,8 @@ def _column_linears(job: Job, name: str) -> list[Linear]:
     for inner, child in module.named_modules(prefix=name):
         if len(calls.get(inner, ())) != 1 or calls[inner][0].input is not hidden:
             continue
+        if calls[inner][0].came_from is not calls[name][0].came_from:  # The module changes its input in place first.
+            return []
         if inner not in blueprint.adapted:
             columns.append(child)
         else:
@@ -80,6 +82,8 @@ def _split_tokens(job: Job, region: Region) -> None:
     model, group = job.model, job.groups["mp"]
     map_input(model.get_submodule(region.begin), lambda hidden: split(hidden, group, 1))
     map_output(model.get_submodule(region.end), lambda hidden: join(hidden, group, 1))
+    if job.blueprint.parts.head in (region.end, *region.modules):
+        job.task.head = None  # It gets only this rank's tokens, so none can be picked out ahead of it.
     # Attention that is not split still needs all tokens. Each rank keeps its own part of the result.
     whole = job.blueprint.trace.attention.keys() - {block.attention for block in job.blueprint.splits.blocks}
     for name in filter(region.in_its_layers, whole):
