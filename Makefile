@@ -17,8 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: install
 	$(BIN)/launch +model=tiny parallel.mp=4
 
+# Most tests spend their time in one process, so two run at once. A file's tests stay together for its fixtures.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-all: install
 	$(BIN)/pytest -m ''
@@ -48,8 +49,6 @@ test-wheel: install
 bench: install
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.step_time --model smollm2_135m --rounds 3
-	$(BIN)/python -m benchmarks.step_time --backend gloo
-	$(BIN)/python -m benchmarks.step_time --backend gloo --model smollm2_135m --rounds 3
 	$(BIN)/python -m benchmarks.savings
 	$(BIN)/python -m benchmarks.whole_runs
 

@@ -69,6 +69,7 @@ def overrides_of(family, layout):
     whole, micro = batch.removeprefix("batch=").split("/")
     return [
         *f"{preset} {COMMON} train.global_batch={whole} train.micro_batch={micro}".split(),
+        "profile.intercept=true",
         *(f"model.config.{size}" for size in sizes.split()),
         *(word if "." in word or word.startswith("engine") else f"parallel.{word}" for word in words),
     ]

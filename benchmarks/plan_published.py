@@ -15,6 +15,7 @@ from launcher.planning.plan import find_nodes, make_plan
 # torchtitan's H100s have 96 GB at 2.4 TB/s, of which the presets' 85% is taken.
 TITAN_H100 = "hardware=h100 hardware.memory_gib=95 hardware.memory_gbps=2040"
 ZERO_3 = "parallel.sharding_stage=3"
+SELECTIVE = "train.recompute=selective"
 TENSOR = "parallel.mp=8 parallel.sequence_parallel=true"
 # Eight stages a rank would need 128 layers.
 PAPER = (
@@ -47,7 +48,8 @@ RUNS = [
     ),
     Published(
         "8B, 64 A100",
-        f"model=llama3_8b hardware=a100 cluster.nodes=8 parallel.sharding=64 {ZERO_3} train.global_batch=64",
+        f"model=llama3_8b hardware=a100 cluster.nodes=8 parallel.sharding=64 {ZERO_3} train.global_batch=64 "
+        f"{SELECTIVE}",
         2973,
     ),
     Published(
@@ -58,13 +60,14 @@ RUNS = [
     ),
     Published(
         "8B, 8 H100",
-        f"model=llama3_8b {TITAN_H100} parallel.sharding=8 {ZERO_3} train.global_batch=16",
+        f"model=llama3_8b {TITAN_H100} parallel.sharding=8 {ZERO_3} train.global_batch=16 {SELECTIVE}",
         5762,
         gib=82.4,
     ),
     Published(
         "8B, 128 H100",
-        f"model=llama3_8b {TITAN_H100} cluster.nodes=16 parallel.sharding=128 {ZERO_3} train.global_batch=256",
+        f"model=llama3_8b {TITAN_H100} cluster.nodes=16 parallel.sharding=128 {ZERO_3} train.global_batch=256 "
+        f"{SELECTIVE}",
         5605,
         gib=67.0,
     ),

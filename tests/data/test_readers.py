@@ -86,7 +86,7 @@ def test_where_a_read_ends_makes_no_difference(work, name, monkeypatch):
         ("d.csv", "text,text\na,b\n", "line 1: two columns are named 'text'"),
         ("d.txt", b"a line\n" * 20000 + b"caf\xe9\n", "d.txt, line 20001: holds bytes that are not valid UTF-8"),
         ("d.txt", b"PK\x03\x04\x14\x00\x06\x00", "line 1: holds a NUL byte"),
-        ("d.txt.gz", gzip.compress(b"some words " * 99)[:-9], "d.txt.gz: cannot be read"),
+        ("d.txt.gz", gzip.compress(b"some words " * 99, mtime=0)[:-9], "d.txt.gz: cannot be read"),
     ],
     ids=lambda value: str(value)[:30],
 )
