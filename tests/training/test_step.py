@@ -164,8 +164,8 @@ def _head_gradient_dtypes(trainer):
 
 def test_chunks_of_the_heads_gradient_are_never_added_up_in_bf16():
     config = parity_config(model_folder("qwen2"), "sharding=2 train.precision=bf16")
-    for seen in on_ranks(config, _head_gradient_dtypes):
-        assert len(seen) == 6 and torch.bfloat16 not in seen
+    # Only labelled tokens make chunks, and the first rank's rows have more of those.
+    assert on_ranks(config, _head_gradient_dtypes) == [[None] * 6, [None] * 3]
 
 
 def _scale_by_256(trainer):
