@@ -98,8 +98,8 @@ class Job:
         """Give parameters their type and their device. They are zeros, or if `empty` have no memory yet."""
         for name in names:
             old = self.tensor(name)
-            zero = torch.zeros((), dtype=self.dtype_of(name), device=self.groups.device).expand(old.shape)
-            self._put(name, nn.Parameter(zero if empty else zero.contiguous(), old.requires_grad))
+            zeros = torch.zeros(() if empty else old.shape, dtype=self.dtype_of(name), device=self.groups.device)
+            self._put(name, nn.Parameter(zeros.expand(old.shape) if empty else zeros, old.requires_grad))
 
     def _put(self, name: str, parameter: nn.Parameter | None) -> None:
         for module, attribute in self._homes[name]:
