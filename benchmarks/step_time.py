@@ -31,7 +31,7 @@ from launcher.topology import resolve_degrees
 from launcher.training.callback import Metrics
 from launcher.training.trainer import Trainer, group_kinds
 
-TOKENS, WARM_UP, FP32 = 256, 2, 4
+TOKENS, WARM_UP, FP32 = 256, 1, 4
 # Stock torch cannot cut 9 heads in two, or tie an embedding across stages.
 NO_PEER = {"smollm2_135m": ("mp", "pp")}
 

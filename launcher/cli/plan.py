@@ -13,7 +13,8 @@ def run(argv: list[str]) -> int:
         usage="%(prog)s [--json] [OVERRIDES]",
         description="Estimate each rank's memory and traffic, and the step time. Exits 0 also if the run does not fit.",
         epilog="example: launch plan model=llama3_70b hardware=h100 cluster.nodes=64 parallel.mp=8 "
-        "parallel.sharding=64 data.seq_len=8192 train.global_batch=512",
+        "parallel.sharding=64 parallel.sharding_stage=3 parallel.sequence_parallel=true data.seq_len=8192 "
+        "train.global_batch=512",
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document")
