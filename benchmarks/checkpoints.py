@@ -24,7 +24,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
-from launcher.checkpoint import About, open_checkpoint
+from launcher.checkpoint import Metadata, open_checkpoint
 from launcher.checkpoint.destination import Destination
 from launcher.checkpoint.folders import sync
 from launcher.checkpoint.lazy import concatenate
@@ -58,8 +58,8 @@ def measure_saves(placement: Placement, config: Config, folder: Path, rounds: in
             trainer.train_step()
             dist.barrier(groups.control)
             started = time.perf_counter()
-            about = describe_model(About(trainer.counters()), trainer.blueprint, config.model)
-            saver.save(trainer.state(), about, background=kind != "blocking")
+            metadata = describe_model(Metadata(trainer.counters()), trainer.blueprint, config.model)
+            saver.save(trainer.state(), metadata, background=kind != "blocking")
             seconds[kind].append(time.perf_counter() - started)
             saver.wait()
         return seconds
@@ -85,7 +85,7 @@ def save_with_deepspeed(placement: Placement, config: Config, folder: Path) -> N
 def widen(source: Path, dest: Path, scale: int) -> None:
     """Every tensor has the hidden size as the one dim that mp does not cut."""
     checkpoint = open_checkpoint(source)
-    hidden_dim = {name: 1 - cut.get("dim", 1) for name, cut in checkpoint.about.cuts["tensors"].items()}
+    hidden_dim = {name: 1 - cut.get("dim", 1) for name, cut in checkpoint.metadata.cuts["tensors"].items()}
     tensors = {key: concatenate([tensor] * scale, hidden_dim[key.name]) for key, tensor in checkpoint.tensors.items()}
     reshard(replace(checkpoint, tensors=tensors), Destination(dest), SOURCE, Stream())
 

@@ -26,9 +26,9 @@ import torch
 import transformers
 
 from launcher.cluster import run_ranks
-from launcher.comm.hardware import GIB, find_hardware
 from launcher.config import Config, compose
 from launcher.errors import RunError
+from launcher.hardware import GIB, find_hardware
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import flops_per_token
 from launcher.placement import Placement

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import fmean
 
 from launcher.cluster import run_ranks, warm_up
-from launcher.comm.hardware import find_hardware
 from launcher.config import compose
+from launcher.hardware import find_hardware
 from launcher.planning.model import Model
 from launcher.planning.plan import find_nodes, make_plan
 from launcher.training.loop import train

@@ -7,8 +7,8 @@ performance page: the one for 64 A100s, and the one of December 2024 for H100s. 
 import sys
 from dataclasses import dataclass
 
-from launcher.comm.hardware import find_hardware
 from launcher.config import compose
+from launcher.hardware import find_hardware
 from launcher.planning.model import Model
 from launcher.planning.plan import find_nodes, make_plan
 

@@ -19,9 +19,9 @@ from statistics import median
 from launcher.cli.main import main as launch
 from launcher.cluster import run_ranks
 from launcher.config import compose
+from launcher.config.changes import as_overrides
 from launcher.jobs.auto import search_layouts
 from launcher.jobs.folder import read_metrics
-from launcher.planning.plan import as_overrides
 from launcher.planning.space import AXES, Space
 from launcher.topology import resolve_degrees
 from launcher.training.loop import train

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from launcher.config import Config as Config
     from launcher.errors import Problem as Problem
     from launcher.models.blueprint import Blueprint as Blueprint
+    from launcher.plugin import Plugin as Plugin
     from launcher.shards import Shard as Shard
     from launcher.training.callback import Callback as Callback
     from launcher.training.callback import Metrics as Metrics
     from launcher.training.job import Job as Job
-    from launcher.training.plugin import Plugin as Plugin
     from launcher.training.trainer import Trainer as Trainer
 
 # Installing maps `conf/` and `plugins/` into the package. In a bare checkout they lie beside it.
@@ -37,7 +37,7 @@ _HOMES = {
     "Metrics": "training.callback",
     "Trainer": "training.trainer",
     # Your own plugin.
-    "Plugin": "training.plugin",
+    "Plugin": "plugin",
     "Blueprint": "models.blueprint",
     "Job": "training.job",
     "Problem": "errors",

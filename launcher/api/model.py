@@ -21,10 +21,10 @@ from launcher.comm.groups import Groups
 from launcher.config import Config
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
+from launcher.objectives.loss import loss_problems
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
 from launcher.training.loop import Loop
-from launcher.training.loss import loss_problems
 from launcher.training.preflight import model_problems
 from launcher.training.trainer import Trainer
 
@@ -47,7 +47,7 @@ class ParallelModel:
         self._supervision = rank.supervise()
         self._loop = Loop(self._trainer, rank.placement, cleanup, [self._supervision])
         if made is not None:
-            blueprint.recipes.clear()  # They hold the whole model.
+            blueprint.init_ops.clear()  # They hold the whole model.
         self._resumed_at = self.step
         self._unrecorded: Metrics | None = None
 

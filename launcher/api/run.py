@@ -42,7 +42,7 @@ def connect(*, groups: Sequence[str] = (), **degrees: int) -> Iterator["Run"]:
     config = _with_degrees(rank.config, degrees)
     refuse(Problem(kind, "is no group", choose_from(kind, GROUP_KINDS)) for kind in groups if kind not in GROUP_KINDS)
     layout = resolve_degrees(config.parallel, rank.placement.world)
-    refuse(batch_problems(config, layout.readers))
+    refuse(batch_problems(config, layout.data_parallel_size))
     kinds = {*asdict(layout), *groups, *group_kinds(config, layout)}
     leaving: BaseException | None = None
     with comm.connect(config, rank.placement, kinds) as made, ExitStack() as cleanup:
@@ -90,11 +90,11 @@ class Run:
         rows: Any = batch
         if isinstance(rows, Mapping):
             return {name: self.my_slice(values) for name, values in rows.items()}  # type: ignore[return-value]
-        readers = self.topology.degrees.readers
+        readers = self.topology.degrees.data_parallel_size
         share, rest = divmod(len(rows), readers)
         if rest:
             raise ValueError(f"{len(rows)} rows cannot be shared evenly by the {readers} ranks that read other samples")
-        first = share * self.topology.reader(self.rank)
+        first = share * self.topology.data_parallel_rank(self.rank)
         return rows[first : first + share]
 
     def reduce(self, value: float | Tensor, op: Literal["sum", "mean", "max", "min"] = "sum") -> Tensor:
@@ -108,7 +108,7 @@ class Run:
         if any(self._groups.at[axis] for axis in ("pp", "sep", "mp", "cp")):
             result.fill_(_NEUTRAL.get(op, 0.0))
         dist.all_reduce(result, _OPERATIONS[op], group=self._groups.control)
-        return result / self.topology.degrees.readers if op == "mean" else result
+        return result / self.topology.degrees.data_parallel_size if op == "mean" else result
 
     def parallelize(self, model: nn.Module | str | None = None) -> ParallelModel:
         """Cut a model for this layout, and resume it from the run's newest checkpoint if there is one.

@@ -27,9 +27,9 @@ def check_same_model(model: nn.Module, groups: Groups) -> None:
 
 
 def check_same_batch(samples: Samples, settings: tuple[Any, ...], groups: Groups) -> None:
-    readers = groups.degrees.readers
+    readers = groups.degrees.data_parallel_size
     tensors = [torch.from_numpy(array) for array in vars(samples).values() if array is not None]
-    digests = {groups.topology.reader(groups.rank): _digest(None, tensors), readers: _digest(settings, ())}
+    digests = {groups.topology.data_parallel_rank(groups.rank): _digest(None, tensors), readers: _digest(settings, ())}
     if places := _differences(digests, readers + 1, groups):
         if places == [readers]:
             raise RunError("the ranks gave train_step different values of lr or clip_norm")

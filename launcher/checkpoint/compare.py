@@ -24,7 +24,7 @@ class Comparison:
 
 
 def compare(first: Checkpoint, second: Checkpoint, stream: Stream) -> Comparison:
-    ours, theirs = first.about.counters, second.about.counters
+    ours, theirs = first.metadata.counters, second.metadata.counters
     names = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     mismatches = [f"{name} is {ours.get(name)} against {theirs.get(name)}" for name in names]
     differences = {}

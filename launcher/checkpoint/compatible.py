@@ -43,21 +43,21 @@ def resume_problems(
 
 def counters_for(checkpoint: Checkpoint, config: Config, fingerprint: str) -> dict[str, Any]:
     """The counters to continue from. An import may know its step and not its place in the data."""
-    counters = {"samples": checkpoint.step * config.train.global_batch} | checkpoint.about.counters
+    counters = {"samples": checkpoint.step * config.train.global_batch} | checkpoint.metadata.counters
     if _data_changed(checkpoint, fingerprint):
         counters["samples"] = 0
-    if checkpoint.about.imported_from and not checkpoint.optimizer_slots:
+    if checkpoint.metadata.imported_from and not checkpoint.optimizer_slots:
         counters["optimizer_step"] = 0
-    if config.optim._target_ != checkpoint.about.config.get("optim", {}).get("_target_"):
+    if config.optim._target_ != checkpoint.metadata.config.get("optim", {}).get("_target_"):
         counters.pop("optimizer_scalars", None)
     return counters
 
 
 def _tensor_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Problem]:
-    stored, about = checkpoint.weights, checkpoint.about
+    stored, metadata = checkpoint.weights, checkpoint.metadata
     faults = []
     for name, shape in blueprint.shapes.items():
-        if name not in stored and name not in about.fresh:
+        if name not in stored and name not in metadata.fresh:
             faults.append(f"{name} is not in the checkpoint")
         elif name in stored and stored[name].shape != shape:
             faults.append(f"{name} is {list(stored[name].shape)} there and {list(shape)} here")
@@ -68,19 +68,19 @@ def _tensor_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[P
             faults.append(f"{name} is not in the model")
     if faults:
         fix = "use the model that was saved"
-        fix += ", or import again with model=... and --map" if about.imported_from else ""
+        fix += ", or import again with model=... and --map" if metadata.imported_from else ""
         yield Problem("model", f"its tensors differ from those of {checkpoint.path}: {listed(faults, 5)}", fix)
 
 
 def _architecture_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Problem]:
-    ignored = _INCIDENTAL | ({"pad_token_id", "initializer_range"} if checkpoint.about.imported_from else set())
-    if changes := list(_changes(checkpoint.about.hf_config, architecture_of(blueprint), ignored)):
+    ignored = _INCIDENTAL | ({"pad_token_id", "initializer_range"} if checkpoint.metadata.imported_from else set())
+    if changes := list(_changes(checkpoint.metadata.hf_config, architecture_of(blueprint), ignored)):
         fix = f"undo the change, {_WEIGHTS_ONLY}"
         yield Problem("model", f"it has changed since {checkpoint.path} was saved: {listed(changes)}", fix)
 
 
 def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]) -> Iterator[Problem]:
-    slots, saved = checkpoint.optimizer_slots, checkpoint.about.config.get("optim")
+    slots, saved = checkpoint.optimizer_slots, checkpoint.metadata.config.get("optim")
     target, saved_target = config.optim._target_, (saved or {}).get("_target_")
     if target != saved_target and slots:  # Two optimizers may mean different things by one name.
         was = saved_target or (saved or {}).get("name", "an imported optimizer")
@@ -93,7 +93,7 @@ def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]
 
 
 def _tuning_problems(checkpoint: Checkpoint, config: Config, blueprint: Blueprint) -> Iterator[Problem]:
-    saved, cuts = checkpoint.about.config.get("model", {}), checkpoint.about.cuts.get("tensors", {})
+    saved, cuts = checkpoint.metadata.config.get("model", {}), checkpoint.metadata.cuts.get("tensors", {})
     changes = list(_changes(saved.get("lora", {}), vars(config.model.lora), {"target_modules"}, "model.lora."))
     if saved:
         turned = [name for name in cuts if bool(cuts[name].get("frozen")) != (name in blueprint.frozen)]
@@ -106,7 +106,7 @@ def _tuning_problems(checkpoint: Checkpoint, config: Config, blueprint: Blueprin
 def _data_problems(checkpoint: Checkpoint, config: Config, fingerprint: str) -> Iterator[Problem]:
     if not _data_changed(checkpoint, fingerprint) or config.checkpoint.restart_data:
         return
-    saved = checkpoint.about.config
+    saved = checkpoint.metadata.config
     before = {f"data.{key}": value for key, value in saved["data"].items()} | {"train.seed": saved["train"]["seed"]}
     now = {f"data.{key}": value for key, value in vars(config.data).items()} | {"train.seed": config.train.seed}
     changes = list(_changes(before, now, set())) or ["the files or the tokenizer hold something else"]
@@ -115,7 +115,7 @@ def _data_problems(checkpoint: Checkpoint, config: Config, fingerprint: str) -> 
 
 
 def _data_changed(checkpoint: Checkpoint, fingerprint: str) -> bool:
-    return checkpoint.about.data_fingerprint not in ("", fingerprint)
+    return checkpoint.metadata.data_fingerprint not in ("", fingerprint)
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[str]:

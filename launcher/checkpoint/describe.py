@@ -8,20 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.checkpoint.manifest import About
+from launcher.checkpoint.manifest import Metadata
 from launcher.config.schema.model import ModelConfig
 
 if TYPE_CHECKING:
     from launcher.models.blueprint import Blueprint
 
 
-def describe_model(about: About, blueprint: Blueprint, model: ModelConfig) -> About:
-    """`about`, with all that reshard and export need to know of the model."""
+def describe_model(metadata: Metadata, blueprint: Blueprint, model: ModelConfig) -> Metadata:
+    """`metadata`, with all that reshard and export need to know of the model."""
     tokenizer = model.tokenizer or model.path or ""
     if tokenizer not in ("", "bytes") and (folder := Path(tokenizer).expanduser()).is_dir():
         tokenizer = str(folder.resolve())
     return replace(
-        about,
+        metadata,
         hf_config=architecture_of(blueprint),
         tokenizer=tokenizer,
         aliases=blueprint.aliases,

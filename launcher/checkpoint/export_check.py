@@ -15,8 +15,8 @@ from transformers.initialization import no_init_weights
 
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.computed import values_of
-from launcher.comm.hardware import host_memory
 from launcher.errors import RunError
+from launcher.hardware import host_memory
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import auto_class_of, build_model, experts_option

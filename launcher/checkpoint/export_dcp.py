@@ -13,9 +13,9 @@ from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.dtypes import ITEMSIZE, TORCH_NAME, to_torch
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import WEIGHT, Checkpoint
-from launcher.checkpoint.plan import write_item
 from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
+from launcher.checkpoint.writers import write_item
 from launcher.shards import Box
 
 _MOST_CHUNK_BYTES = 64 << 20
@@ -33,19 +33,19 @@ class _Planner(DefaultSavePlanner):
 def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only: bool, stream: Stream) -> None:
     """Keys are those of `{**model.state_dict(), "optimizer": {"state": {NAME: {SLOT: ...}}}}`."""
     tensors: dict[tuple[str, ...], LazyTensor] = {}
-    weights = cast_weights(source.weights, dtype, source.about.cuts)
+    weights = cast_weights(source.weights, dtype, source.metadata.cuts)
     for key, tensor in source.tensors.items():
         if key.slot == WEIGHT:
             tensors[key.name,] = weights[key.name]
         elif not weights_only:
             tensors["optimizer", "state", key.name, key.slot] = tensor
-    tensors |= {(alias,): tensors[stored,] for alias, stored in source.about.aliases.items()}
+    tensors |= {(alias,): tensors[stored,] for alias, stored in source.metadata.aliases.items()}
     steps = {(*path[:-1], "step") for path in tensors if path[-1] == "exp_avg" and len(path) > 1}
     by_key = {".".join(path): tensor for path, tensor in tensors.items()}
 
     def resolve(item: WriteItem) -> torch.Tensor:
         if item.index.fqn not in by_key:
-            return torch.tensor(float(source.about.counters.get("optimizer_step", source.step)))
+            return torch.tensor(float(source.metadata.counters.get("optimizer_step", source.step)))
         assert item.tensor_data
         chunk = item.tensor_data.chunk
         window = by_key[item.index.fqn].window(Box(tuple(chunk.offsets), tuple(chunk.sizes)))

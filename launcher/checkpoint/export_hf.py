@@ -13,7 +13,7 @@ from launcher.checkpoint.export_source import Base, find_base
 from launcher.checkpoint.export_tokenizer import chat_of, save_stops, save_template, save_tokenizer
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.checkpoint.manifest import About, Checkpoint
+from launcher.checkpoint.manifest import Checkpoint, Metadata
 from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.safetensors_file import lay_out
 from launcher.checkpoint.stream import Stream
@@ -24,19 +24,19 @@ _FILE_BYTES = 5 * 10**9
 
 def export_hf(checkpoint: Checkpoint, folder: Path, options: Options, stream: Stream, warn: Warn) -> list[str]:
     """Returns what there is to tell of the result."""
-    about = checkpoint.about
-    if not about.hf_config:
+    metadata = checkpoint.metadata
+    if not metadata.hf_config:
         warn(f"{checkpoint.path} was imported without a model, so the export has no config.json")
-        _write_weights(folder, cast_weights(checkpoint.weights, options.dtype, about.cuts), stream)
+        _write_weights(folder, cast_weights(checkpoint.weights, options.dtype, metadata.cuts), stream)
         return ["Not checked: there is no model to load the tensors into"]
-    base, scratch = find_base(about, options.source, warn), folder / "merged.tmp"
+    base, scratch = find_base(metadata, options.source, warn), folder / "merged.tmp"
     model = ExportedModel(checkpoint, base, options.dtype, scratch, stream, warn)
     _write_weights(folder, model.tensors, stream)
     if model.config is not None:
         write_json(folder / hub.CONFIG, model.config)
     said = list(model.notes)
-    if not about.config.get("model", {}).get("input_shape"):
-        said += _describe(about, base, folder, options.tokenizer, model.config is not None, warn)
+    if not metadata.config.get("model", {}).get("input_shape"):
+        said += _describe(metadata, base, folder, options.tokenizer, model.config is not None, warn)
     if not options.check:
         said.append("Not checked, as asked")
     elif model.blueprint is None:
@@ -47,36 +47,38 @@ def export_hf(checkpoint: Checkpoint, folder: Path, options: Options, stream: St
     return said
 
 
-def export_chat(about: About, folder: Path, options: Options, warn: Warn) -> None:
+def export_chat(metadata: Metadata, folder: Path, options: Options, warn: Warn) -> None:
     """For adapters, whose base model may have another chat template or none."""
-    if about.chat or options.tokenizer:
-        origin = origin_of(about)
-        snapshot = origin and origin.path == about.tokenizer and hub.cached_folder(origin.path, origin.revision)
-        name = options.tokenizer or str(snapshot or about.tokenizer)
+    if metadata.chat or options.tokenizer:
+        origin = origin_of(metadata)
+        snapshot = origin and origin.path == metadata.tokenizer and hub.cached_folder(origin.path, origin.revision)
+        name = options.tokenizer or str(snapshot or metadata.tokenizer)
         tokenizer = save_tokenizer(name, folder, False, bool(options.tokenizer), warn)
-        _save_chat(about, tokenizer, folder, warn)
+        _save_chat(metadata, tokenizer, folder, warn)
 
 
-def _describe(about: About, base: Base | None, folder: Path, named: str | None, is_hf: bool, warn: Warn) -> list[str]:
+def _describe(
+    metadata: Metadata, base: Base | None, folder: Path, named: str | None, is_hf: bool, warn: Warn
+) -> list[str]:
     """Write all the files beside the weights and the config."""
-    origin, name, left_out = origin_of(about), named or about.tokenizer, []
+    origin, name, left_out = origin_of(metadata), named or metadata.tokenizer, []
     is_the_sources = bool(base and not named and name in ("", base.origin.path, origin and origin.path))
     if base and is_the_sources:
         name = str(base.folder.resolve())
     if base and is_hf:
         left_out = copy_description(base.folder, folder, with_tokenizer=is_the_sources)
     tokenizer = save_tokenizer(name, folder, is_the_sources and is_hf, required=bool(named), warn=warn)
-    _save_chat(about, tokenizer, folder, warn)
+    _save_chat(metadata, tokenizer, folder, warn)
     return [f"Left out of {base.origin.path}: {', '.join(left_out)}"] if base and left_out else []
 
 
-def _save_chat(about: About, tokenizer: Any, folder: Path, warn: Warn) -> None:
-    chat = chat_of(about, warn)
+def _save_chat(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> None:
+    chat = chat_of(metadata, warn)
     if chat:
         save_template(chat["template"], tokenizer, folder)
     if chat.get("stop_token_ids"):
         save_stops(chat["stop_token_ids"], chat["template"], tokenizer, folder)
-    elif about.chat:
+    elif metadata.chat:
         warn("the replies that were learnt end in no special token, so nothing tells a server where to stop")
 
 

@@ -14,7 +14,7 @@ from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
 from launcher.config.schema.model import LoraConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.tuning import DOWN, UP, is_adapter, lora_alpha
+from launcher.models.lora import DOWN, UP, is_adapter, lora_alpha
 from launcher.shards import Box
 
 _SLAB_ELEMENTS = 2**18
@@ -23,7 +23,7 @@ _SLAB_ELEMENTS = 2**18
 def export_adapter(source: Checkpoint, folder: Path, dtype: str | None, stream: Stream) -> None:
     if not (targets := _targets(source)):
         raise RequestError(Problem("--format", f"{source.path} has no LoRA adapters", "use --format hf"))
-    cuts, model, lora = source.about.cuts["tensors"], source.about.config["model"], _lora(source)
+    cuts, model, lora = source.metadata.cuts["tensors"], source.metadata.config["model"], _lora(source)
     if others := [name for name, cut in cuts.items() if not (is_adapter(name) or cut.keys() & {"frozen", "buffer"})]:
         cause = f"an adapter would lose the other weights that the run trained: {listed(others, 3)}"
         raise RequestError(Problem("--format", cause, "use --format hf, which merges the adapters"))
@@ -60,7 +60,7 @@ def merged_weights(
     for target in _targets(source):
         name, lora = f"{target}.weight", _lora(source)
         left, right = (values(target, source.weights[target + side]) for side in (UP, DOWN))
-        if source.about.cuts["tensors"][target + UP].get("in_by_out"):
+        if source.metadata.cuts["tensors"][target + UP].get("in_by_out"):
             left, right = right.T, left.T
         with scratch.open("ab") as file:
             start, base = file.tell(), weights[name]
@@ -76,4 +76,4 @@ def _targets(source: Checkpoint) -> list[str]:
 
 
 def _lora(source: Checkpoint) -> LoraConfig:
-    return LoraConfig(**source.about.config.get("model", {}).get("lora", {}))
+    return LoraConfig(**source.metadata.config.get("model", {}).get("lora", {}))

@@ -29,7 +29,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models.architecture import OWN_MODEL, load_architecture, without_quantisation
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import build_model
-from launcher.models.tuning import is_adapter, plain_name
+from launcher.models.lora import is_adapter, plain_name
 
 
 class ExportedModel:
@@ -37,11 +37,11 @@ class ExportedModel:
         self, checkpoint: Checkpoint, base: Base | None, dtype: str | None, scratch: Path, stream: Stream, warn: Warn
     ) -> None:
         self._checkpoint, self._base, self._warn = checkpoint, base, warn
-        about = checkpoint.about
+        metadata = checkpoint.metadata
         known = {field.name for field in fields(ModelConfig)}
-        self._run = ModelConfig(**{key: one for key, one in about.config.get("model", {}).items() if key in known})
-        self._is_own = about.hf_config.get("model_type") == OWN_MODEL
-        self._has_code = bool(self._run.trust_remote_code and about.hf_config.get("auto_map"))
+        self._run = ModelConfig(**{key: one for key, one in metadata.config.get("model", {}).items() if key in known})
+        self._is_own = metadata.hf_config.get("model_type") == OWN_MODEL
+        self._has_code = bool(self._run.trust_remote_code and metadata.hf_config.get("auto_map"))
         self.notes: list[str] = []
 
         weights = {plain_name(name): one for name, one in checkpoint.weights.items() if not is_adapter(name)}
@@ -55,7 +55,7 @@ class ExportedModel:
                 weights, self._untrained(), self._target, match, saved.tensors, stream
             )
         weights = merged_weights(checkpoint, weights, scratch, stream)
-        self.weights = cast_weights(weights, dtype, self.blueprint.cuts() if self.blueprint else about.cuts)
+        self.weights = cast_weights(weights, dtype, self.blueprint.cuts() if self.blueprint else metadata.cuts)
         """By their names in the model."""
 
         self.tensors = self.weights
@@ -76,10 +76,10 @@ class ExportedModel:
     def _target_for(self, weights: export_tensors.Tensors) -> Target:
         if self.blueprint:
             return Target.of(self.blueprint)
-        about = self._checkpoint.about
-        aliases = {plain_name(alias): plain_name(name) for alias, name in about.aliases.items()}
+        metadata = self._checkpoint.metadata
+        aliases = {plain_name(alias): plain_name(name) for alias, name in metadata.aliases.items()}
         shapes = {name: tensor.shape for name, tensor in weights.items()}
-        return Target(shapes, aliases, vocab_size=vocab_size_in(about.hf_config))
+        return Target(shapes, aliases, vocab_size=vocab_size_in(metadata.hf_config))
 
     def _match(self, saved: Saved) -> Match | None:
         """None if the folder is not one that this model can have been loaded from."""
@@ -97,7 +97,7 @@ class ExportedModel:
         return None
 
     def _names_with(self, mark: str) -> set[str]:
-        cuts = self._checkpoint.about.cuts.get("tensors", {})
+        cuts = self._checkpoint.metadata.cuts.get("tensors", {})
         return {plain_name(name) for name, cut in cuts.items() if cut.get(mark) and not is_adapter(name)}
 
     def _untrained(self) -> set[str]:
@@ -167,8 +167,8 @@ class ExportedModel:
 
     def _pointing_to_code(self) -> dict[str, Any]:
         """An export runs no code that came with a model. It copies that code, or else refers to the hub's."""
-        values = self._checkpoint.about.hf_config
-        origin = origin_of(self._checkpoint.about)
+        values = self._checkpoint.metadata.hf_config
+        origin = origin_of(self._checkpoint.metadata)
         if self._base or not origin or Path(origin.path).is_absolute():
             return values
         classes = values["auto_map"]
@@ -177,7 +177,7 @@ class ExportedModel:
 
 def _blueprint(checkpoint: Checkpoint, weights: export_tensors.Tensors) -> Blueprint:
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "config.json").write_text(json.dumps(checkpoint.about.hf_config), encoding="utf-8")
+        Path(scratch, "config.json").write_text(json.dumps(checkpoint.metadata.hf_config), encoding="utf-8")
         blueprint = Blueprint(ModelConfig(path=scratch))
     stored = {name: tensor.shape for name, tensor in weights.items()}
     if odd := sorted({name for name, _ in stored.items() ^ blueprint.shapes.items()}):

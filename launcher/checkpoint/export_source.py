@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.checkpoint.folders import Warn
-from launcher.checkpoint.manifest import About
+from launcher.checkpoint.manifest import Metadata
 from launcher.checkpoint.origin import Origin, origin_of
 from launcher.checkpoint.published.folder import Saved, read_folder
 from launcher.errors import Problem, RequestError
@@ -29,22 +29,22 @@ class Base:
         return bool(self.saved and self.origin.fingerprint not in ("", self.saved.fingerprint()))
 
 
-def find_base(about: About, named: str | None, warn: Warn) -> Base | None:
+def find_base(metadata: Metadata, named: str | None, warn: Warn) -> Base | None:
     """`named` is where the user says that it is now."""
-    recorded = origin_of(about)
+    recorded = origin_of(metadata)
     if named:
         origin = Origin(named, recorded.revision if recorded and recorded.path == named else None, has_weights=True)
         try:
             return _open(origin, is_named=True)
         except RequestError as error:
             raise RequestError(Problem("--source", error.problems[0].cause, "name a folder or a hub id")) from error
-    has_code = about.hf_config.get("auto_map")
-    if recorded is None or not (recorded.has_weights or has_code or recorded.path == about.tokenizer):
+    has_code = metadata.hf_config.get("auto_map")
+    if recorded is None or not (recorded.has_weights or has_code or recorded.path == metadata.tokenizer):
         return None
     try:
         return _open(recorded, is_named=False)
     except RequestError as error:
-        if moved := _where_it_was_resumed(about, recorded):
+        if moved := _where_it_was_resumed(metadata, recorded):
             return moved
         lost = "its other files"
         lost += ", the tensors that the run did not load, and frozen weights unrounded" * recorded.has_weights
@@ -53,9 +53,9 @@ def find_base(about: About, named: str | None, warn: Warn) -> Base | None:
     return Base(recorded, folder, None, is_named=False) if folder else None
 
 
-def _where_it_was_resumed(about: About, recorded: Origin) -> Base | None:
+def _where_it_was_resumed(metadata: Metadata, recorded: Origin) -> Base | None:
     """A run may have gone on with `model.path` at the source's new place, which is then its tokenizer's too."""
-    for path in (about.tokenizer, about.config.get("model", {}).get("path")):
+    for path in (metadata.tokenizer, metadata.config.get("model", {}).get("path")):
         if recorded.fingerprint and path and hub.is_folder(path):
             with suppress(RequestError):
                 base = _open(replace(recorded, path=str(Path(path).expanduser().resolve())), is_named=False)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from launcher.checkpoint.export_files import TOKENIZER_FILES, matches, read_json, write_json
 from launcher.checkpoint.folders import Warn
-from launcher.checkpoint.manifest import About
+from launcher.checkpoint.manifest import Metadata
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
 
@@ -77,13 +77,13 @@ def _name_for_both_versions(folder: Path) -> None:
         write_json(folder / _SETTINGS, changed)
 
 
-def chat_of(about: About, warn: Warn) -> dict[str, Any]:
+def chat_of(metadata: Metadata, warn: Warn) -> dict[str, Any]:
     """A checkpoint of the first release knows only where the template's file was."""
-    data = about.config.get("data", {})
+    data = metadata.config.get("data", {})
     file = data.get("chat_template")
     kinds = [part.get("kind", data.get("kind")) for part in data.get("mixture") or [data]]
-    if about.chat or not file or "chat" not in kinds:
-        return about.chat
+    if metadata.chat or not file or "chat" not in kinds:
+        return metadata.chat
     again = "train one more step with this version to record it"
     if not Path(file).expanduser().is_file():
         warn(f"the export lacks the chat template, since {file} is not here and the checkpoint has no copy; {again}")

@@ -25,8 +25,8 @@ def export(
     if options.source and kind != "hf":
         raise RequestError(Problem("--source", f"--format {kind} takes nothing from there", "leave it out"))
     said = []
-    if source.about.fresh:
-        cause = f"it has no values yet for {listed(source.about.fresh)}"
+    if source.metadata.fresh:
+        cause = f"it has no values yet for {listed(source.metadata.fresh)}"
         raise RequestError(Problem(str(source.path), cause, "train from it, and export that run"))
     with destination.writing(source.path) as folder:
         if kind == "hf":
@@ -38,7 +38,7 @@ def export(
             from launcher.checkpoint.export_lora import export_adapter
 
             export_adapter(source, folder, options.dtype, stream)
-            export_chat(source.about, folder, options, warn)
+            export_chat(source.metadata, folder, options, warn)
         else:
             from launcher.checkpoint.export_dcp import export_dcp
 

@@ -9,7 +9,7 @@ from launcher.checkpoint.describe import describe_model, listed
 from launcher.checkpoint.destination import Destination
 from launcher.checkpoint.foreign import Source
 from launcher.checkpoint.foreign.huggingface import PUBLISHED
-from launcher.checkpoint.manifest import About, Key, ShardFile, chunks_of
+from launcher.checkpoint.manifest import Key, Metadata, ShardFile, chunks_of
 from launcher.checkpoint.mapping import Mapped, Slots, by_name
 from launcher.checkpoint.rules import Rule
 from launcher.checkpoint.stream import Stream
@@ -31,15 +31,17 @@ def import_checkpoint(
     mapped = Mapped(by_name(source.tensors))
     for rule in rules or ():
         mapped.apply(rule)
-    about = About(counters=source.counters, imported_from=f"{source.kind}: {path.resolve()}")
+    metadata = Metadata(counters=source.counters, imported_from=f"{source.kind}: {path.resolve()}")
     anew = [rule for rule in rules or () if rule.action == "initialise"]
     if model:
-        named, about = _for_model(path, source, mapped.tensors, rules or (), model, about, stream)
-        about = replace(about, origin=_origin(path, source, model, is_mapped=bool(rules)))
+        named, metadata = _for_model(path, source, mapped.tensors, rules or (), model, metadata, stream)
+        metadata = replace(metadata, origin=_origin(path, source, model, is_mapped=bool(rules)))
     else:
         refuse(_problems_without_model(path, mapped, rules, anew))
         named = mapped.tensors
-        about = replace(about, aliases={name: stored for name, stored in source.aliases.items() if stored in named})
+        metadata = replace(
+            metadata, aliases={name: stored for name, stored in source.aliases.items() if stored in named}
+        )
     tensors = {Key(slot, name): tensor for name, slots in named.items() for slot, tensor in slots.items()}
     if not tensors:
         refuse([Problem(str(path), "no tensor is left to import", "check the source and the rules")])
@@ -47,7 +49,7 @@ def import_checkpoint(
         chunk for key, tensor in tensors.items() for chunk in chunks_of(key, tensor.dtype, Box.whole(tensor.shape))
     ]
     with destination.writing(path) as folder:
-        stream.write_checkpoint(folder, about, tensors, [ShardFile(0, chunks)])
+        stream.write_checkpoint(folder, metadata, tensors, [ShardFile(0, chunks)])
 
 
 def _problems_without_model(
@@ -65,9 +67,9 @@ def _for_model(
     tensors: dict[str, Slots],
     rules: Sequence[Rule],
     model: ModelConfig,
-    about: About,
+    metadata: Metadata,
     stream: Stream,
-) -> tuple[dict[str, Slots], About]:
+) -> tuple[dict[str, Slots], Metadata]:
     from launcher.checkpoint.matching import match_model
     from launcher.checkpoint.published.folder import vocab_size_in
     from launcher.checkpoint.published.presets import compare_preset
@@ -98,7 +100,9 @@ def _for_model(
         notes.append(f"grown for the new tokens, by rows that are the mean of the old ones: {listed(match.grown)}")
     if match.new_adapters:
         notes.append("the source has no LoRA adapters, so a run starts them anew")
-    return match.tensors, replace(describe_model(about, blueprint, model), fresh=sorted({*fresh, *match.new_adapters}))
+    return match.tensors, replace(
+        describe_model(metadata, blueprint, model), fresh=sorted({*fresh, *match.new_adapters})
+    )
 
 
 def _origin(path: Path, source: Source, model: ModelConfig, is_mapped: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from launcher.checkpoint.lazy import Part
 from launcher.checkpoint.manifest import Checkpoint, read_manifest
 from launcher.checkpoint.ranks import from_first, gather, key_of
 from launcher.errors import Problem, RequestError
-from launcher.shards import Held
+from launcher.shards import ShardedTensor
 
 _UNREAD, _READ_IN_PART, _VERIFIED = range(3)
 
@@ -34,7 +34,7 @@ def open_together(path: Path, group: ProcessGroup) -> Checkpoint:
     return checkpoint
 
 
-def load(checkpoint: Checkpoint, state: Sequence[Held], group: ProcessGroup) -> None:
+def load(checkpoint: Checkpoint, state: Sequence[ShardedTensor], group: ProcessGroup) -> None:
     """Fill `state` in place, over a gloo `group`. If any byte that any rank uses is damaged, all raise DamageError."""
     blobs = checkpoint.blobs()
     status = dict.fromkeys(blobs, _UNREAD) | dict.fromkeys(checkpoint.headers, _READ_IN_PART)
@@ -59,7 +59,7 @@ def load(checkpoint: Checkpoint, state: Sequence[Held], group: ProcessGroup) -> 
     _raise_together(error, group)
 
 
-def _fill(checkpoint: Checkpoint, held: Held) -> Iterable[tuple[Blob, int]]:
+def _fill(checkpoint: Checkpoint, held: ShardedTensor) -> Iterable[tuple[Blob, int]]:
     key = key_of(held)
     stored = checkpoint.tensors.get(key)
     if stored is None or stored.shape != held.shard.shape:

@@ -67,7 +67,7 @@ class ShardFile:
 
 
 @dataclass(frozen=True)
-class About:
+class Metadata:
     """All that a checkpoint holds beside its tensors."""
 
     counters: dict[str, Any] = field(default_factory=lambda: {"step": 0})
@@ -97,14 +97,14 @@ class Checkpoint:
 
     path: Path
     format_version: int
-    about: About
+    metadata: Metadata
     tensors: dict[Key, LazyTensor]
     file_sizes: dict[Path, int]
     headers: tuple[Blob, ...]
 
     @property
     def step(self) -> int:
-        return self.about.counters["step"]
+        return self.metadata.counters["step"]
 
     @property
     def weights(self) -> dict[str, LazyTensor]:
@@ -130,7 +130,7 @@ class Checkpoint:
 
 
 def write_manifest(
-    folder: Path, about: About, shapes: Shapes, files: Iterable[tuple[ShardFile, Mapping[str, str]]]
+    folder: Path, metadata: Metadata, shapes: Shapes, files: Iterable[tuple[ShardFile, Mapping[str, str]]]
 ) -> None:
     """`files` come with the checksum of each chunk, by its label."""
     tensors = {key: {**key._asdict(), "dtype": dtype, "shape": shape} for key, (dtype, shape) in shapes.items()}
@@ -144,7 +144,7 @@ def write_manifest(
             chunks[chunk.key].append({**vars(chunk.box), **where, "xxh3": checksums[label]})
     entries = [tensors[key] | {"chunks": chunks[key]} for key in sorted(shapes)]
     # A user's config may hold a value that JSON lacks, which must not cost the checkpoint.
-    head = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(vars(about), default=str)), "files": records}
+    head = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(vars(metadata), default=str)), "files": records}
     lines = [f"{json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
     lines += ['"tensors": [', ",\n".join(map(json.dumps, entries)), "],"]
     lines += [f'"xxh3": "{_seal(head | {"tensors": entries})}"']
@@ -176,11 +176,11 @@ def _seal(document: Mapping[str, Any]) -> str:
 
 def _parse(path: Path, document: dict[str, Any]) -> Checkpoint:
     values: dict[str, Any] = {key: {} for key in _LATER_KEYS} | document
-    about = About(**{item.name: values[item.name] for item in fields(About)})
-    for name, default in vars(About()).items():
-        if type(getattr(about, name)) is not type(default):
+    metadata = Metadata(**{item.name: values[item.name] for item in fields(Metadata)})
+    for name, default in vars(Metadata()).items():
+        if type(getattr(metadata, name)) is not type(default):
             raise ValueError(f"{name} is not a {type(default).__name__}")
-    _naturals([about.counters["step"], *vars(Degrees(**about.degrees)).values()])
+    _naturals([metadata.counters["step"], *vars(Degrees(**metadata.degrees)).values()])
     paths = {name: file_in(path.parent, name, path) for name in document["files"]}
     sizes = {paths[name]: file["bytes"] for name, file in document["files"].items()}
     headers = [Blob(paths[name], 0, f["header_bytes"], f["header_xxh3"]) for name, f in document["files"].items()]
@@ -198,7 +198,7 @@ def _parse(path: Path, document: dict[str, Any]) -> Checkpoint:
         if fault := tiling_fault(shape, [part.box for part in parts]):
             raise damaged(path, f"for {key}, {fault}")
         tensors[key] = LazyTensor(dtype, shape, tuple(parts))
-    return Checkpoint(path.parent, document["format_version"], about, tensors, sizes, tuple(headers))
+    return Checkpoint(path.parent, document["format_version"], metadata, tensors, sizes, tuple(headers))
 
 
 def _naturals(values: list[Any]) -> tuple[int, ...]:

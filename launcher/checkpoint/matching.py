@@ -14,7 +14,7 @@ from launcher.checkpoint.published.tracing import as_is
 from launcher.checkpoint.published.weights import matched_tensor
 from launcher.checkpoint.stream import Stream
 from launcher.models.blueprint import Blueprint
-from launcher.models.tuning import is_adapter, plain_name
+from launcher.models.lora import is_adapter, plain_name
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from launcher.checkpoint.foreign.huggingface import PUBLISHED
-from launcher.checkpoint.manifest import About
+from launcher.checkpoint.manifest import Metadata
 from launcher.checkpoint.published.folder import read_folder
 from launcher.config.schema.model import ModelConfig
 from launcher.models import hub
@@ -32,17 +32,17 @@ def origin_at(model: ModelConfig, has_weights: bool) -> dict[str, object]:
     return asdict(Origin(model.path, snapshot.name if snapshot else model.revision, has_weights))
 
 
-def origin_of(about: About) -> Origin | None:
+def origin_of(metadata: Metadata) -> Origin | None:
     """Checkpoints of the first release have no record, and so it is worked out from what they do hold."""
-    if about.origin:
-        return Origin(**about.origin)
-    kind, _, imported = about.imported_from.partition(": ")
-    if kind == PUBLISHED and imported == about.tokenizer:
+    if metadata.origin:
+        return Origin(**metadata.origin)
+    kind, _, imported = metadata.imported_from.partition(": ")
+    if kind == PUBLISHED and imported == metadata.tokenizer:
         return Origin(imported, has_weights=True)
-    model = about.config.get("model", {})
+    model = metadata.config.get("model", {})
     if not model.get("path"):
         return None
     # The tokenizer's place was made absolute, and the model's was not.
-    path = model["path"] if model.get("tokenizer") else about.tokenizer
-    started_there = about.config.get("checkpoint", {}).get("resume") in ("auto", None)
+    path = model["path"] if model.get("tokenizer") else metadata.tokenizer
+    started_there = metadata.config.get("checkpoint", {}).get("resume") in ("auto", None)
     return Origin(path, model.get("revision"), bool(model.get("pretrained")) and started_there)

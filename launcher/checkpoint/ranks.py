@@ -8,12 +8,12 @@ from torch.distributed import ProcessGroup
 
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.errors import RequestError, RunError
-from launcher.shards import Held
+from launcher.shards import ShardedTensor
 
 Value = TypeVar("Value")
 
 
-def key_of(held: Held) -> Key:
+def key_of(held: ShardedTensor) -> Key:
     return Key(WEIGHT if held.slot == "buffer" else held.slot, held.shard.name)
 
 

@@ -19,7 +19,7 @@ from launcher.topology import Topology, resolve_topology
 def reshard(source: Checkpoint, destination: Destination, parallel: ParallelConfig, stream: Stream) -> None:
     """Each rank of the layout gets one file, with the elements that it owns."""
     topology = resolve_topology(parallel)
-    if source.about.cuts:
+    if source.metadata.cuts:
         refuse(_layout_problems(source, parallel))
     keys: dict[str, list[Key]] = defaultdict(list)
     for key in source.tensors:
@@ -35,17 +35,17 @@ def reshard(source: Checkpoint, destination: Destination, parallel: ParallelConf
         if fault := tiling_fault(tensor.shape, tiles[key.name]):
             raise RunError(f"{key} cannot be cut for {topology.degrees}: {fault}")
 
-    config = source.about.config and source.about.config | {"parallel": asdict(parallel)}
-    about = replace(source.about, degrees=asdict(topology.degrees), config=config)
+    config = source.metadata.config and source.metadata.config | {"parallel": asdict(parallel)}
+    metadata = replace(source.metadata, degrees=asdict(topology.degrees), config=config)
     with destination.writing(source.path) as folder:
         stream.verify(source.headers)
-        stream.write_checkpoint(folder, about, source.tensors, files)
+        stream.write_checkpoint(folder, metadata, source.tensors, files)
 
 
 def _owned(source: Checkpoint, parallel: ParallelConfig, topology: Topology, rank: int) -> Iterator[tuple[str, Box]]:
     shapes = {name: tensor.shape for name, tensor in source.weights.items()}
-    if source.about.cuts:
-        shards = shards_of(source.about.cuts, shapes, parallel, topology, rank)
+    if source.metadata.cuts:
+        shards = shards_of(source.metadata.cuts, shapes, parallel, topology, rank)
     else:
         shards = [_even_share(Shard.whole(name, shape), topology.world, rank) for name, shape in shapes.items()]
     return ((shard.name, piece.box) for shard in shards for piece in shard.pieces if piece.owned)
@@ -58,7 +58,7 @@ def _even_share(whole: Shard, world: int, rank: int) -> Shard:
 
 
 def _layout_problems(source: Checkpoint, parallel: ParallelConfig) -> Iterator[Problem]:
-    cuts, weights = cast(Cuts, source.about.cuts), source.weights
+    cuts, weights = cast(Cuts, source.metadata.cuts), source.weights
     layers, stages, given = len(cuts["layer_costs"]), len(stage_ranks(parallel)), parallel.stage_layers
     if stages > 1 and given and (len(given) != stages or sum(given) != layers):
         yield Problem("parallel.stage_layers", f"{given} is not {layers} layers in {stages} stages", "leave it out")

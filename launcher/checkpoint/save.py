@@ -16,11 +16,11 @@ from torch.distributed import ProcessGroup
 
 from launcher.checkpoint.dtypes import dtype_of, to_raw
 from launcher.checkpoint.folders import UNFINISHED, publish
-from launcher.checkpoint.manifest import About, Chunk, Key, ShardFile, chunks_of, write_manifest
+from launcher.checkpoint.manifest import Chunk, Key, Metadata, ShardFile, chunks_of, write_manifest
 from launcher.checkpoint.ranks import from_first, gather, key_of
 from launcher.checkpoint.safetensors_file import write_at
 from launcher.errors import RunError
-from launcher.shards import Held
+from launcher.shards import ShardedTensor
 
 
 class Saver:
@@ -29,7 +29,7 @@ class Saver:
     def __init__(
         self,
         folder: Path,
-        state: Sequence[Held],
+        state: Sequence[ShardedTensor],
         group: ProcessGroup,
         keep: int | None = None,
         damaged: Collection[Path] = (),
@@ -44,16 +44,16 @@ class Saver:
         self._snapshot: dict[Chunk, Tensor] = {}
         self._pending: Future[None] | None = None
 
-    def save(self, state: Sequence[Held], about: About, background: bool = False) -> None:
+    def save(self, state: Sequence[ShardedTensor], metadata: Metadata, background: bool = False) -> None:
         """In the background, this returns once the state is copied to host memory. Otherwise it makes no copy."""
         self.wait()
         views = {chunk: view for chunk, _, view in _chunks(state)}
         if not background:
-            self._write(views, about)
+            self._write(views, metadata)
             return
         self._copy_to_host(views)
         self._pending = Future()
-        Thread(target=self._write_snapshot, args=(about, self._pending), name="checkpoint", daemon=True).start()
+        Thread(target=self._write_snapshot, args=(metadata, self._pending), name="checkpoint", daemon=True).start()
 
     def wait(self) -> None:
         """Wait for the save in the background, and raise its error."""
@@ -71,7 +71,7 @@ class Saver:
         if self._pending:
             wait([self._pending], seconds)
 
-    def _plan(self, state: Sequence[Held]) -> ShardFile:
+    def _plan(self, state: Sequence[ShardedTensor]) -> ShardFile:
         offer: dict[Chunk, bool] = {}
         for chunk, owned, _ in _chunks(state):
             offer[chunk] = owned or offer.get(chunk, False)
@@ -79,7 +79,7 @@ class Saver:
         gathered = gather((shapes, offer), self._group)
 
         def decide() -> None:
-            from launcher.checkpoint.plan import plan_writes
+            from launcher.checkpoint.writers import plan_writes
 
             self._shapes = {key: shape for shapes, _ in gathered for key, shape in shapes.items()}
             plans = plan_writes(self._shapes, [offer for _, offer in gathered])
@@ -104,22 +104,22 @@ class Saver:
         for device in devices:
             torch.accelerator.synchronize(device)
 
-    def _write_snapshot(self, about: About, pending: Future[None]) -> None:
+    def _write_snapshot(self, metadata: Metadata, pending: Future[None]) -> None:
         try:
-            self._write(self._snapshot, about)
+            self._write(self._snapshot, metadata)
             pending.set_result(None)
         except BaseException as error:
             pending.set_exception(error)
 
-    def _write(self, tensors: Mapping[Chunk, Tensor], about: About) -> None:
-        unfinished = self._folder / f"{UNFINISHED}{self._attempt}-step_{about.counters['step']}"
+    def _write(self, tensors: Mapping[Chunk, Tensor], metadata: Metadata) -> None:
+        unfinished = self._folder / f"{UNFINISHED}{self._attempt}-step_{metadata.counters['step']}"
         outcome: dict[str, str] | str
         try:
             outcome = self._write_file(unfinished, tensors)
         except OSError as error:
             outcome = f"rank {self._group.rank()} could not write {self._file.name}: {error.strerror}"
         outcomes = gather(outcome, self._group)
-        from_first(lambda: self._finish(unfinished, about, outcomes), self._group)
+        from_first(lambda: self._finish(unfinished, metadata, outcomes), self._group)
 
     def _write_file(self, unfinished: Path, tensors: Mapping[Chunk, Tensor]) -> dict[str, str]:
         unfinished.mkdir(parents=True, exist_ok=True)
@@ -135,8 +135,8 @@ class Saver:
             os.fsync(file.fileno())
         return checksums
 
-    def _finish(self, unfinished: Path, about: About, outcomes: Sequence[dict[str, str] | str]) -> None:
-        step = about.counters["step"]
+    def _finish(self, unfinished: Path, metadata: Metadata, outcomes: Sequence[dict[str, str] | str]) -> None:
+        step = metadata.counters["step"]
         try:
             files = []
             for file, outcome in zip(self._files, outcomes, strict=True):
@@ -147,7 +147,7 @@ class Saver:
                         f"rank 0 cannot see {file.name}; run.dir must be on a file system that all nodes share"
                     )
                 files += [(file, outcome)] if file.chunks else []
-            write_manifest(unfinished, about, self._shapes, files)
+            write_manifest(unfinished, metadata, self._shapes, files)
             publish(unfinished, step, self._keep, self._damaged)
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)
@@ -156,7 +156,7 @@ class Saver:
             ) from None
 
 
-def _chunks(state: Sequence[Held]) -> Iterator[tuple[Chunk, bool, Tensor]]:
+def _chunks(state: Sequence[ShardedTensor]) -> Iterator[tuple[Chunk, bool, Tensor]]:
     """Each chunk that this rank holds, whether it owns it, and its elements."""
     for held in state:
         for piece, view in held.shard.views(held.tensor.detach()):

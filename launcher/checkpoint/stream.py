@@ -12,7 +12,7 @@ import numpy as np
 from launcher.checkpoint.blobs import Blob
 from launcher.checkpoint.dtypes import ITEMSIZE
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.checkpoint.manifest import About, Key, ShardFile, write_manifest
+from launcher.checkpoint.manifest import Key, Metadata, ShardFile, write_manifest
 from launcher.checkpoint.safetensors_file import FileLayout, write_at
 from launcher.checkpoint.tiling import slabs
 from launcher.errors import Problem, RequestError
@@ -90,7 +90,7 @@ class Stream:
         return dict(zip((key for key, _, _ in tasks), self._in_threads(write, tasks), strict=True))
 
     def write_checkpoint(
-        self, folder: Path, about: About, tensors: Mapping[Key, LazyTensor], files: Sequence[ShardFile]
+        self, folder: Path, metadata: Metadata, tensors: Mapping[Key, LazyTensor], files: Sequence[ShardFile]
     ) -> None:
         def tensor_at(path: Path, label: str) -> LazyTensor:
             chunk = by_name[path.name].chunks[label]
@@ -99,7 +99,7 @@ class Stream:
         by_name = {file.name: file for file in files if file.chunks}
         checksums = self.write_files([(folder / name, file.layout) for name, file in by_name.items()], tensor_at)
         shapes = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
-        write_manifest(folder, about, shapes, [(file, checksums) for file in by_name.values()])
+        write_manifest(folder, metadata, shapes, [(file, checksums) for file in by_name.values()])
 
     def expect(self, nbytes: int) -> None:
         self._total += nbytes

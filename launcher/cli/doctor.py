@@ -30,7 +30,7 @@ def run(argv: list[str]) -> int:
 
 def _findings(config: Config) -> list[dict[str, str]]:
     try:
-        from launcher.planning.doctor import examine
+        from launcher.diagnostics.doctor import examine
     except (ImportError, OSError) as error:  # As when torch does not find its CUDA libraries.
         text = f"a package that every run needs does not load: {type(error).__name__}: {error}"
         fix = "install it again, in a build for this machine; `pip check` lists what is missing"

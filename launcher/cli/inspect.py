@@ -62,7 +62,7 @@ def _open(path: Path) -> Checkpoint:
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    about = checkpoint.about
+    metadata = checkpoint.metadata
     nbytes: Counter[str] = Counter()
     for key, tensor in checkpoint.tensors.items():
         nbytes[key.slot] += tensor.nbytes
@@ -70,11 +70,11 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "path": str(checkpoint.path),
         "step": checkpoint.step,
         "format_version": checkpoint.format_version,
-        "degrees": about.degrees,
-        "counters": about.counters,
-        "model_type": about.hf_config.get("model_type"),
-        "imported_from": about.imported_from or None,
-        "fresh": about.fresh,
+        "degrees": metadata.degrees,
+        "counters": metadata.counters,
+        "model_type": metadata.hf_config.get("model_type"),
+        "imported_from": metadata.imported_from or None,
+        "fresh": metadata.fresh,
         "elements": sum(tensor.numel for tensor in checkpoint.weights.values()),
         "bytes": dict(nbytes),
         "files": {path.name: size for path, size in checkpoint.file_sizes.items()},

@@ -21,7 +21,7 @@ def run(argv: list[str]) -> int:
     flags, overrides = parser.parse_known_args(argv)
     config = compose(overrides)
 
-    from launcher.comm.hardware import find_hardware
+    from launcher.hardware import find_hardware
     from launcher.jobs.auto import choose_layout
     from launcher.planning.advice import remedies
     from launcher.planning.model import Model

@@ -25,6 +25,6 @@ def run(argv: list[str]) -> int:
     source = open_checkpoint(flags.checkpoint, warn)
     with streaming("Resharding", flags.max_memory) as stream:
         reshard(source, destination(flags), parallel, stream)
-    layouts = f"{Degrees(**source.about.degrees)} -> {resolve_degrees(parallel)}"
+    layouts = f"{Degrees(**source.metadata.degrees)} -> {resolve_degrees(parallel)}"
     print(f"Wrote step {source.step} to {flags.dest}: {layouts}, {human_bytes(sum(source.file_sizes.values()))}")
     return 0

@@ -75,8 +75,8 @@ def _compose(overrides: list[str]) -> Config:
 
 
 def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    from launcher.config.changes import changed
     from launcher.jobs.trials import run_trials, trial_problems
-    from launcher.planning.plan import changed
     from launcher.planning.text import notes, nothing_fits
 
     refuse(trial_problems(config) if config.tune.trials else ())
@@ -109,7 +109,7 @@ def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _candidate(search: Search, number: int, trials: Sequence[Trial]) -> dict[str, Any]:
-    from launcher.planning.plan import as_overrides
+    from launcher.config.changes import as_overrides
     from launcher.planning.text import reason
 
     candidate, trial = search.candidates[number], trials[number] if number < len(trials) else None

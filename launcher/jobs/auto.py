@@ -24,7 +24,7 @@ _COMPARED = 5
 
 def search_layouts(config: Config, argv: Sequence[str]) -> Search:
     """On `cluster.nodes` nodes. Each has a rank a GPU, or a rank a core, unless the config says how many."""
-    from launcher.comm.hardware import find_hardware
+    from launcher.hardware import find_hardware
     from launcher.planning.model import Model
     from launcher.planning.plan import Nodes, requested_nodes
     from launcher.planning.search import Search
@@ -43,7 +43,7 @@ def search_layouts(config: Config, argv: Sequence[str]) -> Search:
 
 def choose_layout(config: Config, argv: Sequence[str]) -> None:
     """Carry out `parallel=auto` on `config`, which is then frozen as the layout that was chosen."""
-    from launcher.planning.plan import as_overrides, changed
+    from launcher.config.changes import as_overrides, changed
     from launcher.planning.text import nothing_fits
 
     search = search_layouts(replace(config, tune=replace(config.tune, top=_COMPARED)), argv)

@@ -31,7 +31,7 @@ def check_fit(layout: Layout, blueprint: Blueprint) -> None:
     import torch
 
     from launcher.comm.device import device_type
-    from launcher.comm.hardware import find_hardware
+    from launcher.hardware import find_hardware
 
     config = layout.config
     on_cpus_here = config.cluster.name == "local" and device_type(config.cluster) == "cpu"
@@ -65,7 +65,7 @@ def check_fit(layout: Layout, blueprint: Blueprint) -> None:
 
 def warn_of_bubble(layout: Layout) -> None:
     parallel, train = layout.config.parallel, layout.config.train
-    rows = train.micro_batch * layout.topology().degrees.readers
+    rows = train.micro_batch * layout.topology().degrees.data_parallel_size
 
     def bubble(microbatches: int) -> float:
         return round(1 - microbatches / pipeline_seconds(parallel, [1.0] * parallel.pp, microbatches), 6)
@@ -83,9 +83,10 @@ def warn_of_bubble(layout: Layout) -> None:
 
 def _is_hopeless(plan: Plan) -> bool:
     """A plan is for full rows, and padding takes no memory. So what counts is a row that the data is seen to have."""
+    from launcher.config.changes import changed
     from launcher.data import open_dataset
     from launcher.planning.model import Model
-    from launcher.planning.plan import Nodes, changed, make_plan
+    from launcher.planning.plan import Nodes, make_plan
 
     case, blueprint = plan.case, plan.case.model.blueprint
     if plan.peak_bytes <= _PLAINLY_TOO_LARGE * plan.capacity_bytes:

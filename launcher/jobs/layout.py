@@ -49,7 +49,7 @@ class Layout:
         for sharding in sorted(shardings, key=lambda size: (size < full.sharding, abs(size - full.sharding))):
             parallel = replace(self.config.parallel, dp=copies // sharding, sharding=sharding)
             with suppress(RequestError):
-                if not any(batch_problems(self.config, resolve_topology(parallel, world).degrees.readers)):
+                if not any(batch_problems(self.config, resolve_topology(parallel, world).degrees.data_parallel_size)):
                     cluster = replace(self.config.cluster, nodes=world // self.ranks_per_node, min_nodes=None)
                     yield replace(self.config, parallel=parallel, cluster=cluster)
 
@@ -79,7 +79,7 @@ def _layout(config: Config, world: int | None) -> Layout:
 
 def layout_problems(layout: Layout) -> Iterator[Problem]:
     topology, cluster = layout.topology(), layout.config.cluster
-    misfits = list(batch_problems(layout.config, topology.degrees.readers))
+    misfits = list(batch_problems(layout.config, topology.degrees.data_parallel_size))
     yield from misfits
     if layout.least_nodes > cluster.nodes:
         cause = f"{layout.least_nodes} is above cluster.nodes, {cluster.nodes}"

@@ -26,7 +26,7 @@ def train_rank(placement: Placement, layout: Layout) -> bool:
     """Train on the ranks that came, and return whether they stopped early."""
     config = layout.config_on(placement.world)
     if config.bench.enabled:
-        from launcher.planning.bench import bench_rank
+        from launcher.diagnostics.bench import bench_rank
 
         bench_rank(config, placement, lambda: tell("progress", (0, config.cluster.timeout)))
         return False

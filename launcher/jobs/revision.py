@@ -39,7 +39,7 @@ def _commit_so_far(config: Config) -> str | None:
         start = find_start(config)
         if start.paths and (start.is_own or not config.model.revision):
             checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
-            saved = checkpoint.about.config.get("model", {})
+            saved = checkpoint.metadata.config.get("model", {})
             if saved.get("path") and saved["path"] == config.model.path:
                 # The first release recorded no commit, and read the one that the cache has for the main branch.
                 cached = hub.cached_folder(saved["path"], None)

@@ -9,15 +9,15 @@ from typing import Any
 
 from launcher.cluster.slurm.allocation import current_allocation
 from launcher.comm.device import device_type
-from launcher.comm.hardware import find_hardware
 from launcher.config import Config
+from launcher.config.changes import as_overrides, changed
 from launcher.errors import Problem, RequestError, RunError
+from launcher.hardware import find_hardware
 from launcher.jobs.attend import Request
 from launcher.jobs.folder import read_metrics
 from launcher.jobs.start import prepare, submits
 from launcher.jobs.submit import check_submission, submit, wait_for
 from launcher.jobs.summary import Row, save_summary
-from launcher.planning.plan import as_overrides, changed
 
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 2

@@ -13,19 +13,19 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
+from launcher.models.analysis.behaviour import Behaviour
+from launcher.models.analysis.parts import find_parts
+from launcher.models.analysis.sequence import Region, find_region
+from launcher.models.analysis.split_check import SplitCheck
+from launcher.models.analysis.splits import EXPERT_ALIGNMENT, find_splits
+from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
-from launcher.models.behaviour import Behaviour
 from launcher.models.building import as_causal_lm, build_model, has_towers
+from launcher.models.initialisation import InitRecorder
 from launcher.models.layout import FIRST, LAST, Cut, Cuts
-from launcher.models.parts import find_parts
-from launcher.models.plan import Plan, is_inside, parents
+from launcher.models.lora import adapted_cuts, add_adapters, freeze, is_adapter, lora_targets, plain_name
+from launcher.models.patterns import PlanPatterns, is_inside, parents
 from launcher.models.precision import fp32_under
-from launcher.models.recipes import Recorder
-from launcher.models.rehearsal import Rehearsal
-from launcher.models.sequence import Region, find_region
-from launcher.models.splits import EXPERT_ALIGNMENT, find_splits
-from launcher.models.trace import is_experts, trace_model
-from launcher.models.tuning import adapted_cuts, add_adapters, freeze, is_adapter, lora_targets, plain_name
 from launcher.shards import Box
 
 # A cost is the multiplications that a token takes. An embedding has none, but a dense gradient and an update.
@@ -39,10 +39,10 @@ class Blueprint:
         """`made` is a model that a script has made, in place of the config's."""
         self.config, self._seed = config, seed
         self.hf_config = load_architecture(config) if made is None or config._target_ else made.config
-        recorder = Recorder(seed)
+        recorder = InitRecorder(seed)
         try:
             self.model = _build(config, self.hf_config, recorder, made)
-            self.plan = Plan(config.plan, self.model, self.hf_config.model_type)
+            self.plan = PlanPatterns(config.plan, self.model, self.hf_config.model_type)
             self.trace = trace_model(self.model, config.input_shape)
         except RequestError:
             raise
@@ -52,7 +52,7 @@ class Blueprint:
         self.splits = find_splits(self.model, self.parts, self.trace, self.plan)
         self.region: Region | None = None
         """Where sequence parallelism splits the tokens; None if the model's layers do not allow it."""
-        if self.trace.reads_tokens and not self.parts.side_channel:
+        if self.trace.reads_tokens and not self.parts.not_a_chain:
             self.region = find_region(self.parts, self.trace, self.plan, self.splits)
         table = self.model.get_submodule(self.parts.embedding or "")
         self.vocab_size: int = min(getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1])
@@ -76,13 +76,13 @@ class Blueprint:
         """The shape of every saved tensor."""
         self.buffers = {name for name in self.shapes if not isinstance(tensors[name], nn.Parameter)}
         self.frozen = {name for name in self.shapes if not tensors[name].requires_grad} - self.buffers
-        self.recipes = {name: recorder.recipe(tensors[name].detach()) for name in self.shapes}
+        self.init_ops = {name: recorder.recipe(tensors[name].detach()) for name in self.shapes}
         if config.path and config.pretrained:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self._unsplittable: dict[int, str | None] = {}
 
     def initial_values(self, name: str, box: Box) -> Tensor:
-        return self.recipes[name].make(box, self._seed, plain_name(name))
+        return self.init_ops[name].make(box, self._seed, plain_name(name))
 
     @cached_property
     def conversions(self) -> list[Any]:
@@ -117,7 +117,7 @@ class Blueprint:
     def needs_whole_sequences(self) -> str | None:
         """Why mp ranks cannot each keep some of the tokens between blocks."""
         if self.region is None:
-            return self.parts.side_channel if self.trace.reads_tokens else "the model does not read tokens"
+            return self.parts.not_a_chain if self.trace.reads_tokens else "the model does not read tokens"
         return self.behaviour.mixes_tokens_between(self.splits.blocks, self.region)
 
     def unsplittable_by(self, ranks: int) -> str | None:
@@ -125,7 +125,7 @@ class Blueprint:
         if ranks not in self._unsplittable:
             kinds = self.splits.kinds if ranks > 2 else []
             failing = (
-                one for one in kinds if not Rehearsal(self.model, self.trace, one.block).passes(one.sections, ranks)
+                one for one in kinds if not SplitCheck(self.model, self.trace, one.block).passes(one.sections, ranks)
             )
             self._unsplittable[ranks] = next((one.block.home for one in failing), None)
         return self._unsplittable[ranks]
@@ -179,7 +179,7 @@ def _tried(check: Callable[[], str | None]) -> str | None:
         return f"on a short batch it raises {type(error).__name__}: {error}"
 
 
-def _build(config: ModelConfig, hf_config: Any, recorder: Recorder, made: Any) -> Any:
+def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: Any) -> Any:
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made)
         recorder.adopt_copies(model)

@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import (
 from launcher.config.schema.model import ModelConfig
 from launcher.config.targets import blaming, find_target
 from launcher.errors import Problem, RequestError
-from launcher.models.trace import is_experts
+from launcher.models.analysis.trace import is_experts
 
 
 def auto_class(model_type: str | None) -> Any:

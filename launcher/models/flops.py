@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
+from launcher.models.analysis.parts import is_inside
 from launcher.models.blueprint import Blueprint
-from launcher.models.parts import is_inside
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from launcher.models.analysis.trace import AttentionCall
 from launcher.models.attention import follow_queries, wrap_attention
-from launcher.models.layout import deal_heads
-from launcher.models.plan import Plan
-from launcher.models.trace import AttentionCall
+from launcher.models.layout import partition_heads
+from launcher.models.patterns import PlanPatterns
 
 _QUERY_COUNTS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
 _KEY_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_head", "n_kv_heads")
@@ -29,7 +29,7 @@ class Heads:
     """Whether it attends through transformers' interface, where key/value heads can be made to follow any share."""
 
     def keep_share(self, module: Any, rank: int, ranks: int) -> None:
-        share = deal_heads(self.queries, self.keys, ranks)[rank]
+        share = partition_heads(self.queries, self.keys, ranks)[rank]
         holders = [vars(module)]
         if hasattr(module, "config"):
             module.config = copy.copy(module.config)
@@ -43,7 +43,7 @@ class Heads:
             wrap_attention(module, partial(_attend, share.key_of_query))
 
 
-def find_heads(module: nn.Module, call: AttentionCall | None, width: int, plan: Plan) -> Heads | None:
+def find_heads(module: nn.Module, call: AttentionCall | None, width: int, plan: PlanPatterns) -> Heads | None:
     """From the module's attention call if it made one, else from its attributes. `width` is that of all heads."""
     values, counts = vars(module), (*plan.head_counts, *_QUERY_COUNTS)
     if call:

@@ -76,7 +76,7 @@ class HeadShare:
         return None if len({index.count(key) for key in index}) <= 1 else index
 
 
-def deal_heads(queries: int, keys: int, ranks: int) -> list[HeadShare]:
+def partition_heads(queries: int, keys: int, ranks: int) -> list[HeadShare]:
     return [HeadShare(span, queries // keys) for span in even_ranges(queries, ranks)]
 
 
@@ -95,7 +95,7 @@ def cut_by_mp(shard: Shard, cut: Cut, degrees: Degrees, index: int, sequence_par
     for section in cut["sections"]:
         units, width = section["units"], section["width"]
         if "queries" in section:
-            shares = [share.keys for share in deal_heads(section["queries"], units, degrees.mp)]
+            shares = [share.keys for share in partition_heads(section["queries"], units, degrees.mp)]
         else:
             shares = even_ranges(units, degrees.mp)
         if sum(map(len, shares)) > units:

@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.config.changes import as_overrides, changed
 from launcher.errors import RequestError
-from launcher.planning.plan import Nodes, Plan, as_overrides, changed, make_plan, ranks_on_a_node
+from launcher.planning.plan import Nodes, Plan, make_plan, ranks_on_a_node
 
 _SHOWN = 3
 _ROUNDS = 24

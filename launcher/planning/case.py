@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.comm.hardware import Hardware
 from launcher.config import Config
+from launcher.hardware import Hardware
+from launcher.optim.custom import optimizer_slots
 from launcher.planning.links import Link, find_link
 from launcher.planning.microbatch import Microbatch
-from launcher.planning.model import Model, Stage, Unit
+from launcher.planning.model import Model, RankLoad, UnitSizes
 from launcher.topology import Degrees
-from launcher.training.custom_optimizer import optimizer_slots
 from launcher.training.job import compute_dtype
 
 FP32 = 4
@@ -31,7 +31,7 @@ class Case:
         self.on_gpu = self.hardware.device == "cuda"
         self.dtype = compute_dtype(config.train.precision, self.hardware.device)
         self.itemsize = self.dtype.itemsize
-        self.microbatches = config.train.global_batch // degrees.readers // config.train.micro_batch
+        self.microbatches = config.train.global_batch // degrees.data_parallel_size // config.train.micro_batch
         self.sequence_parallel = config.parallel.sequence_parallel and degrees.mp > 1
         self.stages = self.model.stages(config.parallel, config.train.recompute)
         self.level = config.parallel.sharding_stage
@@ -39,7 +39,7 @@ class Case:
         self.sync = "zero" if config.engine.name == "deepspeed" else "sharded" if sharded else "replicas"
         """What holds the parameters and sums their gradients."""
         self.zero_axis = "sharding" if degrees.sharding > 1 else "dp"
-        self._units: dict[int, list[tuple[Unit, int]]] = {}
+        self._units: dict[int, list[tuple[UnitSizes, int]]] = {}
         self._links: dict[str, Link] = {}
 
     def link(self, kind: str) -> Link:
@@ -48,7 +48,7 @@ class Case:
             self._links[kind] = find_link(self.hardware, self.degrees, order, self.ranks_per_node, kind)
         return self._links[kind]
 
-    def units(self, stage: Stage) -> list[tuple[Unit, int]]:
+    def units(self, stage: RankLoad) -> list[tuple[UnitSizes, int]]:
         if stage.index not in self._units:
             self._units[stage.index] = self.model.units(stage, self.degrees, self.sequence_parallel)
         return self._units[stage.index]

@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from launcher.comm.interception import METHODS, sent_bytes
-from launcher.models.recipes import storage_id
+from launcher.models.initialisation import storage_id
 from launcher.topology import Topology
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ class Cost:
     """The part of `sent_bytes` that travels while a matmul runs."""
 
 
-class Ledger(TorchDispatchMode):
+class CostTracker(TorchDispatchMode):
     """Books each operator, and each tensor's memory, to `place`."""
 
     def __init__(self) -> None:
@@ -168,7 +168,7 @@ class _Work:
 class _SilentGroup(ProcessGroup):
     """The first rank of a group whose peers all send what it sends."""
 
-    ledger: Ledger
+    tracker: CostTracker
     kind: str
 
     def _get_backend(self, device: torch.device) -> Any:
@@ -178,7 +178,7 @@ class _SilentGroup(ProcessGroup):
 
 def _silent(method: str) -> Callable[..., _Work]:
     def call(group: _SilentGroup, *args: Any, **kwargs: Any) -> _Work:
-        cost = group.ledger.costs[group.ledger.place]
+        cost = group.tracker.costs[group.tracker.place]
         cost.calls[group.kind] += method != "recv"
         sent = sent_bytes(method, group, args)
         cost.sent_bytes[group.kind] += sent
@@ -197,25 +197,25 @@ for _method in METHODS:
 class SilentGroups:
     """Stands in for the `Groups` of rank 0."""
 
-    def __init__(self, topology: Topology, backend: str, ledger: Ledger) -> None:
+    def __init__(self, topology: Topology, backend: str, tracker: CostTracker) -> None:
         self.topology, self.degrees, self.backend = topology, topology.degrees, backend
         self.rank, self.at, self.device = 0, topology.coordinates(0), torch.device("cpu")
         self.made: dict[str, _SilentGroup] = {}
-        self._ledger = ledger
+        self._tracker = tracker
 
     def __getitem__(self, kind: str) -> ProcessGroup:
         if kind not in self.made:
             size = self.topology.size(kind)
             group = self.made[kind] = _SilentGroup(0, size)  # type: ignore[call-arg]
-            group.ledger, group.kind = self._ledger, kind
+            group.tracker, group.kind = self._tracker, kind
             _world.pg_map[group] = (self.backend, None)  # type: ignore[assignment]
             _world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
         return self.made[kind]
 
 
 @contextmanager
-def silent_groups(topology: Topology, backend: str, ledger: Ledger) -> Iterator[Any]:
-    groups = SilentGroups(topology, backend, ledger)
+def silent_groups(topology: Topology, backend: str, tracker: CostTracker) -> Iterator[Any]:
+    groups = SilentGroups(topology, backend, tracker)
     try:
         yield groups
     finally:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launcher.comm.hardware import Hardware
+from launcher.hardware import Hardware
 from launcher.topology import Degrees, Topology
 
 _POINT_TO_POINT, _ALL_TO_ALL = ("pp", "cp", "world"), ("sep", "ep")

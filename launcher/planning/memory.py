@@ -6,7 +6,7 @@ from typing import NamedTuple
 from launcher.models.layout import FIRST, LAST
 from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
 from launcher.planning.microbatch import SHARED
-from launcher.planning.model import Held, Stage, Unit
+from launcher.planning.model import RankLoad, Sizes, UnitSizes
 from launcher.planning.pipeline import in_flight
 from launcher.planning.runtime import runtime_bytes
 from launcher.planning.traffic import shared_elements
@@ -41,8 +41,8 @@ class _Moment(NamedTuple):
     buffers: float
 
 
-def stage_memory(case: Case, stage: Stage) -> Memory:
-    held, offload = Held.of(case.units(stage)), case.config.parallel.offload
+def stage_memory(case: Case, stage: RankLoad) -> Memory:
+    held, offload = Sizes.of(case.units(stage)), case.config.parallel.offload
     activations, updated = _activations(case, stage), held.trained_shard
     if case.sync == "replicas":
         masters: float
@@ -51,7 +51,7 @@ def stage_memory(case: Case, stage: Stage) -> Memory:
     elif case.sync == "sharded":
         moments = list(_sharded_moments(case, stage, activations))
         # What no rank shares has a master apart from its weights, as a replica has.
-        unshared = Held.of([(unit, count) for unit, count in case.units(stage) if not _is_split(case, unit)])
+        unshared = Sizes.of([(unit, count) for unit, count in case.units(stage) if not _is_split(case, unit)])
         masters = 1 if offload else (case.itemsize != FP32) * unshared.trained / max(1, updated)
     else:
         ranks = getattr(case.degrees, case.zero_axis)
@@ -63,7 +63,7 @@ def stage_memory(case: Case, stage: Stage) -> Memory:
     return Memory(peak.parameters, peak.gradients, optimizer, peak.activations, buffers, runtime)
 
 
-def _activations(case: Case, stage: Stage) -> _Activations:
+def _activations(case: Case, stage: RankLoad) -> _Activations:
     costs, parallel, chunks = case.costs, case.config.parallel, len(stage.layers)
     counts = dict(stage.places)
     layers = [(costs[place], count) for place, count in stage.runs if place not in (FIRST, LAST)]
@@ -83,7 +83,7 @@ def _activations(case: Case, stage: Stage) -> _Activations:
     return _Activations(top, in_layer, bottom, held < chunks * case.microbatches)
 
 
-def _pipeline_buffers(case: Case, stage: Stage) -> float:
+def _pipeline_buffers(case: Case, stage: RankLoad) -> float:
     """The output of each microbatch in flight, and for each stage one tensor on its way in and one on its way out."""
     if case.degrees.pp == 1:
         return 0
@@ -91,27 +91,27 @@ def _pipeline_buffers(case: Case, stage: Stage) -> float:
     return case.activation_bytes * (held + 2 * len(stage.layers))
 
 
-def _traded(case: Case, stage: Stage) -> float:
+def _traded(case: Case, stage: RankLoad) -> float:
     """Gradients of tied or shared weights, on their way in."""
     return FP32 * shared_elements(case, stage)
 
 
-def _is_split(case: Case, unit: Unit) -> bool:
+def _is_split(case: Case, unit: UnitSizes) -> bool:
     return getattr(case.degrees, unit.axis) > 1
 
 
-def _sharded_moments(case: Case, stage: Stage, activations: _Activations) -> Iterator[_Moment]:
+def _sharded_moments(case: Case, stage: RankLoad, activations: _Activations) -> Iterator[_Moment]:
     size, level = case.itemsize, case.level
     units = [(unit, count) for unit, count in case.units(stage) if _is_split(case, unit)]
-    unshared = Held.of([(unit, count) for unit, count in case.units(stage) if not _is_split(case, unit)])
-    root, rest = (Held.of([(unit, n) for unit, n in units if unit.is_root == is_root]) for is_root in (True, False))
+    unshared = Sizes.of([(unit, count) for unit, count in case.units(stage) if not _is_split(case, unit)])
+    root, rest = (Sizes.of([(unit, n) for unit, n in units if unit.is_root == is_root]) for is_root in (True, False))
     at = {
-        place: Held.of([(u, 1) for u, _ in units if u.places == (place,) and not u.is_root])
+        place: Sizes.of([(u, 1) for u, _ in units if u.places == (place,) and not u.is_root])
         for place, _ in stage.places
     }
     on_gloo = not case.on_gpu and (case.config.cluster.backend == "gloo" or case.degrees.world > case.ranks_per_node)
-    embedding = at.pop(FIRST, Held())
-    layer = max(at.values(), default=Held())
+    embedding = at.pop(FIRST, Sizes())
+    layer = max(at.values(), default=Sizes())
     trained = rest.trained_shard + root.trained_shard
     frozen = rest.shard + root.shard - trained
     stored = trained * (size if case.config.parallel.offload else FP32) + (frozen + unshared.whole) * size
@@ -124,7 +124,7 @@ def _sharded_moments(case: Case, stage: Stage, activations: _Activations) -> Ite
     def gathered(elements: int) -> float:
         return stored + size * (root.whole + (elements if level == 3 else rest.whole))
 
-    def reducing(unit: Held) -> float:
+    def reducing(unit: Sizes) -> float:
         """Its bucket, and the rank's part of the sum. gloo receives into a second bucket."""
         return (unit.trained * (1 + on_gloo) + unit.trained_shard) * FP32
 
@@ -144,7 +144,7 @@ def _sharded_moments(case: Case, stage: Stage, activations: _Activations) -> Ite
     yield _Moment(weights, gradients if accumulating else reduced, 0, max(reducing(root), _traded(case, stage)))
 
 
-def _zero_moments(case: Case, activations: _Activations, held: Held, ranks: int) -> Iterator[_Moment]:
+def _zero_moments(case: Case, activations: _Activations, held: Sizes, ranks: int) -> Iterator[_Moment]:
     size, most, shard = case.itemsize, max(activations[:3]), held.trained / ranks * FP32
     # On CPUs only the pages that are written to count.
     bucket = (ZERO_BUCKET * 2 if case.on_gpu else min(held.trained, ZERO_BUCKET)) * FP32

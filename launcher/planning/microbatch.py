@@ -16,17 +16,17 @@ from transformers.pytorch_utils import Conv1D
 from launcher.config import Config
 from launcher.config.schema.parallel import EngineConfig
 from launcher.data import Samples
-from launcher.models.behaviour import Behaviour
+from launcher.models.analysis.behaviour import Behaviour
+from launcher.models.analysis.parts import is_inside
+from launcher.models.analysis.trace import one_thread
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import FIRST, LAST
-from launcher.models.parts import is_inside
-from launcher.models.trace import one_thread
-from launcher.planning.fakes import Cost, Ledger, Place, silent_groups
+from launcher.planning.fakes import Cost, CostTracker, Place, silent_groups
+from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
 from launcher.training.batch import make_batch
 from launcher.training.job import Job, compute_dtype
 from launcher.training.layers import prepare_model
-from launcher.training.plugin import plugins_for
 from launcher.training.task import CHUNK_LOGITS
 
 SHARED = "shared"
@@ -52,16 +52,16 @@ def trace_microbatch(
     precision = "fp32" if compute_dtype(config.train.precision, device) == torch.float32 else "bf16"
     train = replace(config.train, compile=False, precision=precision)
     config, degrees = replace(config, train=train, engine=EngineConfig()), replace(degrees, dp=1, pp=1)
-    ledger = Ledger()
+    tracker = CostTracker()
     with ExitStack() as stack:
-        groups = stack.enter_context(silent_groups(Topology(degrees), "gloo" if device == "cpu" else "nccl", ledger))
+        groups = stack.enter_context(silent_groups(Topology(degrees), "gloo" if device == "cpu" else "nccl", tracker))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(one_thread())
         job = Job(config, groups, _only(blueprint, layers))
         prepare_model(job, plugins_for(config, degrees))
-        _give_weights(job, ledger)
-        _mark_layers(job, sorted(layers), ledger)
+        _give_weights(job, tracker)
+        _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits, task.body = CHUNK_LOGITS[device], None if whole_loss else task.body
         task.batch = make_batch(_samples(config), job.tokens, groups.device)
@@ -70,13 +70,13 @@ def trace_microbatch(
         if device == "cuda":
             fused = partial(_without_dropout, nn.functional.scaled_dot_product_attention)
             stack.enter_context(mock.patch.object(nn.functional, "scaled_dot_product_attention", fused))
-        with ledger:
-            ledger.place = FIRST
+        with tracker:
+            tracker.place = FIRST
             loss = task()
-            ledger.note_kept()
+            tracker.note_kept()
             loss.backward()
     places: list[Place] = [SHARED, FIRST, *sorted(layers), LAST]
-    costs = {place: ledger.costs[place] for place in places}
+    costs = {place: tracker.costs[place] for place in places}
     before = 0.0
     for cost in costs.values():
         cost.peak_bytes = max(cost.kept_bytes, cost.peak_bytes - before)
@@ -141,31 +141,31 @@ def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
     return small
 
 
-def _give_weights(job: Job, ledger: Ledger) -> None:
+def _give_weights(job: Job, tracker: CostTracker) -> None:
     made: dict[nn.Parameter, nn.Parameter] = {}
     for module in job.model.modules():
         for name, old in module.named_parameters(recurse=False):
             if old not in made:
-                made[old] = nn.Parameter(ledger.weight(old.shape, job.dtype), old.requires_grad)
+                made[old] = nn.Parameter(tracker.weight(old.shape, job.dtype), old.requires_grad)
                 if old.requires_grad:
                     made[old].register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
             setattr(module, name, made[old])
 
 
-def _mark_layers(job: Job, places: list[int], ledger: Ledger) -> None:
+def _mark_layers(job: Job, places: list[int], tracker: CostTracker) -> None:
     """Tell the ledger where each pass is. Hooks on a layer itself run outside, so they count for the ends."""
 
     def cross(hidden: Tensor, place: Place) -> None:
         if hidden.requires_grad:
-            hidden.register_hook(partial(lambda before, _: setattr(ledger, "place", before), ledger.place))
-        ledger.place = place
-        ledger.hand_over(hidden, place)
+            hidden.register_hook(partial(lambda before, _: setattr(tracker, "place", before), tracker.place))
+        tracker.place = place
+        tracker.hand_over(hidden, place)
 
     def run(place: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden, *shared = _tensors((*args, *kwargs.values()))
         cross(hidden, place)
         for tensor in shared:
-            ledger.hand_over(tensor, SHARED)
+            tracker.hand_over(tensor, SHARED)
         result = forward(*args, **kwargs)
         if place == places[-1]:
             cross(_tensors([result])[0], LAST)
@@ -174,7 +174,7 @@ def _mark_layers(job: Job, places: list[int], ledger: Ledger) -> None:
     def note_linear(place: int, linear: nn.Module, args: Any, output: Tensor) -> None:
         if linear not in seen:  # Recomputing calls it again, and neighbours share their input.
             is_new = seen.get(place) != id(args[0])
-            ledger.costs[place].linear_bytes += output.nbytes + is_new * args[0].nbytes
+            tracker.costs[place].linear_bytes += output.nbytes + is_new * args[0].nbytes
             seen[linear] = seen[place] = id(args[0])
 
     seen: dict[Any, int] = {}

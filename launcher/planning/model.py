@@ -21,7 +21,7 @@ from launcher.models.layout import (
     cut_by_ep,
     cut_by_mp,
     data_axes,
-    deal_heads,
+    partition_heads,
     recomputed_layers,
     stage_layers,
     stage_ranks,
@@ -41,7 +41,7 @@ _LAYERS_TRIED = 12
 
 
 @dataclass
-class Unit:
+class UnitSizes:
     """Parameters that are gathered and reduced together. Sizes count elements."""
 
     places: tuple[Place, ...]
@@ -65,7 +65,7 @@ class Unit:
     """Gradient terms that it sends to other mp ranks, which hold the same elements."""
 
 
-class Held(NamedTuple):
+class Sizes(NamedTuple):
     """The sizes of some units together."""
 
     whole: int = 0
@@ -74,13 +74,13 @@ class Held(NamedTuple):
     trained_shard: int = 0
 
     @staticmethod
-    def of(units: Sequence[tuple[Unit, int]]) -> "Held":
+    def of(units: Sequence[tuple[UnitSizes, int]]) -> "Sizes":
         sizes = ((u.whole * n, u.shard * n, u.trained * n, u.trained_shard * n) for u, n in units)
-        return Held(*map(sum, zip(*sizes, strict=True)))
+        return Sizes(*map(sum, zip(*sizes, strict=True)))
 
 
 @dataclass(frozen=True)
-class Stage:
+class RankLoad:
     """All that one pp rank runs."""
 
     index: int
@@ -144,7 +144,7 @@ class Model:
                 raise RequestError(Problem("model", f"cannot be planned: {cause}", fix)) from error
         return self._known[key]
 
-    def stages(self, parallel: ParallelConfig, recompute: bool | int | str) -> list[Stage]:
+    def stages(self, parallel: ParallelConfig, recompute: bool | int | str) -> list[RankLoad]:
         ranks, count = stage_ranks(parallel), recompute if type(recompute) is int else 0
         key = ("stages", tuple(ranks), tuple(parallel.stage_layers or ()), count)
         if key not in self._known:
@@ -153,7 +153,7 @@ class Model:
             self._known[key] = [self._stage(index, spans, ranks, again) for index in range(parallel.pp)]
         return self._known[key]
 
-    def units(self, stage: Stage, degrees: Degrees, sequence_parallel: bool) -> list[tuple[Unit, int]]:
+    def units(self, stage: RankLoad, degrees: Degrees, sequence_parallel: bool) -> list[tuple[UnitSizes, int]]:
         """What the stage's first rank holds, which no other rank exceeds, and how many of each."""
         key = ("units", min(degrees.dp, 2), degrees.sharding, degrees.sep, degrees.mp, degrees.ep, sequence_parallel)
         if key not in self._known:
@@ -180,7 +180,7 @@ class Model:
             sum(chosen.shape[-1] for chosen in choices) * self.width,
         )
 
-    def _stage(self, index: int, spans: list[range], ranks: list[int], again: set[int]) -> Stage:
+    def _stage(self, index: int, spans: list[range], ranks: list[int], again: set[int]) -> RankLoad:
         mine = [number for number, rank in enumerate(ranks) if rank == index]
         layers = Counter(self.kinds[layer] for number in mine for layer in spans[number])
         first, last = ([(end, 1)] * (ranks[at] == index) for end, at in ((FIRST, 0), (LAST, -1)))
@@ -191,10 +191,10 @@ class Model:
             for layer in spans[number]
         )
         held = tuple(spans[number] for number in mine)
-        return Stage(index, held, (*first, *layers.items(), *last), (*first, *work.items(), *last), sends)
+        return RankLoad(index, held, (*first, *layers.items(), *last), (*first, *work.items(), *last), sends)
 
-    def _units(self, degrees: Degrees, sequence_parallel: bool) -> list[Unit]:
-        units: dict[Any, Unit] = {}
+    def _units(self, degrees: Degrees, sequence_parallel: bool) -> list[UnitSizes]:
+        units: dict[Any, UnitSizes] = {}
         at = dict.fromkeys(GROUP_KINDS, 0)
         for name, cut in self._cuts.items():
             shard = cut_by_mp(Shard.whole(name, self.blueprint.shapes[name]), cut, degrees, 0, sequence_parallel)
@@ -205,7 +205,7 @@ class Model:
             is_embedding = places == (FIRST,) and name == f"{self.blueprint.parts.embedding}.weight"
             is_root = not is_embedding and not any(isinstance(place, int) for place in places)
             unit = units.setdefault(
-                (places, is_root, axis), Unit(places, is_root, axis, replica_kind(degrees, replicas))
+                (places, is_root, axis), UnitSizes(places, is_root, axis, replica_kind(degrees, replicas))
             )
             whole, share = prod(shard.local_shape), prod(cut_by_data(shard, cut, degrees, at).local_shape)
             unit.whole, unit.shard = unit.whole + whole, unit.shard + share
@@ -227,7 +227,7 @@ def _traded(shard: Shard, cut: Cut, mp: int) -> float:
     for section in cut["sections"]:
         if "queries" in section:
             holders = Counter(
-                key for share in deal_heads(section["queries"], section["units"], mp) for key in share.keys
+                key for share in partition_heads(section["queries"], section["units"], mp) for key in share.keys
             )
             slices += section["width"] * sum(2 * (count - 1) for count in holders.values())
     return slices * prod(shard.shape) / shard.shape[cut["dim"]] / mp

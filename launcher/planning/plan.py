@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from launcher.comm.hardware import Hardware
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.errors import Problem, RequestError, refuse
+from launcher.hardware import Hardware
 from launcher.planning.case import Case
 from launcher.planning.memory import Memory, stage_memory
 from launcher.planning.model import Model
@@ -66,7 +67,7 @@ def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Ha
     """Why a launch would refuse this layout."""
     if hardware.device == "cuda":  # The checks must not look for the GPUs on this machine.
         config = changed(config, {"cluster.name": "slurm"})
-    return [*batch_problems(config, degrees.readers), *model_problems(config, degrees, model.blueprint)]
+    return [*batch_problems(config, degrees.data_parallel_size), *model_problems(config, degrees, model.blueprint)]
 
 
 def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
@@ -165,19 +166,6 @@ class Plan:
             "tokens_per_second": self.tokens_per_second,
             "mfu": self.mfu,
         }
-
-
-def changed(config: Config, values: dict[str, Any]) -> Config:
-    """The config with keys such as `parallel.mp` set."""
-    sections: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in values.items():
-        section, _, name = key.partition(".")
-        sections[section][name] = value
-    return replace(config, **{name: replace(getattr(config, name), **keys) for name, keys in sections.items()})
-
-
-def as_overrides(values: dict[str, Any]) -> list[str]:
-    return [f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items()]
 
 
 def _rounded(memory: Memory) -> dict[str, int]:

@@ -6,14 +6,14 @@ keeps in its heap. Those cannot be derived, so the shares below were measured, o
 
 from launcher.cluster.heap import OWN_PAGES_BYTES
 from launcher.planning.case import FP32, Case
-from launcher.planning.model import Stage
+from launcher.planning.model import RankLoad
 
 _DEEPSPEED_BYTES = 76 * 2**20
 _OF_ACTIVATIONS = 0.3
 _OF_WEIGHTS = {"replicas": 0, "sharded": 0.75, "zero": 2}
 
 
-def runtime_bytes(case: Case, stage: Stage, activations: float) -> float:
+def runtime_bytes(case: Case, stage: RankLoad, activations: float) -> float:
     fixed = case.hardware.runtime_mib * 2**20
     if case.on_gpu:
         return fixed

@@ -2,10 +2,10 @@
 
 from launcher.comm.meter import bus_factor
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.planning.fakes import Cost
 from launcher.planning.microbatch import Microbatch, with_recomputed
 from launcher.planning.model import Model
-from launcher.planning.plan import changed
 from launcher.topology import Degrees
 from launcher.training.job import compute_dtype
 

@@ -15,15 +15,16 @@ from itertools import count
 from typing import Any, NoReturn
 
 from launcher.config import Config
+from launcher.config.changes import as_overrides, changed, value_of
 from launcher.errors import Problem, RequestError, refuse
 from launcher.planning.advice import quietly
 from launcher.planning.case import Case
 from launcher.planning.microbatch import Microbatch
 from launcher.planning.model import Model
 from launcher.planning.pipeline import pipeline_seconds
-from launcher.planning.plan import Nodes, Plan, as_overrides, changed, layout_problems, make_plan
+from launcher.planning.plan import Nodes, Plan, layout_problems, make_plan
 from launcher.planning.scaling import scaled_costs
-from launcher.planning.space import AXES, RECOMPUTING, SEARCHED, Choice, Space, value_of
+from launcher.planning.space import AXES, RECOMPUTING, SEARCHED, Choice, Space
 from launcher.topology import Degrees, resolve_topology
 
 _FAR_TOO_LARGE = 1.25
@@ -104,7 +105,7 @@ class Search:
         work = seconds.compute + sum(seconds.communication.get(kind, 0) for kind in ("mp", "sep", "cp", "ep"))
         for choice in choices:
             parallel = self._config_for(degrees, choice).parallel
-            microbatches = self.config.train.global_batch // degrees.readers // choice["train.micro_batch"]
+            microbatches = self.config.train.global_batch // degrees.data_parallel_size // choice["train.micro_batch"]
             least = pipeline_seconds(parallel, [work / microbatches] * degrees.pp, microbatches)
             self._push(least, partial(self._time, degrees, choice, savings))
 

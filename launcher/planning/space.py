@@ -7,10 +7,11 @@ from math import isqrt
 from typing import Any
 
 from launcher.config import Config
+from launcher.config.changes import changed, value_of
 from launcher.config.keys import schema_keys
 from launcher.errors import RequestError
 from launcher.planning.model import Model
-from launcher.planning.plan import Nodes, changed, layout_problems
+from launcher.planning.plan import Nodes, layout_problems
 from launcher.topology import Degrees, Topology
 
 AXES = ("dp", "pp", "sharding", "sep", "mp", "cp", "ep")
@@ -34,11 +35,6 @@ def fixed_keys(config: Config, argv: Sequence[str]) -> set[str]:
         for key, value in values.items()
         if value != "auto" and (key in named or value != schema_keys()[key].default)
     }
-
-
-def value_of(config: Config, key: str) -> Any:
-    section, _, name = key.partition(".")
-    return getattr(getattr(config, section), name)
 
 
 def divisors(number: int) -> list[int]:
@@ -76,7 +72,7 @@ class Space:
 
     def choices(self, degrees: Degrees) -> Iterator[Choice]:
         """The valid ways to run these degrees, but for `savings`."""
-        rows = self._config.train.global_batch // degrees.readers
+        rows = self._config.train.global_batch // degrees.data_parallel_size
         by_sequence = [on for on in self._values("parallel.sequence_parallel", (True, False)) if degrees.mp > 1]
         splits = [{"parallel.sequence_parallel": on} for on in by_sequence] or [{}]
         splits = [split for split in splits if self._allows(Degrees(mp=degrees.mp), split)]
@@ -113,7 +109,11 @@ class Space:
     def _allows(self, degrees: Degrees, choice: Choice | None = None) -> bool:
         key = (degrees, *(choice or {}).items())
         if key not in self._verdicts:
-            values = {"parallel.pp": degrees.pp, "train.micro_batch": 1, "train.global_batch": degrees.readers}
+            values = {
+                "parallel.pp": degrees.pp,
+                "train.micro_batch": 1,
+                "train.global_batch": degrees.data_parallel_size,
+            }
             values |= choice or {}
             try:
                 config = changed(self._config, values)

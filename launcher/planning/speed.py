@@ -7,7 +7,7 @@ import torch
 
 from launcher.models.layout import FIRST
 from launcher.planning.case import FP32, Case
-from launcher.planning.model import Held, Stage
+from launcher.planning.model import RankLoad, Sizes
 from launcher.planning.pipeline import pipeline_seconds
 from launcher.planning.traffic import Transfer, stage_transfers
 
@@ -51,7 +51,7 @@ def step_seconds(case: Case) -> Seconds:
     return Seconds(count * sum(time.compute for time in times) / ranks, dict(communication), bubble, slowest.optimizer)
 
 
-def _stage_time(case: Case, stage: Stage) -> _StageTime:
+def _stage_time(case: Case, stage: RankLoad) -> _StageTime:
     hardware, share = case.hardware, case.hardware.share(case.ranks_per_node)
     slower = 1.0
     if case.on_gpu and case.dtype == torch.float32:
@@ -68,7 +68,7 @@ def _stage_time(case: Case, stage: Stage) -> _StageTime:
         attention += count * cost.attention_flops / attention_rate
         device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
         host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
-    held = Held.of(case.units(stage))
+    held = Sizes.of(case.units(stage))
     shard = held.trained / getattr(case.degrees, case.zero_axis) if case.sync == "zero" else held.trained_shard
     # Each weight is read in both passes, and its gradient is written, read, and added to an fp32 sum.
     device += attention + 2 * (held.whole * case.itemsize + held.trained * (case.itemsize + FP32)) / memory_rate

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from launcher.config.changes import as_overrides
 from launcher.planning.advice import Remedy, remedies
 from launcher.planning.memory import Memory
-from launcher.planning.plan import Plan, as_overrides
+from launcher.planning.plan import Plan
 from launcher.planning.search import Search
 from launcher.tables import LINK_NAMES, format_seconds, format_size, table
 

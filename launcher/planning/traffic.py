@@ -6,7 +6,7 @@ from typing import NamedTuple
 from launcher.comm.meter import bus_factor
 from launcher.models.layout import FIRST, LAST
 from launcher.planning.case import FP32, ZERO_BUCKET, ZERO_LIVE, Case
-from launcher.planning.model import Held, Stage
+from launcher.planning.model import RankLoad, Sizes
 
 # The count of tokens, and then the figures with each rank's peak memory: two small all-reduces of 8-byte numbers.
 _FIGURES, _METRICS_CALLS = 8, 2
@@ -21,7 +21,7 @@ class Transfer(NamedTuple):
     """What a GPU computes meanwhile: `forward`, `backward` or `attention`. None: it waits."""
 
 
-def stage_transfers(case: Case, stage: Stage) -> list[Transfer]:
+def stage_transfers(case: Case, stage: RankLoad) -> list[Transfer]:
     transfers = []
     for place, count in stage.runs:
         cost = case.costs[place]
@@ -39,7 +39,7 @@ def stage_transfers(case: Case, stage: Stage) -> list[Transfer]:
     return [transfer for transfer in transfers if transfer.sent_bytes]
 
 
-def shared_elements(case: Case, stage: Stage) -> float:
+def shared_elements(case: Case, stage: RankLoad) -> float:
     """The gradient terms that a rank sends to others that hold the same weights: tied ones, and replicated norms."""
     ends_apart = case.degrees.pp > 1 and case.config.parallel.schedule not in ("zero_bubble", "dualpipe")
     total = 0.0
@@ -58,14 +58,14 @@ def _share(case: Case, operation: str, kind: str) -> float:
     return bus_factor(operation, group_size(case, kind))
 
 
-def _replicas(case: Case, stage: Stage) -> Iterator[Transfer]:
+def _replicas(case: Case, stage: RankLoad) -> Iterator[Transfer]:
     for unit, count in case.units(stage):
         sent = count * unit.trained * FP32 * _share(case, "all_reduce", unit.replicas)
         in_layer = any(isinstance(place, int) for place in unit.places)
         yield Transfer(unit.replicas, count * in_layer, sent, False, "backward" if in_layer else None)
 
 
-def _sharded(case: Case, stage: Stage) -> Iterator[Transfer]:
+def _sharded(case: Case, stage: RankLoad) -> Iterator[Transfer]:
     for unit, count in case.units(stage):
         level, others = 1 if unit.is_root else case.level, group_size(case, unit.axis) - 1
         forward, backward = (None, None) if unit.is_root else ("forward", "backward")
@@ -79,8 +79,8 @@ def _sharded(case: Case, stage: Stage) -> Iterator[Transfer]:
         yield Transfer(unit.replicas, count, gradients * _share(case, "all_reduce", unit.replicas), False, backward)
 
 
-def _zero(case: Case, stage: Stage) -> Iterator[Transfer]:
-    axis, held = case.zero_axis, Held.of(case.units(stage))
+def _zero(case: Case, stage: RankLoad) -> Iterator[Transfer]:
+    axis, held = case.zero_axis, Sizes.of(case.units(stage))
     buckets, gradients = 1 + held.whole // ZERO_BUCKET, held.trained * FP32
     gathered = (held.whole if case.level == 3 else held.trained) * case.itemsize * _share(case, "all_gather", axis)
     if case.level < 3:

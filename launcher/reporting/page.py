@@ -60,10 +60,11 @@ def _plans(runs: Sequence[Run]) -> list[Json | None]:
     """For the ranks and the device that each run had. A model that is not on this machine cannot be planned."""
     if not any(run.topology for run in runs):
         return [None] * len(runs)
-    from launcher.comm.hardware import find_hardware
+    from launcher.config.changes import changed
+    from launcher.hardware import find_hardware
     from launcher.planning.advice import quietly
     from launcher.planning.model import Model
-    from launcher.planning.plan import Nodes, changed, make_plan
+    from launcher.planning.plan import Nodes, make_plan
 
     plans: list[Json | None] = [None] * len(runs)
     models: dict[str, Model] = {}

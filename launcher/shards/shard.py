@@ -87,7 +87,7 @@ class Shard:
         return [part for piece in self.pieces if (part := piece.cut(local))]
 
 
-class Held(NamedTuple):
+class ShardedTensor(NamedTuple):
     """A tensor of a run's state. `slot` is `weight`, `buffer`, or the optimizer's name for it (`exp_avg`)."""
 
     slot: str

@@ -1,7 +1,7 @@
 """For the tests of your own plugin, model or optimizer."""
 
 from launcher.config import compose
-from launcher.training.plugin import installed_plugins
+from launcher.plugin import installed_plugins
 from launcher.verification import TOLERANCE, verify
 
 __all__ = ["assert_parity"]

@@ -35,9 +35,12 @@ class Degrees:
         return self.sharding * self.sep * self.mp // self.ep
 
     @property
-    def readers(self) -> int:
+    def data_parallel_size(self) -> int:
         """How many ranks read different samples."""
         return self.dp * self.cp_sharding
+
+    readers = data_parallel_size
+    """Its name in the first release."""
 
     def __str__(self) -> str:
         return " ".join(f"{axis}={size}" for axis, size in vars(self).items() if size > 1) or "one process"

@@ -63,8 +63,8 @@ class Topology:
     def size(self, kind: str) -> int:
         return self._table(kind).shape[1]
 
-    def reader(self, rank: int) -> int:
-        """Which of the `degrees.readers` slices of the global batch the rank reads."""
+    def data_parallel_rank(self, rank: int) -> int:
+        """Which of the `degrees.data_parallel_size` slices of the global batch the rank reads."""
         at = self.coordinates(rank)
         return at["dp"] * self.degrees.cp_sharding + at["cp_sharding"]
 

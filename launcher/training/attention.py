@@ -8,11 +8,11 @@ from torch import Tensor
 
 from launcher.attention import fused
 from launcher.attention.blocks import visible_blocks
+from launcher.models.analysis.behaviour import has_odd_mask, window_of
+from launcher.models.analysis.low_rank_probe import agree, noise
+from launcher.models.analysis.trace import AttentionCall
 from launcher.models.attention import Attend, make_no_masks, own_attention, wrap_attention
-from launcher.models.behaviour import has_odd_mask, window_of
 from launcher.models.blueprint import Blueprint
-from launcher.models.sketch import agree, noise
-from launcher.models.trace import AttentionCall
 from launcher.training.job import Job
 from launcher.training.task import Task
 

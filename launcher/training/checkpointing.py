@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from launcher.checkpoint import About, Checkpoint, folders
+from launcher.checkpoint import Checkpoint, Metadata, folders
 from launcher.checkpoint.compatible import counters_for, resume_problems
 from launcher.checkpoint.describe import describe_model
 from launcher.checkpoint.load import load, open_together
@@ -19,8 +19,8 @@ from launcher.checkpoint.start import find_start
 from launcher.config import Config
 from launcher.errors import RequestError, refuse
 from launcher.models.blueprint import Blueprint
+from launcher.optim.custom import optimizer_slots
 from launcher.training.callback import Callback, Metrics
-from launcher.training.custom_optimizer import optimizer_slots
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool
         log.info("%s has done all %d steps; raise train.steps to go on", checkpoint.path, checkpoint.step)
     else:
         log.info("resuming after step %d from %s", checkpoint.step, checkpoint.path)
-    return not checkpoint.about.fresh
+    return not checkpoint.metadata.fresh
 
 
 class Checkpointing(Callback):
@@ -131,12 +131,12 @@ class Checkpointing(Callback):
 
     def _inherit(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         """The weights are the checkpoint's, so what goes with them in an export lies where theirs came from."""
-        origin, model = origin_of(checkpoint.about), trainer.config.model
+        origin, model = origin_of(checkpoint.metadata), trainer.config.model
         if origin and origin.has_weights:
             self._origin = asdict(origin)
         else:
             self._origin = from_first(lambda: origin_at(model, has_weights=False), trainer.groups.control)
-        self._chat = checkpoint.about.chat
+        self._chat = checkpoint.metadata.chat
 
     def _make_saver(self, trainer: Trainer) -> Saver:
         folder, keep = self._run_dir / folders.CHECKPOINTS, trainer.config.checkpoint.keep
@@ -156,7 +156,7 @@ class Checkpointing(Callback):
         started = time.monotonic()
         # A script's own batches have no dataset behind them.
         chat = getattr(trainer.dataset, "chat", None)
-        about = About(
+        metadata = Metadata(
             counters=trainer.counters(),
             degrees=asdict(trainer.groups.degrees),
             config=asdict(trainer.config),
@@ -164,7 +164,7 @@ class Checkpointing(Callback):
             origin=self._origin,
             chat=asdict(chat) if chat else self._chat,
         )
-        saver.save(trainer.state(), describe_model(about, trainer.blueprint, trainer.config.model), background)
+        saver.save(trainer.state(), describe_model(metadata, trainer.blueprint, trainer.config.model), background)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         log.info("Saving step %d held training up for %.2f s", trainer.step, self._saved_at - started)
 
@@ -173,7 +173,7 @@ def _read_into(trainer: Trainer, weights_only: bool, path: Path) -> Checkpoint:
     config, control, fingerprint = trainer.config, trainer.groups.control, trainer.dataset.fingerprint
     checkpoint, slots = open_together(path, control), optimizer_slots(config.optim)
     refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, slots, weights_only))
-    if checkpoint.about.fresh:
+    if checkpoint.metadata.fresh:
         trainer.fill_weights()
     # What an import has no optimizer state for starts from zero.
     wanted = {key for key in checkpoint.tensors if key.slot == WEIGHT or not weights_only}

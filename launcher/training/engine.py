@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from launcher.shards import Held, Shard
-from launcher.training.optimizer import create_state, make_optimizer, state_slots
+from launcher.optim.optimizer import create_state, make_optimizer, state_slots
+from launcher.shards import Shard, ShardedTensor
 
 if TYPE_CHECKING:
     from launcher.training.batch import Batch
@@ -39,7 +39,7 @@ class Engine(ABC):
         """Run only the forward passes of the microbatches."""
 
     @abstractmethod
-    def state(self) -> list[Held]:
+    def state(self) -> list[ShardedTensor]:
         """Live views of the fp32 master weights and the optimizer's state."""
 
     @abstractmethod
@@ -116,9 +116,9 @@ class TorchEngine(Engine):
         self._job.run_forward(batches)
         self._sync.release()
 
-    def state(self) -> list[Held]:
+    def state(self) -> list[ShardedTensor]:
         return [
-            Held(slot, shard, tensor)
+            ShardedTensor(slot, shard, tensor)
             for shard, _ in self._sync.held
             for slot, tensor in state_slots(self.optimizer, self._masters[shard.name]).items()
         ]

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from launcher.comm.groups import Groups
 from launcher.config import Config
-from launcher.models.behaviour import fixed_rope_length
+from launcher.models.analysis.behaviour import fixed_rope_length
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
 from launcher.models.layout import recomputed_layers, stays_fp32
+from launcher.objectives.loss import make_loss
 from launcher.shards import Shard
 from launcher.training.batch import Batch, TokenShare
 from launcher.training.engine import Engine, GradientSync, TorchEngine
-from launcher.training.loss import make_loss
 from launcher.training.replicas import Replicas
 from launcher.training.task import Task
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from launcher.models.hooks import map_input, map_output
+from launcher.plugin import Plugin
 from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
-from launcher.training.plugin import Plugin
 from launcher.training.recompute import recompute
 from launcher.training.router import RouterLoss
 

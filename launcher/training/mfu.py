@@ -1,6 +1,6 @@
 """Model FLOPs utilisation, where the hardware's peak is known."""
 
-from launcher.comm.hardware import find_hardware
+from launcher.hardware import find_hardware
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 

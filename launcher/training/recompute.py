@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from launcher.models.plan import is_inside
+from launcher.models.patterns import is_inside
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import Tape, choice
 from launcher.training.batch import Batch

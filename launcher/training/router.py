@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.comm.differentiable import all_reduce, own_part
+from launcher.comm.regions import all_reduce, local_chunk
 from launcher.training.job import Job
 
 
@@ -51,7 +51,7 @@ class RouterLoss:
         if not torch.is_grad_enabled():
             return output
         real = self._task.batch.real
-        real = (real if self._mp is None else own_part(real, self._mp, dim=1)).float()
+        real = (real if self._mp is None else local_chunk(real, self._mp, dim=1)).float()
         rows, experts = real.shape[0], logits.shape[-1]
         choices = real.repeat_interleave(chosen.shape[-1], dim=1)
         local_counts = counts = real.new_zeros(rows, experts).scatter_add_(1, chosen.reshape(rows, -1), choices)

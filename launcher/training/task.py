@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import is_hooked, map_input
+from launcher.objectives.loss import Loss
 from launcher.training.batch import Batch
-from launcher.training.loss import Loss
 
 # Logits that exist at once. A GPU needs larger matmuls to be busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}

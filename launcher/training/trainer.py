@@ -20,9 +20,11 @@ from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
+from launcher.models.initialisation import derive_seed
 from launcher.models.layout import cut_by_data
-from launcher.models.recipes import derive_seed
-from launcher.shards import Held
+from launcher.optim.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
+from launcher.plugin import Plugin, plugins_for
+from launcher.shards import ShardedTensor
 from launcher.topology import Degrees
 from launcher.training.batch import document_lengths, make_microbatches
 from launcher.training.callback import Metrics
@@ -30,14 +32,12 @@ from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import MpCopies, owned_square_sum
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
-from launcher.training.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
-from launcher.training.plugin import Plugin, plugins_for
 from launcher.training.reader import Reader
 from launcher.training.replicas import replica_kind
 from launcher.training.router import load_metrics
 from launcher.training.shared_sums import SharedSums
 
-Observer = Callable[[list[Held]], None]
+Observer = Callable[[list[ShardedTensor]], None]
 
 
 def group_kinds(config: Config, degrees: Degrees) -> set[str]:
@@ -69,8 +69,8 @@ class Trainer:
         self.stopping = False
         self.interrupted: Callable[[], bool] = lambda: False
         """All ranks call this during long work between steps. It shows that they live, and says whether to give up."""
-        rows = config.train.global_batch // groups.degrees.readers
-        first = rows * groups.topology.reader(groups.rank)
+        rows = config.train.global_batch // groups.degrees.data_parallel_size
+        first = rows * groups.topology.data_parallel_rank(groups.rank)
         self.my_rows = range(first, first + rows)
         """The samples of each global batch that this rank reads."""
         self.data_seconds = 0.0
@@ -108,11 +108,13 @@ class Trainer:
                     view.copy_(self.blueprint.initial_values(shard.name, piece.box))
         self.engine.publish()
 
-    def state(self) -> list[Held]:
+    def state(self) -> list[ShardedTensor]:
         """Live views of the master weights, the optimizer's state and the saved buffers."""
         job, cuts = self.job, self.blueprint.cuts()["tensors"]
         return self.engine.state() + [
-            Held("buffer", cut_by_data(shard, cuts[name], self.groups.degrees, self.groups.at), job.tensor(name))
+            ShardedTensor(
+                "buffer", cut_by_data(shard, cuts[name], self.groups.degrees, self.groups.at), job.tensor(name)
+            )
             for name, shard in job.shards.items()
             if name in self.blueprint.buffers
         ]
@@ -226,7 +228,7 @@ class Trainer:
         if self._router_loss:
             metrics |= {"router_loss": totals["router_loss"].item()} | load_metrics(totals["expert_load"])
         if observe:
-            observe([Held("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
+            observe([ShardedTensor("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
 
         finite = math.isfinite(loss) and math.isfinite(norm)
         if self._loss_scale:

@@ -2,7 +2,7 @@
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from launcher.training.plugin import installed_plugins
+from launcher.plugin import installed_plugins
 
 get_checkpoint_conversion_mapping("llama")
 installed_plugins()

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from launcher.comm.device import forbid_tf32
 from launcher.comm.groups import connect
 from launcher.config import Config
+from launcher.models.analysis.parts import is_inside
 from launcher.models.blueprint import Blueprint
-from launcher.models.parts import is_inside
 from launcher.placement import Placement
-from launcher.shards import Box, Held
+from launcher.shards import Box, ShardedTensor
 from launcher.topology import resolve_degrees
 from launcher.training.callback import Metrics
 from launcher.training.trainer import Trainer, group_kinds
@@ -43,7 +43,7 @@ def record(
                 trainer.train_step()
             return [], seen
 
-        def write(slot: str, step: int, held: list[Held]) -> None:
+        def write(slot: str, step: int, held: list[ShardedTensor]) -> None:
             pieces = {
                 f"{shard.name}|{','.join(map(str, piece.box.offset))}|{piece.owned:d}": view.cpu().clone().contiguous()
                 for kind, shard, tensor in held
@@ -122,7 +122,9 @@ def watch_modules(modules: dict[str, nn.Module], keep: Callable[[str], Callable[
 
 def _watch(trainer: Trainer, seen: Activations) -> None:
     job, groups, train = trainer.job, trainer.groups, trainer.config.train
-    first_row = groups.topology.reader(groups.rank) * (train.global_batch // groups.degrees.readers)
+    first_row = groups.topology.data_parallel_rank(groups.rank) * (
+        train.global_batch // groups.degrees.data_parallel_size
+    )
     batches: list[Any] = []
     done: set[tuple[str, int]] = set()
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models.building import build_model
-from launcher.models.plan import Plan
-from launcher.models.tuning import add_adapters, plain_name
+from launcher.models.lora import add_adapters, plain_name
+from launcher.models.patterns import PlanPatterns
+from launcher.objectives.loss import make_loss
+from launcher.optim.custom import build_target
+from launcher.optim.optimizer import learning_rate
 from launcher.shards import Box
-from launcher.training.custom_optimizer import build_target
-from launcher.training.loss import make_loss
-from launcher.training.optimizer import learning_rate
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial
@@ -32,7 +32,7 @@ class Reference:
         self._config, self._blueprint = config, blueprint = trial.config, trial.blueprint
         published = load_published(trial)
         self.model, loaded = published or (build_model(config.model, copy.deepcopy(blueprint.hf_config)), set())
-        Plan(config.model.plan, self.model, blueprint.hf_config.model_type)
+        PlanPatterns(config.model.plan, self.model, blueprint.hf_config.model_type)
         if blueprint.adapted:
             add_adapters(self.model, config.model.lora, blueprint.adapted)
         self.model.train(not blueprint.randomness)

@@ -8,7 +8,7 @@ from math import gcd, lcm
 from typing import Any
 
 from launcher.models.blueprint import Blueprint
-from launcher.models.layout import deal_heads
+from launcher.models.layout import partition_heads
 from launcher.topology import Degrees
 
 _HEAD_DIM = 8
@@ -25,7 +25,7 @@ def smaller_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> 
 
     def head_trouble(ranks: int) -> Iterator[str]:
         for queries, keys in heads:
-            shares = deal_heads(queries, keys, ranks)
+            shares = partition_heads(queries, keys, ranks)
             yield from ["uneven"] * bool(queries % ranks)
             yield from ["shared"] * (sum(len(share.keys) for share in shares) > keys)
             yield from ["ragged"] * any(share.key_of_query for share in shares)

@@ -44,7 +44,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     """Raises what training would refuse, except for the batch: verification chooses its own."""
     topology = resolve_topology(request.parallel, requested_ranks(request))
     asked, blueprint = topology.degrees, Blueprint(request.model)
-    problems = [*model_problems(request, asked, blueprint), *batch_problems(request, asked.readers)]
+    problems = [*model_problems(request, asked, blueprint), *batch_problems(request, asked.data_parallel_size)]
     if blueprint.randomness:
         # Dropout is about to be switched off, but training would still refuse it where it does now.
         model = _with_values(request.model, dict.fromkeys(random_settings(blueprint.hf_config), 0.0))
@@ -140,8 +140,8 @@ def _choose_batch(trial: Trial) -> None:
     """The fewest microbatches that the layout takes, but at least two, so that gradients accumulate."""
     train, degrees = trial.config.train, trial.topology.degrees
     train.micro_batch = min(train.micro_batch, 2)
-    for microbatches in range(max(2, -(-4 // degrees.readers // train.micro_batch)), 4 * degrees.pp + 5):
-        train.global_batch = microbatches * train.micro_batch * degrees.readers
+    for microbatches in range(max(2, -(-4 // degrees.data_parallel_size // train.micro_batch)), 4 * degrees.pp + 5):
+        train.global_batch = microbatches * train.micro_batch * degrees.data_parallel_size
         if not (problems := list(model_problems(trial.config, degrees, trial.blueprint))):
             return
     refuse(problems)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from launcher.errors import Problem
+from launcher.models.analysis.behaviour import window_of
 from launcher.models.attention import wrap_attention
-from launcher.models.behaviour import window_of
 from launcher.models.blueprint import Blueprint
+from launcher.plugin import Plugin
 from launcher.training.job import Job
-from launcher.training.plugin import Plugin
 
 from .features import unsupported
 from .ring import ring_attention, zigzag

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from launcher.models.behaviour import fixed_rope_length, has_odd_mask
+from launcher.models.analysis.behaviour import fixed_rope_length, has_odd_mask
 from launcher.models.blueprint import Blueprint
 
 # Options that say nothing which the mask, the scale and the positions do not.

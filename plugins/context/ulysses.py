@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm.differentiable import all_to_all
+from launcher.comm.regions import all_to_all
 from launcher.models.attention import Attend, follow_queries
-from launcher.models.layout import deal_heads
+from launcher.models.layout import partition_heads
 
 
 def ulysses_attention(
@@ -23,7 +23,7 @@ def ulysses_attention(
     mask: Any,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    shares = deal_heads(query.shape[1], key.shape[1], group.size())
+    shares = partition_heads(query.shape[1], key.shape[1], group.size())
     mine, (rows, _, tokens, width) = shares[group.rank()], value.shape
     outgoing = [[_heads(query, share.queries), _heads(key, share.keys), _heads(value, share.keys)] for share in shares]
     incoming = _trade(outgoing, [[part.shape for part in outgoing[group.rank()]]] * group.size(), group)

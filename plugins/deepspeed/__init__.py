@@ -8,8 +8,8 @@ from launcher.comm.device import device_type
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import stays_fp32
+from launcher.plugin import Plugin
 from launcher.training.job import Job, compute_dtype
-from launcher.training.plugin import Plugin
 
 from .settings import override_problems, zero_axis
 

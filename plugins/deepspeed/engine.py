@@ -18,11 +18,11 @@ from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.shards import Held, Shard
+from launcher.optim.optimizer import create_state, make_optimizer, state_slots
+from launcher.shards import Shard, ShardedTensor
 from launcher.training.batch import Batch
 from launcher.training.engine import Engine
 from launcher.training.job import Job
-from launcher.training.optimizer import create_state, make_optimizer, state_slots
 
 from .settings import deepspeed_config, zero_axis
 
@@ -115,9 +115,9 @@ class DeepSpeedEngine(Engine):
             self._job.task.batch = batch
             self._engine()
 
-    def state(self) -> list[Held]:
+    def state(self) -> list[ShardedTensor]:
         return [
-            Held(slot, shard, tensor[place])
+            ShardedTensor(slot, shard, tensor[place])
             for slot, tensor in state_slots(self.optimizer, self._master).items()
             for shard, place in zip(self.trained, self._places, strict=True)
         ] + [self._frozen(name) for name in self._job.parameter_names() if name in self._job.blueprint.frozen]
@@ -140,15 +140,15 @@ class DeepSpeedEngine(Engine):
         )
         zero._update_model_bit16_weights(0)
 
-    def _frozen(self, name: str) -> Held:
+    def _frozen(self, name: str) -> ShardedTensor:
         """A weight with no master: whole on every rank, or at stage 3 a run of its elements."""
         parameter: Any = self._job.tensor(name)
         shard = self._job.shards[name].replicated(not any(self._job.groups.at[axis] for axis in self.replica_axes))
         if self._stage < 3:
-            return Held("weight", shard.replicated(self._group.rank() == 0), parameter.detach())
+            return ShardedTensor("weight", shard.replicated(self._group.rank() == 0), parameter.detach())
         start = parameter.ds_tensor.numel() * self._group.rank()
         length = max(0, min(parameter.ds_tensor.numel(), parameter.ds_numel - start))
-        return Held("weight", shard.flat(start, start + length), parameter.ds_tensor.detach()[:length])
+        return ShardedTensor("weight", shard.flat(start, start + length), parameter.ds_tensor.detach()[:length])
 
     def _fragments(self, names: list[str]) -> Iterator[tuple[Shard, slice]]:
         """The run of each parameter's elements that this rank updates, and where it lies in the flat master."""

@@ -73,7 +73,7 @@ def deepspeed_config(config: Config, degrees: Degrees, dtype: torch.dtype, on_gp
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     derived = {
         "train_micro_batch_size_per_gpu": train.micro_batch,
-        "gradient_accumulation_steps": train.global_batch // degrees.readers // train.micro_batch,
+        "gradient_accumulation_steps": train.global_batch // degrees.data_parallel_size // train.micro_batch,
         "zero_optimization": zero,
         # Clipping and loss scaling are ours: DeepSpeed's norm cannot describe a shared key/value head.
         "gradient_clipping": 0.0,

@@ -10,12 +10,12 @@ import torch
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_ep
+from launcher.plugin import Plugin
 from launcher.shards import even_ranges
 from launcher.training.job import Job
 from launcher.training.layers import for_any_count
-from launcher.training.plugin import Plugin
 
-from .exchange import Compute, compute, dispatch, once_among
+from .exchange import Compute, compute, dispatch, dispatch_own_tokens
 from .grouped import by_grouped_matmuls, by_own_forward
 
 
@@ -54,7 +54,7 @@ class ExpertPlugin(Plugin):
             shares = even_ranges(experts.num_experts, group.size())
             experts.num_experts = len(shares[group.rank()])
             forward = partial(dispatch, self._local_compute(experts), shares, group)
-            experts.forward = partial(once_among, job.groups["mp"], forward) if tokens_are_shared else forward
+            experts.forward = partial(dispatch_own_tokens, job.groups["mp"], forward) if tokens_are_shared else forward
 
     def _local_compute(self, experts: Any) -> Compute:
         if experts.config._experts_implementation not in ("grouped_mm", "auto") or "forward" in vars(experts):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm import collectives
-from launcher.comm.differentiable import all_to_all, join, own_part, split
+from launcher.comm.regions import all_to_all, gather_from_region, local_chunk, scatter_to_region
 from launcher.operators.tape import choice
 from launcher.training.recompute import first_choice
 
@@ -84,12 +84,16 @@ def _visit(run: Compute, shares: Sequence[range], group: ProcessGroup, outgoing:
     return all_to_all(results[: len(tokens)], group, receive, send)
 
 
-def once_among(
+def dispatch_own_tokens(
     group: ProcessGroup, experts: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """For tokens that all ranks of the group hold: each dispatches its part, and all get the whole result."""
-    part = experts(split(hidden_states, group, 0), own_part(top_k_index, group, 0), split(top_k_weights, group, 0))
-    return join(part, group, 0)
+    part = experts(
+        scatter_to_region(hidden_states, group, 0),
+        local_chunk(top_k_index, group, 0),
+        scatter_to_region(top_k_weights, group, 0),
+    )
+    return gather_from_region(part, group, 0)
 
 
 def _inverse(order: Tensor) -> Tensor:

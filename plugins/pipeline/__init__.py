@@ -7,8 +7,8 @@ from itertools import count
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_pp, stage_layers, stage_ranks
+from launcher.plugin import Plugin
 from launcher.training.job import Job
-from launcher.training.plugin import Plugin
 
 from .order import fits
 from .schedule import Pipeline
@@ -29,7 +29,7 @@ class PipelinePlugin(Plugin):
         parallel = self.config.parallel
         stages, layers = len(stage_ranks(parallel)), len(blueprint.parts.layers)
         what = f"pp={parallel.pp} with schedule={parallel.schedule} makes {stages} stages"
-        if blueprint.parts.side_channel:
+        if blueprint.parts.not_a_chain:
             cause = f"the model cannot be cut into stages: {blueprint.parts.side_channel}"
             yield Problem("parallel.pp", cause, "use parallel.sharding instead")
         elif stages > layers:
@@ -45,7 +45,7 @@ class PipelinePlugin(Plugin):
 
     def _batch_problems(self, stages: int) -> Iterator[Problem]:
         parallel, train = self.config.parallel, self.config.train
-        unit = train.micro_batch * self.degrees.readers
+        unit = train.micro_batch * self.degrees.data_parallel_size
         microbatches = train.global_batch // unit
         if train.global_batch % unit == 0 and not fits(parallel, microbatches):
             enough = next(n for n in count(microbatches) if fits(parallel, n))

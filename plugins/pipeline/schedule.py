@@ -24,7 +24,7 @@ class Pipeline:
         self._job, self._count = job, len(ranks)
         self._stages = {stage.index: stage for stage in stages}
         train, parallel, rank = job.config.train, job.config.parallel, job.groups.at["pp"]
-        passes = passes_of(parallel, train.global_batch // job.groups.degrees.readers // train.micro_batch)
+        passes = passes_of(parallel, train.global_batch // job.groups.degrees.data_parallel_size // train.micro_batch)
         self._training = actions_of(passes, ranks, rank)
         self._evaluating = actions_of([[one for one in row if one.kind is Kind.FORWARD] for row in passes], ranks, rank)
         self._neighbours = Neighbours(job.groups, ranks)

@@ -1,7 +1,7 @@
 """ZeRO (https://arxiv.org/abs/1910.02054): sharded optimizer state (stage 1), gradients (2) and parameters (3)."""
 
+from launcher.plugin import Plugin
 from launcher.training.job import Job
-from launcher.training.plugin import Plugin
 from launcher.training.replicas import replica_kind
 
 from .sync import ShardedSync

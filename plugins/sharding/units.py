@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.models.layout import FIRST, cut_by_data, data_axes
-from launcher.models.plan import is_inside
+from launcher.models.patterns import is_inside
 from launcher.shards import Shard
 from launcher.training.job import Job
 from launcher.training.layers import is_plain_lookup
@@ -128,7 +128,7 @@ def _fill(job: Job, unit: Unit, names: list[str]) -> None:
     groups, cuts = job.groups, job.blueprint.cuts()["tensors"]
     train, level = job.config.train, job.config.parallel.sharding_stage
     # With several microbatches, what a stage holds whole is all there at once anyway, so freeing it would gain nothing.
-    accumulates = train.global_batch > train.micro_batch * groups.degrees.readers
+    accumulates = train.global_batch > train.micro_batch * groups.degrees.data_parallel_size
     tables: dict[Any, Table] = {}
     for name in names:
         axis, replicas = data_axes(cuts[name], groups.degrees)

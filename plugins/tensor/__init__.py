@@ -8,9 +8,9 @@ from dataclasses import replace
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.models.layout import cut_by_mp, stage_layers, stage_ranks
-from launcher.models.tuning import is_adapter
+from launcher.models.lora import is_adapter
+from launcher.plugin import Plugin
 from launcher.training.job import Job
-from launcher.training.plugin import Plugin
 
 from .blocks import split_layers
 from .vocabulary import split_vocabulary

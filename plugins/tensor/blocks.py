@@ -7,14 +7,23 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from launcher.comm.differentiable import all_gather, copy_to, gather, join, own_part, scatter_sum, split, sum_from
+from launcher.comm.regions import (
+    all_gather,
+    copy_to_region,
+    gather_from_region,
+    gather_from_sequence_region,
+    local_chunk,
+    reduce_from_region,
+    reduce_scatter_to_sequence_region,
+    scatter_to_region,
+)
+from launcher.models.analysis.sequence import Region
 from launcher.models.hooks import map_input, map_output
-from launcher.models.plan import is_inside
-from launcher.models.sequence import Region
+from launcher.models.patterns import is_inside
 from launcher.training.job import Job
 from launcher.training.linear import Linear
 
-from .columns import Columns
+from .columns import ColumnParallelLinears
 from .randomness import own_randomness
 
 
@@ -49,7 +58,7 @@ def enter_block(job: Job, name: str, by_sequence: bool) -> None:
     if linears := _column_linears(job, name):
         # A recomputed layer keeps nothing for long, so it need not gather twice.
         keeps_slice = by_sequence and not any(is_inside(name, layer) for layer in job.recomputed)
-        map_input(module, Columns(linears, group, by_sequence, keeps_slice).enter)
+        map_input(module, ColumnParallelLinears(linears, group, by_sequence, keeps_slice).enter)
     else:
         map_input(module, partial(_enter, group, by_sequence))
 
@@ -80,15 +89,15 @@ def _column_linears(job: Job, name: str) -> list[Linear]:
 
 def _split_tokens(job: Job, region: Region) -> None:
     model, group = job.model, job.groups["mp"]
-    map_input(model.get_submodule(region.begin), lambda hidden: split(hidden, group, 1))
-    map_output(model.get_submodule(region.end), lambda hidden: join(hidden, group, 1))
+    map_input(model.get_submodule(region.begin), lambda hidden: scatter_to_region(hidden, group, 1))
+    map_output(model.get_submodule(region.end), lambda hidden: gather_from_region(hidden, group, 1))
     if job.blueprint.parts.head in (region.end, *region.modules):
         job.task.head = None  # It gets only this rank's tokens, so none can be picked out ahead of it.
     # Attention that is not split still needs all tokens. Each rank keeps its own part of the result.
     whole = job.blueprint.trace.attention.keys() - {block.attention for block in job.blueprint.splits.blocks}
     for name in filter(region.in_its_layers, whole):
         enter_block(job, name, by_sequence=True)
-        map_output(model.get_submodule(name), lambda hidden: own_part(hidden, group, 1))
+        map_output(model.get_submodule(name), lambda hidden: local_chunk(hidden, group, 1))
     for module in map(model.get_submodule, (*region.layers, *region.modules) if job.blueprint.randomness else ()):
         own_randomness(module, module, job.groups)
 
@@ -97,11 +106,15 @@ def _split_tokens(job: Job, region: Region) -> None:
 def _enter(group: ProcessGroup, by_sequence: bool, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return all_gather(tensor, group, 0) if by_sequence else tensor
-    return gather(tensor, group, tensor.ndim - 2) if by_sequence else copy_to(tensor, group)
+    return gather_from_sequence_region(tensor, group, tensor.ndim - 2) if by_sequence else copy_to_region(tensor, group)
 
 
 def _leave(group: ProcessGroup, by_sequence: bool, tensor: Tensor) -> Tensor:
-    return scatter_sum(tensor, group, tensor.ndim - 2) if by_sequence else sum_from(tensor, group)
+    return (
+        reduce_scatter_to_sequence_region(tensor, group, tensor.ndim - 2)
+        if by_sequence
+        else reduce_from_region(tensor, group)
+    )
 
 
 def _update_sizes(module: Any) -> None:

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm import collectives
-from launcher.comm.differentiable import all_gather
+from launcher.comm.regions import all_gather
 from launcher.operators.opaque import opaque
 from launcher.training.linear import Linear, gradient_factors, product
 
 
-class Columns:
+class ColumnParallelLinears:
     def __init__(self, linears: list[Linear], group: ProcessGroup, by_sequence: bool, keeps_slice: bool) -> None:
         self.linears, self.group, self.by_sequence, self.keeps_slice = linears, group, by_sequence, keeps_slice
 
@@ -34,7 +34,7 @@ class Columns:
 
 class _ColumnParallel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, columns: Columns, hidden: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, columns: ColumnParallelLinears, hidden: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[0::2], parameters[1::2]
         # [rows, tokens / mp, in] -> [rows, tokens, in]
         whole = all_gather(hidden, columns.group, hidden.ndim - 2) if columns.by_sequence else hidden.detach()

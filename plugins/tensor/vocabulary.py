@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.comm.collectives import all_gather
-from launcher.comm.differentiable import join, sum_from
+from launcher.comm.regions import gather_from_region, reduce_from_region
 from launcher.shards import even_ranges
 from launcher.training.job import Job
 
@@ -35,13 +35,15 @@ def split_vocabulary(job: Job) -> None:
 
 def _embed(forward: Any, words: range, group: ProcessGroup, input_ids: Tensor) -> Tensor:
     local, foreign = _local_ids(input_ids, words)
-    return sum_from(forward(local).masked_fill(foreign[..., None], 0), group)
+    return reduce_from_region(forward(local).masked_fill(foreign[..., None], 0), group)
 
 
 def _on_all_words(loss: Any, shares: list[range], group: ProcessGroup, logits: Tensor, targets: Tensor) -> Tensor:
     """The user's own loss may need any logit, so it gets them all, a chunk of tokens at a time."""
     most = len(shares[0])
-    parts = join(torch.nn.functional.pad(logits, (0, most - logits.shape[1])), group, 1).split(most, dim=1)
+    parts = gather_from_region(torch.nn.functional.pad(logits, (0, most - logits.shape[1])), group, 1).split(
+        most, dim=1
+    )
     return loss(torch.cat([part[:, : len(share)] for part, share in zip(parts, shares, strict=True)], dim=1), targets)
 
 
@@ -54,7 +56,7 @@ def _cross_entropy(words: range, group: ProcessGroup, logits: Tensor, targets: T
     is_target = torch.arange(words.start, words.stop, device=logits.device) == targets[:, None]
     mine = torch.stack([logits.logsumexp(dim=1), logits.masked_fill(~is_target, 0).sum(dim=1)])
     # [2, tokens] -> [mp, 2, tokens]
-    gathered = join(mine[None], group, 0)
+    gathered = gather_from_region(mine[None], group, 0)
     return (gathered[:, 0].logsumexp(dim=0) - gathered[:, 1].sum(dim=0)).sum()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from launcher.checkpoint import About, Key
+from launcher.checkpoint import Key, Metadata
 from launcher.checkpoint.manifest import ShardFile, chunks_of
 from launcher.checkpoint.safetensors_file import read_safetensors
 from launcher.checkpoint.stream import Stream
@@ -59,7 +59,7 @@ def sample_state():
     return with_adam(weights | {"half": weights["embed"].bfloat16(), "count": torch.tensor([3, 4])})
 
 
-def write_checkpoint(folder, state, about=None, ranks=2):
+def write_checkpoint(folder, state, metadata=None, ranks=2):
     """A checkpoint in which each tensor is cut along its last dim."""
     folder.mkdir(parents=True)
     scratch = folder / "scratch"
@@ -72,7 +72,7 @@ def write_checkpoint(folder, state, about=None, ranks=2):
         for rank, box in enumerate(cut):
             chunks[rank] += chunks_of(key, tensor.dtype, box)
     files = [ShardFile(rank, mine) for rank, mine in enumerate(chunks)]
-    Stream().write_checkpoint(folder, about or About(counters={"step": 7}), tensors, files)
+    Stream().write_checkpoint(folder, metadata or Metadata(counters={"step": 7}), tensors, files)
     scratch.unlink()
     return folder
 

@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from launcher.checkpoint import About, Key, export_hf
+from launcher.checkpoint import Key, Metadata, export_hf
 from launcher.checkpoint.export_tokenizer import byte_tokenizer
 from tests.checkpoint.helpers import assert_equal, flip, launch, sample_state, weights_of, write_checkpoint
 from tests.checkpoint.models import ARCHITECTURES, make_model, stored_weights
@@ -65,8 +65,8 @@ def test_the_tokenizer_and_generation_settings_travel_with_the_weights(tmp_path,
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_stock_dcp_loads_the_export_and_import_reads_it_back(tmp_path):
     state = sample_state() | {Key("weight", "large"): torch.randn(700, 1000)}
-    about = About(counters={"step": 7, "optimizer_step": 7}, aliases={"head": "embed"})
-    source = write_checkpoint(tmp_path / "a", state, about)
+    metadata = Metadata(counters={"step": 7, "optimizer_step": 7}, aliases={"head": "embed"})
+    source = write_checkpoint(tmp_path / "a", state, metadata)
     assert launch("export", source, tmp_path / "dcp", "--format=dcp", "--max-memory=8MiB") == 0
 
     expected = {"optimizer": {"state": {}}, "head": state["weight", "embed"]}

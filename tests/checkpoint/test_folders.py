@@ -5,13 +5,13 @@ from itertools import count
 
 import pytest
 
-from launcher.checkpoint import About, blobs, folders, newest_checkpoint
+from launcher.checkpoint import Metadata, blobs, folders, newest_checkpoint
 from launcher.errors import RequestError
 from tests.checkpoint.helpers import launch, sample_state, write_checkpoint
 
 
 def save(folder, step, keep=None, damaged=None):
-    unfinished = write_checkpoint(folder / f"{folders.UNFINISHED}x", sample_state(), About(counters={"step": step}))
+    unfinished = write_checkpoint(folder / f"{folders.UNFINISHED}x", sample_state(), Metadata(counters={"step": step}))
     folders.publish(unfinished, step, keep, damaged or set())
 
 
@@ -38,7 +38,7 @@ def test_dying_before_any_call_of_a_publication_leaves_only_whole_checkpoints(tm
 
             return call
 
-        unfinished = write_checkpoint(folder / f"{folders.UNFINISHED}x", sample_state(), About(counters={"step": 2}))
+        unfinished = write_checkpoint(folder / f"{folders.UNFINISHED}x", sample_state(), Metadata(counters={"step": 2}))
         with pytest.MonkeyPatch.context() as patch:
             for name in ("fsync", "rename", "unlink", "rmdir"):
                 patch.setattr(os, name, mortal(getattr(os, name)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 import xxhash
 
-from launcher.checkpoint import About, newest_checkpoint, open_checkpoint
+from launcher.checkpoint import Metadata, newest_checkpoint, open_checkpoint
 from tests.checkpoint.helpers import (
     assert_equal,
     contents,
@@ -85,15 +85,15 @@ def test_the_script_in_the_docs_rebuilds_every_tensor_and_the_seal_is_as_documen
 
 
 def test_a_config_value_that_json_lacks_is_saved_as_text(tmp_path):
-    about = About(config={"args": {"folder": Path("a"), 3: float("inf")}})
-    saved = open_checkpoint(write_checkpoint(tmp_path / "c", sample_state(), about))
-    assert saved.about.config == {"args": {"folder": "a", "3": float("inf")}}
+    metadata = Metadata(config={"args": {"folder": Path("a"), 3: float("inf")}})
+    saved = open_checkpoint(write_checkpoint(tmp_path / "c", sample_state(), metadata))
+    assert saved.metadata.config == {"args": {"folder": "a", "3": float("inf")}}
 
 
 def test_a_run_folder_means_its_newest_whole_checkpoint(tmp_path, capsys):
     assert newest_checkpoint(tmp_path) is None
     for step in (9, 10, 11):
-        write_checkpoint(tmp_path / "checkpoints" / f"step_{step}", sample_state(), About(counters={"step": step}))
+        write_checkpoint(tmp_path / "checkpoints" / f"step_{step}", sample_state(), Metadata(counters={"step": step}))
     assert newest_checkpoint(tmp_path).step == 11
     truncate(tmp_path / "checkpoints" / "step_11" / SHARD)
     assert newest_checkpoint(tmp_path).step == open_checkpoint(tmp_path).step == 10
@@ -124,7 +124,7 @@ def test_inspect_compares_across_layouts(tmp_path, capsys):
     assert found["mismatches"] == ["half differs in a value that is not finite"]
 
     del state["weight", "count"]
-    assert launch("inspect", a, write_checkpoint(tmp_path / "later", state, About(counters={"step": 8}))) == 1
+    assert launch("inspect", a, write_checkpoint(tmp_path / "later", state, Metadata(counters={"step": 8}))) == 1
     out = capsys.readouterr().out
     assert "step is 7 against 8" in out
     assert f"count is only in {a}" in out

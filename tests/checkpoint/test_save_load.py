@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.checkpoint import About
+from launcher.checkpoint import Metadata
 from launcher.checkpoint.blobs import DamageError
 from launcher.checkpoint.load import load, open_together
 from launcher.checkpoint.save import Saver
 from launcher.cluster import run_ranks
 from launcher.errors import RunError
-from launcher.shards import Held, Shard, even_ranges
+from launcher.shards import Shard, ShardedTensor, even_ranges
 from tests.checkpoint.helpers import assert_equal, flip, manifest, weights_of
 
 RANKS = 3
@@ -26,7 +26,7 @@ def held(shard, filled):
     local = torch.zeros(shard.local_shape, dtype=WHOLE[shard.name].dtype)
     for piece, view in shard.views(local) if filled else ():
         view.copy_(WHOLE[shard.name][piece.box.slices])
-    return Held("weight", shard, local)
+    return ShardedTensor("weight", shard, local)
 
 
 def state(dim, filled=True):
@@ -37,7 +37,7 @@ def state(dim, filled=True):
 
 
 def at(step):
-    return About(counters={"step": step})
+    return Metadata(counters={"step": step})
 
 
 def error_of(call):

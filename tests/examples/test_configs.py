@@ -28,7 +28,7 @@ def test_mixture(monkeypatch, tmp_path):
 def test_freezing(monkeypatch, tmp_path):
     steps = launch(monkeypatch, "freezing/top_layers.yaml", tmp_path)
     assert steps[-1]["loss"] < steps[0]["loss"]
-    tensors = open_checkpoint(tmp_path).about.cuts["tensors"]
+    tensors = open_checkpoint(tmp_path).metadata.cuts["tensors"]
     early = ("model.embed_tokens", "model.layers.0.", "model.layers.1.")
     frozen = {name for name, cut in tensors.items() if cut.get("frozen")}
     assert frozen == {name for name in tensors if name.startswith(early) and "norm" not in name} != set()

@@ -20,8 +20,8 @@ def test_evaluation(monkeypatch, tmp_path, capsys):
 
 def test_own_config(monkeypatch, tmp_path):
     assert [step["lr"] for step in launch(monkeypatch, "own_config/conf/model/deep.yaml", tmp_path)] == [1e-3] * 3
-    about = open_checkpoint(tmp_path).about
-    assert (about.hf_config["num_hidden_layers"], about.degrees["pp"]) == (6, 2)
+    metadata = open_checkpoint(tmp_path).metadata
+    assert (metadata.hf_config["num_hidden_layers"], metadata.degrees["pp"]) == (6, 2)
 
 
 def test_own_optimizer(monkeypatch, tmp_path):

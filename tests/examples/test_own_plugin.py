@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from launcher.cli.main import main
+from launcher.plugin import installed_plugins
 from launcher.testing import assert_parity
-from launcher.training.plugin import installed_plugins
 from tests.examples.commands import EXAMPLES, launch
 
 SMALL = ("data.seq_len=20", "cluster.device=cpu")

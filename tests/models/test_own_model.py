@@ -153,5 +153,5 @@ class Linears(torch.nn.Module):
 @pytest.mark.parametrize(("between", "refused"), [("contiguous", False), ("relu", True), ("relu_", True)])
 def test_bare_linear_layers_make_stages_unless_something_runs_between(between, refused):
     words = [f"model._target_={__name__}.Linears", f"model.args.between={between}", "model.input_shape=[4]"]
-    cause = Blueprint(compose(words).model).parts.side_channel
+    cause = Blueprint(compose(words).model).parts.not_a_chain
     assert cause == ("the model changes the hidden state ahead of layers.1" if refused else None)

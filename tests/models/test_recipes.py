@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from launcher.config import compose
-from launcher.models import recipes
+from launcher.models import initialisation as init_ops
 from launcher.models.blueprint import Blueprint
-from launcher.models.recipes import Recorder
+from launcher.models.initialisation import InitRecorder
 from launcher.shards import Box
 from tests.parity.harness import assemble, expand, on_ranks, pieces, slow
 
@@ -14,7 +14,7 @@ WIDE = "model.config.intermediate_size=600 model.config.tie_word_embeddings=true
 
 def _whole(blueprint, seed=0):
     return {
-        name: blueprint.recipes[name].make(Box.whole(shape), seed, name) for name, shape in blueprint.shapes.items()
+        name: blueprint.init_ops[name].make(Box.whole(shape), seed, name) for name, shape in blueprint.shapes.items()
     }
 
 
@@ -55,17 +55,17 @@ def test_the_padding_row_is_zero_and_the_seed_matters():
 
 
 def test_a_box_costs_only_the_tiles_that_it_touches(monkeypatch):
-    recorder, seeded = Recorder(0), []
+    recorder, seeded = InitRecorder(0), []
     with recorder.recording():
         linear = nn.Linear(50_000, 50_000)
-    monkeypatch.setattr(recipes, "derive_seed", lambda *keys: seeded.append(keys) or 1)
+    monkeypatch.setattr(init_ops, "derive_seed", lambda *keys: seeded.append(keys) or 1)
     assert linear.weight.is_meta
     assert recorder.recipe(linear.weight.detach()).make(Box((250, 1024), (10, 256)), 0).abs().max() < 50_000**-0.5
     assert [keys[-1] for keys in seeded] == [(0, 1024), (256, 1024)]
 
 
 def test_schemes_that_are_not_elementwise_or_skip_meta_tensors():
-    recorder = Recorder(0)
+    recorder = InitRecorder(0)
     with recorder.recording(), torch.no_grad():
         module = nn.ParameterDict({name: torch.empty(40, 40) for name in ("orthogonal", "truncated", "computed")})
         nn.init.orthogonal_(module["orthogonal"])
@@ -78,7 +78,7 @@ def test_schemes_that_are_not_elementwise_or_skip_meta_tensors():
 
 
 def test_values_that_are_listed_on_a_parameters_device_are_kept():
-    recorder = Recorder(0)
+    recorder = InitRecorder(0)
     with recorder.recording(), torch.no_grad():
         linear = nn.Linear(2, 2)
         linear.weight.copy_(torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=linear.weight.device))

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.main import main
-from launcher.comm.hardware import find_hardware
 from launcher.config import compose
 from launcher.config.schema.planning import BenchConfig
-from launcher.planning.bench_results import save_profile, summarise
+from launcher.diagnostics.bench_results import save_profile, summarise
+from launcher.hardware import find_hardware
 from launcher.topology import Degrees, Topology
 from tests.jobs.conftest import cluster, in_scratch_folder, slurm  # noqa: F401
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from launcher.cli.main import main
-from launcher.comm.hardware import find_hardware
 from launcher.config import compose
-from launcher.planning.doctor import environment_findings
+from launcher.diagnostics.doctor import environment_findings
+from launcher.hardware import find_hardware
 
 TOPICS = ["versions", "devices", "nccl", "interfaces", "shared memory", "limits", "slurm", "deepspeed", "environment"]
 
@@ -83,7 +83,7 @@ def test_variables_that_override_the_config():
 
 
 def test_a_package_that_does_not_load_is_a_finding(capsys, monkeypatch):
-    monkeypatch.delitem(sys.modules, "launcher.planning.doctor")
+    monkeypatch.delitem(sys.modules, "launcher.diagnostics.doctor")
     monkeypatch.setitem(sys.modules, "psutil", None)
     assert main(["doctor"]) == 1
     said = capsys.readouterr().out

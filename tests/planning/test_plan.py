@@ -7,8 +7,8 @@ from math import prod
 import pytest
 
 from launcher.cli.main import main
-from launcher.comm.hardware import find_hardware
 from launcher.config import compose
+from launcher.hardware import find_hardware
 from launcher.models.layout import shards_of
 from launcher.planning.advice import remedies
 from launcher.planning.model import Model

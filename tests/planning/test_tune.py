@@ -8,8 +8,9 @@ import pytest
 
 from launcher.cli.main import main
 from launcher.config import compose, thaw
+from launcher.config.changes import changed
 from launcher.jobs.auto import search_layouts
-from launcher.planning.plan import changed, make_plan
+from launcher.planning.plan import make_plan
 from launcher.planning.scaling import scaled_costs
 from launcher.planning.space import AXES, Space
 from launcher.training.callback import Callback

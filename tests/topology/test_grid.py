@@ -76,8 +76,8 @@ def test_a_ranks_place_in_its_group_is_its_coordinate(topology):
 @seeded
 @given(topologies())
 def test_ranks_that_split_one_sample_read_the_same_slice(topology):
-    reader = [topology.reader(rank) for rank in range(topology.world)]
-    assert set(reader) == set(range(topology.degrees.readers))
+    reader = [topology.data_parallel_rank(rank) for rank in range(topology.world)]
+    assert set(reader) == set(range(topology.degrees.data_parallel_size))
     for kind in ("mp", "pp", "sep", "cp"):
         assert all(len({reader[rank] for rank in group}) == 1 for group in topology.groups(kind))
 

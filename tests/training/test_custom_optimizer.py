@@ -3,7 +3,7 @@ import torch
 
 from launcher.cli.main import main
 from launcher.config.schema.train import OptimConfig
-from launcher.training.custom_optimizer import optimizer_problems
+from launcher.optim.custom import optimizer_problems
 from tests.jobs.runs import BATCH, LR, MOST_STEPS, metrics, overrides
 from tests.parity.harness import SEQ_LEN, model_folder, slow
 from tests.parity.models import VOCAB

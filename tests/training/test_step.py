@@ -8,12 +8,12 @@ from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
 from launcher.config import compose
 from launcher.errors import RequestError, RunError
+from launcher.optim.optimizer import LossScale, learning_rate
 from launcher.shards import Shard
 from launcher.topology import resolve_degrees
 from launcher.training import plugin, replicas
 from launcher.training.gradients import MpCopies, owned_square_sum
 from launcher.training.loop import train
-from launcher.training.optimizer import LossScale, learning_rate
 from launcher.training.trainer import Trainer, _move_buffers, group_kinds
 from tests.parity.harness import (
     STEPS,

@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from launcher.checkpoint.published.tracing import Place, Tracer, Untraceable, as_is
 from launcher.models.blueprint import Blueprint
-from launcher.models.tuning import plain_name
+from launcher.models.lora import plain_name
 
 Shape = tuple[int, ...]
 

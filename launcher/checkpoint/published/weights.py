@@ -17,7 +17,7 @@ from launcher.checkpoint.tiling import slabs
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
-from launcher.models.tuning import is_adapter, plain_name
+from launcher.models.lora import is_adapter, plain_name
 from launcher.shards import Box
 
 _SLAB_ELEMENTS = 1 << 22

@@ -80,8 +80,8 @@ def test_a_source_that_has_moved_or_changed_is_noticed(trained, tmp_path, capsys
 
 
 def test_a_source_is_found_where_the_run_was_resumed(trained, tmp_path):
-    about = open_checkpoint(trained / "run").about
-    resumed = replace(about, origin=about.origin | {"path": str(tmp_path / "gone")})
+    metadata = open_checkpoint(trained / "run").metadata
+    resumed = replace(metadata, origin=metadata.origin | {"path": str(tmp_path / "gone")})
     assert find_base(resumed, None, pytest.fail).folder == trained / "base"
     other, warnings = replace(resumed, origin=resumed.origin | {"fingerprint": "another model's"}), []
     assert find_base(other, None, warnings.append) is None
@@ -154,8 +154,8 @@ def test_weights_that_were_trained_before_they_were_frozen_are_kept(tmp_path):
 
 
 def test_the_source_of_a_checkpoint_without_a_record_is_worked_out(trained):
-    about = replace(open_checkpoint(trained / "run").about, origin={})
-    assert origin_of(about) == Origin(str(trained / "base"), has_weights=True)
+    metadata = replace(open_checkpoint(trained / "run").metadata, origin={})
+    assert origin_of(metadata) == Origin(str(trained / "base"), has_weights=True)
 
 
 def test_the_runs_changes_reach_the_config_and_the_tensors(tmp_path):
@@ -238,11 +238,11 @@ def test_a_base_model_is_served_with_the_template_and_the_stop_that_it_learnt(tm
 
 def test_a_template_that_no_row_went_through_is_not_exported(trained, tmp_path):
     (file := tmp_path / "own.jinja").write_text(TEMPLATE)
-    about = open_checkpoint(trained / "run").about
+    metadata = open_checkpoint(trained / "run").metadata
 
     def template_with(**data):
-        config = about.config | {"data": about.config["data"] | {"chat_template": str(file), **data}}
-        return chat_of(replace(about, config=config), lambda _: None).get("template")
+        config = metadata.config | {"data": metadata.config["data"] | {"chat_template": str(file), **data}}
+        return chat_of(replace(metadata, config=config), lambda _: None).get("template")
 
     assert template_with(kind="text") is None
     assert template_with(kind="chat") == template_with(mixture=[{"path": "a"}, {"kind": "chat"}]) == TEMPLATE

@@ -197,7 +197,7 @@ def test_an_import_for_lora_leaves_the_adapters_to_the_run(llama, tmp_path):
     assert launch("import", llama, tmp_path / "imported", "model.lora.r=2") == 0
     found = {name.replace(".base_layer", ""): one for name, one in weights_of(tmp_path / "imported").items()}
     assert_equal(found, stored_weights(theirs(llama)))
-    assert all(".lora_" in name for name in open_checkpoint(tmp_path / "imported").about.fresh)
+    assert all(".lora_" in name for name in open_checkpoint(tmp_path / "imported").metadata.fresh)
 
 
 @pytest.mark.slow

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from launcher.errors import Problem, RequestError
-from launcher.models.parts import Parts
-from launcher.models.plan import SEQUENCE_BEGIN, SEQUENCE_END, Plan, is_inside, parents
-from launcher.models.splits import Splits
-from launcher.models.trace import Call, Trace
+from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.splits import Splits
+from launcher.models.analysis.trace import Call, Trace
+from launcher.models.patterns import SEQUENCE_BEGIN, SEQUENCE_END, PlanPatterns, is_inside, parents
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Region:
         return any(is_inside(name, layer) for layer in self.layers)
 
 
-def find_region(parts: Parts, trace: Trace, plan: Plan, splits: Splits) -> Region:
+def find_region(parts: Parts, trace: Trace, plan: PlanPatterns, splits: Splits) -> Region:
     """All layers, unless the plan moves an end. Raises if the gradients of the plan's region would not be exact."""
     if not plan.named(SEQUENCE_BEGIN) and not plan.named(SEQUENCE_END):
         return Region(parts.layers[0], parts.layers[-1], parts.layers)
@@ -63,7 +63,7 @@ def find_region(parts: Parts, trace: Trace, plan: Plan, splits: Splits) -> Regio
     return region
 
 
-def _marked(parts: Parts, trace: Trace, plan: Plan, style: str) -> str | None:
+def _marked(parts: Parts, trace: Trace, plan: PlanPatterns, style: str) -> str | None:
     if not (matched := plan.named(style)):
         return None
     # `norm` may name the final norm, though each layer has one too.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from launcher.config.schema import Config
 from launcher.errors import Problem
-from launcher.models.behaviour import fixed_rope_length, has_odd_mask
+from launcher.models.analysis.behaviour import fixed_rope_length, has_odd_mask
 from launcher.models.blueprint import Blueprint
-from launcher.models.plan import is_inside, parents
+from launcher.models.patterns import is_inside, parents
 from launcher.topology import Degrees
 
 

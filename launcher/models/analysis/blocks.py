@@ -7,20 +7,20 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.split_check import ParallelBlock, Sections, SplitCheck
+from launcher.models.analysis.trace import AttentionCall, Trace
 from launcher.models.heads import Heads, find_heads
 from launcher.models.hooks import is_hooked
 from launcher.models.layout import Cut, Section
-from launcher.models.parts import Parts
-from launcher.models.plan import LINEAR, Plan, is_inside, parents
-from launcher.models.rehearsal import Block, Rehearsal, Sections
-from launcher.models.trace import AttentionCall, Trace
+from launcher.models.patterns import LINEAR, PlanPatterns, is_inside, parents
 
 _MOST_TRIES = 64
 
 
 @dataclass(frozen=True)
-class Found:
-    block: Block
+class FoundBlock:
+    block: ParallelBlock
     sections: dict[str, Sections]
     """How its linear layers and per-head weights are sliced."""
     parameters: set[str]
@@ -41,7 +41,7 @@ class Found:
         return cuts
 
 
-def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> list[Found]:
+def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: PlanPatterns) -> list[FoundBlock]:
     layers, routed = set(parts.layers), set(parts.routed)
     linears = {
         name: trace.calls[name][0].output.grad_fn
@@ -53,7 +53,7 @@ def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> lis
     }
     linear_at = {node: name for name, node in linears.items()}
     known: dict[str, dict[str, Sections] | None] = {}
-    found: list[Found] = []
+    found: list[FoundBlock] = []
     taken: set[str] = set()
     # Last to first, so that of a chain of linear layers the last two are tried first.
     for row in reversed([name for name in trace.calls if name in linears]):
@@ -72,13 +72,15 @@ def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: Plan) -> lis
             known[kind] = chosen and {name.removeprefix(block.home): one for name, one in chosen.items()}
         if sections := known[kind]:
             taken |= parameters
-            found.append(Found(block, {block.home + name: one for name, one in sections.items()}, parameters, is_first))
+            found.append(
+                FoundBlock(block, {block.home + name: one for name, one in sections.items()}, parameters, is_first)
+            )
     return found[::-1]
 
 
 def _propose(
-    model: nn.Module, trace: Trace, plan: Plan, layer: str, row: str, linear_at: dict[Any, str]
-) -> tuple[Block, list[str], set[str]] | None:
+    model: nn.Module, trace: Trace, plan: PlanPatterns, layer: str, row: str, linear_at: dict[Any, str]
+) -> tuple[ParallelBlock, list[str], set[str]] | None:
     """The block that ends in `row`, the linear layers that feed the row, and all the block's parameters."""
     call = trace.calls[row][0]
     layer_input = trace.calls[layer][0].input
@@ -93,7 +95,7 @@ def _propose(
             width = call.input.shape[-1]  # type: ignore[union-attr]
             heads = find_heads(model.get_submodule(attention), trace.attention.get(attention), width, plan)
             if len(attending) <= bool(heads):
-                return Block(entry, row, home, attention if heads else None, heads), columns, parameters
+                return ParallelBlock(entry, row, home, attention if heads else None, heads), columns, parameters
     return None
 
 
@@ -127,7 +129,7 @@ def _sealed(trace: Trace, entry: str, row: str, home: str) -> set[str] | None:
     return parameters if sealed else None
 
 
-def _kind(model: nn.Module, trace: Trace, plan: Plan, block: Block, parameters: set[str]) -> str:
+def _kind(model: nn.Module, trace: Trace, plan: PlanPatterns, block: ParallelBlock, parameters: set[str]) -> str:
     """Equal for blocks that differ in nothing but their place."""
     home, simple = model.get_submodule(block.home), (bool, int, float, str, type(None))
     settings = [
@@ -142,7 +144,7 @@ def _kind(model: nn.Module, trace: Trace, plan: Plan, block: Block, parameters: 
 
 
 def _choose(
-    model: nn.Module, trace: Trace, plan: Plan, block: Block, columns: list[str], parameters: set[str]
+    model: nn.Module, trace: Trace, plan: PlanPatterns, block: ParallelBlock, columns: list[str], parameters: set[str]
 ) -> dict[str, Sections] | None:
     heads, width = block.heads, trace.calls[block.row][0].input.shape[-1]  # type: ignore[union-attr]
     units = heads.queries if heads else width
@@ -156,10 +158,10 @@ def _choose(
         weight, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
         if heads and not isinstance(module, LINEAR) and weight.ndim and len(weight) in (heads.queries, heads.keys):
             ways[name] = [None, [Section(units=len(weight), width=1, queries=heads.queries)]]
-    rehearsal = Rehearsal(model, trace, block)
+    check = SplitCheck(model, trace, block)
     for choice in islice(product(*ways.values()), _MOST_TRIES):
         sections = {name: way for name, way in zip(ways, choice, strict=True) if way}
-        if sections.keys() & set(columns) and rehearsal.passes(sections, min(2, units)):
+        if sections.keys() & set(columns) and check.passes(sections, min(2, units)):
             return sections
     return None
 
@@ -170,7 +172,7 @@ def _by_width(length: int, width: int) -> list[Sections]:
     return [[Section(units=width, width=1)] * fused] + [[Section(units=width, width=fused)]] * (fused > 1)
 
 
-def _feeds(trace: Trace, block: Block, column: str) -> tuple[AttentionCall | None, bool, bool]:
+def _feeds(trace: Trace, block: ParallelBlock, column: str) -> tuple[AttentionCall | None, bool, bool]:
     """The block's attention call, and whether `column` may feed its queries, and its keys or values."""
     if not (call := trace.attention.get(block.attention or "")):
         return None, True, True

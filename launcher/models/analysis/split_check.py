@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.models.analysis.low_rank_probe import agree, made_up_weights, noise, probing
+from launcher.models.analysis.trace import Trace
 from launcher.models.heads import Heads
 from launcher.models.hooks import map_input, map_output
 from launcher.models.layout import Cut, Section, cut_by_mp
-from launcher.models.sketch import agree, made_up_weights, noise, sketching
-from launcher.models.trace import Trace
 from launcher.shards import Shard
 from launcher.topology import Degrees
 
@@ -20,7 +20,7 @@ Sections = list[Section]
 
 
 @dataclass(frozen=True)
-class Block:
+class ParallelBlock:
     """From the first argument of the module `name` to the result of `row`, which sums over heads or over a width."""
 
     name: str
@@ -31,8 +31,8 @@ class Block:
     heads: Heads | None = None
 
 
-class Rehearsal:
-    def __init__(self, model: nn.Module, trace: Trace, block: Block) -> None:
+class SplitCheck:
+    def __init__(self, model: nn.Module, trace: Trace, block: ParallelBlock) -> None:
         self._block, self._home = block, model.get_submodule(block.home)
         self._call, self._row_call = trace.calls[block.home][0], trace.calls[block.row][0]
         self._weights = made_up_weights(self._home)
@@ -76,7 +76,7 @@ class Rehearsal:
         home.get_submodule(local(block.row)).forward = row
         map_input(home, lambda hidden: noise(*hidden.shape, key="input"))
         kwargs: dict[str, Any] = {key: copy.copy(one) if type(one) is dict else one for key, one in call.kwargs.items()}
-        with sketching(home):
+        with probing(home):
             result = torch.func.functional_call(home, weights, call.args[: len(call.args) - len(kwargs)], kwargs)
         return seen[0], result if isinstance(result, Tensor) else result[0]
 

@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from launcher.errors import Problem, RequestError
+from launcher.models.analysis.graph import Graph
+from launcher.models.analysis.heap import trimming_heap
 from launcher.models.attention import attending_with
-from launcher.models.graph import Graph
-from launcher.models.heap import trimming_heap
 
 _TOKENS = 7
 _IMPLEMENTATION = "launcher_trace"

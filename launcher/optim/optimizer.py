@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from launcher.config import Config
 from launcher.config.schema.train import OptimConfig
-from launcher.training.custom_optimizer import CustomOptimizer
+from launcher.optim.custom import CustomOptimizer
 
 
 def make_optimizer(optim: OptimConfig, weights: list[Tensor]) -> Optimizer:

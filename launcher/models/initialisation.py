@@ -1,7 +1,7 @@
 """Initial weights that are the same on every layout, at the cost of a rank's own share.
 
-A model is built with its parameters on the meta device, while a `Recorder` writes down what its own
-initialisation does to each. A `Recipe` replays that on any box, in fixed tiles with their own seeds.
+A model is built with its parameters on the meta device, while a `InitRecorder` writes down what its own
+initialisation does to each. A `InitOps` replays that on any box, in fixed tiles with their own seeds.
 
 Private torch names: `_python_dispatch`, `_pytree`, `_cdata`, `_schema`, `_no_grad_trunc_normal_`.
 """
@@ -37,7 +37,7 @@ def derive_seed(*keys: object) -> int:
 
 
 @dataclass
-class Recipe:
+class InitOps:
     """How a tensor starts: `values` if there are any, then elementwise `steps`, each on a box."""
 
     blank: Tensor
@@ -70,13 +70,13 @@ class Recipe:
                 yield tile
 
 
-class Recorder(TorchDispatchMode):
+class InitRecorder(TorchDispatchMode):
     """Keeps parameters on the meta device. Buffers, and anything computed on the way, are real."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
-        self._recipes: dict[int, Recipe] = {}
+        self._recipes: dict[int, InitOps] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -102,11 +102,11 @@ class Recorder(TorchDispatchMode):
                 if not parameter.is_meta:
                     setattr(module, name, moved.setdefault(parameter, self._to_meta(module, name, parameter)))
 
-    def recipe(self, tensor: Tensor) -> Recipe:
+    def recipe(self, tensor: Tensor) -> InitOps:
         """The recipe of a tensor that was made while recording."""
         if tensor.is_meta and tensor.is_contiguous() and self._of(tensor).blank.shape == tensor.shape:
             return self._of(tensor)
-        return Recipe(tensor, self.real(tensor))
+        return InitOps(tensor, self.real(tensor))
 
     def real(self, tensor: Tensor) -> Tensor:
         """The tensor's values. A scheme that is not elementwise needs them, and so builds that tensor whole."""
@@ -160,17 +160,17 @@ class Recorder(TorchDispatchMode):
         return nn.Parameter(blank, parameter.requires_grad)
 
     def _new(self, blank: Tensor) -> Tensor:
-        self._recipes[storage_id(blank)] = Recipe(blank)
+        self._recipes[storage_id(blank)] = InitOps(blank)
         return blank
 
-    def _of(self, tensor: Tensor) -> Recipe:
+    def _of(self, tensor: Tensor) -> InitOps:
         return self._recipes[storage_id(tensor)]
 
 
 class _Undispatched(TorchFunctionMode):
     """What goes past the dispatcher: `parameter.data = values`, and tensors made of lists on a parameter's device."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: InitRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 

@@ -8,10 +8,10 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.config.schema.model import LoraConfig, ModelConfig
 from launcher.errors import Problem, RequestError
+from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.trace import Trace
 from launcher.models.layout import Cut
-from launcher.models.parts import Parts
-from launcher.models.plan import LINEAR, is_inside, matching, parents
-from launcher.models.trace import Trace
+from launcher.models.patterns import LINEAR, is_inside, matching, parents
 
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 """What follows an adapted module's name in the names of its two matrices."""

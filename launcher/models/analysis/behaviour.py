@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing
+from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.sequence import Region
+from launcher.models.analysis.split_check import ParallelBlock
+from launcher.models.analysis.trace import AttentionCall, Trace
 from launcher.models.attention import attending_with
 from launcher.models.building import takes_positions
 from launcher.models.hooks import map_input, map_output
-from launcher.models.parts import Parts
-from launcher.models.plan import is_inside
-from launcher.models.rehearsal import Block
-from launcher.models.sequence import Region
-from launcher.models.sketch import agree, made_up_weights, sketching
-from launcher.models.trace import AttentionCall, Trace
+from launcher.models.patterns import is_inside
 
 _TOKENS = 8
 _ALONE = "launcher_alone"
@@ -68,7 +68,7 @@ class Behaviour:
             return "its mask does not start anew where the positions do"
         return None
 
-    def mixes_tokens_between(self, blocks: list[Block], region: Region) -> str | None:
+    def mixes_tokens_between(self, blocks: list[ParallelBlock], region: Region) -> str | None:
         """Sequence parallelism gives all tokens to blocks and to attention, and only some to the rest of a layer."""
         model = self._model
         ends = {name: name for name in self._trace.attention.keys() - {block.attention for block in blocks}}
@@ -107,7 +107,7 @@ class Behaviour:
         inputs = {"input_ids": input_ids, "use_cache": False}
         inputs |= {} if positions is None else {"position_ids": positions}
         weights = self._weights | {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        with sketching(self._model), _restoring_attributes(self._model):
+        with probing(self._model), _restoring_attributes(self._model):
             return torch.func.functional_call(self._model, weights, (), inputs).logits
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from launcher.errors import Problem
-from launcher.models.blocks import Found, find_blocks
+from launcher.models.analysis.blocks import FoundBlock, find_blocks
+from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.split_check import ParallelBlock
+from launcher.models.analysis.trace import Trace
 from launcher.models.hooks import is_hooked
 from launcher.models.layout import Cut, Section
-from launcher.models.parts import Parts
-from launcher.models.plan import SPLIT_STYLES, Plan
-from launcher.models.rehearsal import Block
-from launcher.models.trace import Trace
+from launcher.models.patterns import SPLIT_STYLES, PlanPatterns
 
 # Grouped matmuls need rows that start at multiples of 16 bytes.
 EXPERT_ALIGNMENT = 8
@@ -22,8 +22,8 @@ _ELEMENTWISE = ("Mul", "Div", "Add", "Tanh", "ToCopy", "Clone", "Alias", "View",
 
 @dataclass
 class Splits:
-    blocks: list[Block] = field(default_factory=list)
-    kinds: list[Found] = field(default_factory=list)
+    blocks: list[ParallelBlock] = field(default_factory=list)
+    kinds: list[FoundBlock] = field(default_factory=list)
     """One block of each kind."""
     experts: list[str] = field(default_factory=list)
     vocabulary: bool = False
@@ -32,7 +32,7 @@ class Splits:
     """What the plan asks for, and cannot have."""
 
 
-def find_splits(model: Any, parts: Parts, trace: Trace, plan: Plan) -> Splits:
+def find_splits(model: Any, parts: Parts, trace: Trace, plan: PlanPatterns) -> Splits:
     splits, found = Splits(), find_blocks(model, parts, trace, plan)
     for one in found:
         splits.blocks.append(one.block)
@@ -54,7 +54,7 @@ def find_splits(model: Any, parts: Parts, trace: Trace, plan: Plan) -> Splits:
     return splits
 
 
-def _unmet(plan: Plan, splits: Splits) -> Iterator[Problem]:
+def _unmet(plan: PlanPatterns, splits: Splits) -> Iterator[Problem]:
     rows = {block.row for block in splits.blocks}
     for name, style in plan.styles.items():
         is_split = "sections" in splits.cuts.get(f"{name}.weight", ())
@@ -78,7 +78,7 @@ def _expert_cuts(name: str, experts: Any) -> dict[str, Cut] | None:
     }
 
 
-def _vocabulary_cuts(model: Any, parts: Parts, trace: Trace, plan: Plan) -> dict[str, Cut] | None:
+def _vocabulary_cuts(model: Any, parts: Parts, trace: Trace, plan: PlanPatterns) -> dict[str, Cut] | None:
     names = (parts.embedding or "?", parts.head or "?")
     if any(len(trace.calls.get(name, ())) != 1 or plan.keeps_whole(name) for name in names):
         return None

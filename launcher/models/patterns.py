@@ -53,7 +53,7 @@ def parents(name: str) -> Iterator[str]:
         yield name
 
 
-class Plan:
+class PlanPatterns:
     """Making one also attaches its input and output hooks to the model."""
 
     def __init__(self, given: PlanConfig, model: nn.Module, model_type: str) -> None:

@@ -16,34 +16,34 @@ from launcher.operators.opaque import opaque
 from launcher.operators.tape import costly
 
 
-def copy_to(tensor: Tensor, group: ProcessGroup) -> Tensor:
+def copy_to_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """Nothing forward; the sum backward. For a tensor that all ranks hold and each uses for its own part."""
-    return _CopyTo.apply(tensor, group)
+    return _CopyToRegion.apply(tensor, group)
 
 
-def sum_from(tensor: Tensor, group: ProcessGroup) -> Tensor:
+def reduce_from_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum forward; nothing backward. For terms of a tensor that all ranks go on to use alike."""
-    return _SumFrom.apply(tensor, group)
+    return _ReduceFromRegion.apply(tensor, group)
 
 
-def split(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+def scatter_to_region(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     """This rank's part forward; a gather backward."""
-    return _Split.apply(tensor, group, dim)
+    return _ScatterToRegion.apply(tensor, group, dim)
 
 
-def join(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+def gather_from_region(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     """A gather forward; this rank's part backward. For a whole that all ranks go on to use alike."""
-    return _Join.apply(tensor, group, dim)
+    return _GatherFromRegion.apply(tensor, group, dim)
 
 
-def gather(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+def gather_from_sequence_region(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     """A gather forward; a reduce-scatter backward. For a whole that each rank uses for its own part."""
-    return _Gather.apply(tensor, group, dim)
+    return _GatherFromSequenceRegion.apply(tensor, group, dim)
 
 
-def scatter_sum(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+def reduce_scatter_to_sequence_region(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     """A reduce-scatter forward; a gather backward."""
-    return _ScatterSum.apply(tensor, group, dim)
+    return _ReduceScatterToSequenceRegion.apply(tensor, group, dim)
 
 
 def all_to_all(tensor: Tensor, group: ProcessGroup, send: Sequence[int], receive: Sequence[int]) -> Tensor:
@@ -51,7 +51,7 @@ def all_to_all(tensor: Tensor, group: ProcessGroup, send: Sequence[int], receive
     return _AllToAll.apply(tensor, group, list(send), list(receive))
 
 
-def own_part(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+def local_chunk(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     length = tensor.shape[dim] // group.size()
     return tensor.narrow(dim, group.rank() * length, length)
 
@@ -92,7 +92,7 @@ def _all_to_all(tensor: Tensor, group: ProcessGroup, send: list[int], receive: l
     return costly(lambda: [collectives.all_to_all(tensor, group, send, receive)], copy=True)[0]
 
 
-class _CopyTo(torch.autograd.Function):
+class _CopyToRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
@@ -103,7 +103,7 @@ class _CopyTo(torch.autograd.Function):
         return all_reduce(grad, ctx.group), None
 
 
-class _SumFrom(torch.autograd.Function):
+class _ReduceFromRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
         return all_reduce(tensor, group)
@@ -113,18 +113,18 @@ class _SumFrom(torch.autograd.Function):
         return grad, None
 
 
-class _Split(torch.autograd.Function):
+class _ScatterToRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
-        return own_part(tensor, group, dim).clone(memory_format=torch.contiguous_format)
+        return local_chunk(tensor, group, dim).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return all_gather(grad, ctx.group, ctx.dim), None, None
 
 
-class _Join(torch.autograd.Function):
+class _GatherFromRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
@@ -132,10 +132,10 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return own_part(grad, ctx.group, ctx.dim), None, None
+        return local_chunk(grad, ctx.group, ctx.dim), None, None
 
 
-class _Gather(torch.autograd.Function):
+class _GatherFromSequenceRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
@@ -146,7 +146,7 @@ class _Gather(torch.autograd.Function):
         return _reduce_scatter(grad, ctx.group, ctx.dim), None, None
 
 
-class _ScatterSum(torch.autograd.Function):
+class _ReduceScatterToSequenceRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from launcher.comm.hardware import Hardware
 from launcher.comm.meter import bus_factor
 from launcher.config.schema.planning import BenchConfig
+from launcher.hardware import Hardware
 from launcher.planning.links import latency_steps, spread
 from launcher.topology import Topology
 

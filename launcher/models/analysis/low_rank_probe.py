@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from launcher.models.recipes import derive_seed
-from launcher.models.trace import is_experts, one_thread
+from launcher.models.analysis.trace import is_experts, one_thread
+from launcher.models.initialisation import derive_seed
 
 _RANK = 8
 _SMALL = 2**14
@@ -41,7 +41,7 @@ def made_up_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def sketching(module: nn.Module) -> Iterator[None]:
+def probing(module: nn.Module) -> Iterator[None]:
     """Inside, call `module` with `torch.func.functional_call` and its `made_up_weights`. Dropout is off."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from launcher.errors import Problem, RequestError
-from launcher.models.plan import Plan, is_inside, parents
-from launcher.models.trace import Trace, is_experts
+from launcher.models.analysis.trace import Trace, is_experts
+from launcher.models.patterns import PlanPatterns, is_inside, parents
 
 __all__ = ["Parts", "find_parts", "is_inside"]
 
@@ -38,11 +38,11 @@ class Parts:
     """Modules that return (logits, weights, indices) for the experts beside them."""
     routed: tuple[str, ...]
     """Lists of modules that get different tokens, as experts that are not stacked do."""
-    side_channel: str | None
+    not_a_chain: str | None
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
 
 
-def find_parts(model: Any, trace: Trace, plan: Plan) -> Parts:
+def find_parts(model: Any, trace: Trace, plan: PlanPatterns) -> Parts:
     names = {module: name for name, module in model.named_modules()}
     wanted = set(plan.layers or _largest_stack(model, trace))
     layers = tuple(name for name in trace.calls if name in wanted)
@@ -65,7 +65,7 @@ def find_parts(model: Any, trace: Trace, plan: Plan) -> Parts:
         experts=experts,
         routers=tuple(router for name in experts if (router := _router(trace, name))),
         routed=tuple(name for module, name in names.items() if _is_routed(trace, name, module, wanted)),
-        side_channel=_side_channel(trace, layers),
+        not_a_chain=_why_not_a_chain(trace, layers),
     )
 
 
@@ -160,7 +160,7 @@ def _is_routed(trace: Trace, name: str, module: nn.Module, layers: set[str]) -> 
     return len({call and getattr(call[0].input, "shape", (0,))[:-1] for call in calls}) > 1
 
 
-def _side_channel(trace: Trace, layers: tuple[str, ...]) -> str | None:
+def _why_not_a_chain(trace: Trace, layers: tuple[str, ...]) -> str | None:
     if not layers:
         return "the model has no list of layers; model.plan.layers can name them"
     previous = None

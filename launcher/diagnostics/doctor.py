@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
-from launcher.comm.hardware import count_cores, host_memory, list_gpus
 from launcher.config import Config
+from launcher.hardware import count_cores, host_memory, list_gpus
 from launcher.tables import format_size
 
 _PACKAGE = "parallel-launcher"

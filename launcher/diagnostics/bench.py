@@ -14,11 +14,11 @@ from torch.distributed import ProcessGroup
 
 from launcher.comm import collectives
 from launcher.comm.groups import Groups, connect
-from launcher.comm.hardware import find_hardware
 from launcher.config import Config
 from launcher.config.schema.planning import BenchConfig
+from launcher.diagnostics.bench_results import BENCH_FILE, save_profile, summarise
+from launcher.hardware import find_hardware
 from launcher.placement import Placement
-from launcher.planning.bench_results import BENCH_FILE, save_profile, summarise
 from launcher.topology import resolve_topology
 from launcher.training.job import compute_dtype
 from launcher.training.trainer import group_kinds

@@ -1,0 +1,25 @@
+"""A config is never changed once it is composed. These make another one, and say how it differs."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from launcher.config.schema import Config
+
+
+def changed(config: Config, values: dict[str, Any]) -> Config:
+    """A copy of the config with keys such as `train.steps` set."""
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        sections[section][name] = value
+    return replace(config, **{name: replace(getattr(config, name), **keys) for name, keys in sections.items()})
+
+
+def as_overrides(values: dict[str, Any]) -> list[str]:
+    return [f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items()]
+
+
+def value_of(config: Config, key: str) -> Any:
+    section, _, name = key.partition(".")
+    return getattr(getattr(config, section), name)

@@ -1,0 +1,1 @@
+"""`launch doctor` and `launch bench`."""

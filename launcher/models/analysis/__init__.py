@@ -1,0 +1,1 @@
+"""The trace of a model and the numeric probes, which end in a `ModelPlan`."""
