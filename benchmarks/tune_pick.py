@@ -22,8 +22,9 @@ from launcher.config import compose
 from launcher.config.changes import as_overrides
 from launcher.jobs.auto import search_layouts
 from launcher.jobs.folder import read_metrics
-from launcher.planning.space import AXES, Space
+from launcher.planning.space import Space
 from launcher.topology import resolve_degrees
+from launcher.topology.axes import AXES
 from launcher.training.loop import train
 
 BOUND, RIVALS = 0.10, 4

@@ -93,7 +93,7 @@ def outcomes(types: Sequence[str], overrides: str, folder: Path) -> Iterator[tup
 
 
 def _kept_whole(blueprint: Blueprint) -> str:
-    cuts, layers = blueprint.cuts()["tensors"], "|".join(map(re.escape, blueprint.parts.layers))
+    cuts, layers = blueprint.plan.tensors, "|".join(map(re.escape, blueprint.parts.layers))
     names = (
         match[1]
         for name, shape in blueprint.shapes.items()

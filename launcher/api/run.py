@@ -21,6 +21,7 @@ from launcher.config.keys import choose_from
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, refuse
 from launcher.topology import GROUP_KINDS, Degrees, Topology, resolve_degrees
+from launcher.topology.axes import SAME_ROWS_AXES
 from launcher.topology.grid import GRID_AXES
 from launcher.training.trainer import group_kinds
 
@@ -53,7 +54,7 @@ def connect(*, groups: Sequence[str] = (), **degrees: int) -> Iterator["Run"]:
             if getattr(error, "code", None):
                 raise
             leaving = error
-        run._end()
+        run._end()  # noqa: SLF001 (ours, and private only to the script)
     if leaving:
         raise leaving
 
@@ -105,7 +106,7 @@ class Run:
         if op not in _OPERATIONS:
             raise ValueError(f"op is {op!r}: {choose_from(op, list(_OPERATIONS))}")
         result = torch.as_tensor(value, dtype=torch.float64).detach().cpu().contiguous().clone()
-        if any(self._groups.at[axis] for axis in ("pp", "sep", "mp", "cp")):
+        if any(self._groups.at[axis] for axis in SAME_ROWS_AXES):
             result.fill_(_NEUTRAL.get(op, 0.0))
         dist.all_reduce(result, _OPERATIONS[op], group=self._groups.control)
         return result / self.topology.degrees.data_parallel_size if op == "mean" else result
@@ -123,7 +124,7 @@ class Run:
 
     def _end(self) -> None:
         if self._model is not None:
-            self._model._end()
+            self._model._end()  # noqa: SLF001 (ours, and private only to the script)
 
 
 def _with_degrees(config: Config, degrees: dict[str, int]) -> Config:

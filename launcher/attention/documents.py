@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher.comm.device import to_device
+from launcher.compat.torch import mark_dynamic
 
 Starts = Sequence[Sequence[int]]
 """For each row, where its documents start."""
@@ -27,8 +28,8 @@ class Documents:
         bounds = np.array([*edges, len(starts) * length], dtype=np.int32)
         documents = Documents(starts, torch.from_numpy(bounds), to_device(bounds.copy(), device))
         for tensor in (documents.host_bounds, documents.device_bounds):
-            # Private. Without it, a second count of documents would compile the layers again.
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            # Without it, a second count of documents would compile the layers again.
+            mark_dynamic(tensor, 0)
         return documents
 
     def within(self, spans: Sequence[range]) -> "Documents":

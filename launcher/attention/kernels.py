@@ -1,6 +1,6 @@
 """torch's fused attention kernels, called directly because only there do they give and take the log-sum-exp.
 
-The operators are private. Tensors are [rows, heads, tokens, dim]; keys may have fewer heads than queries.
+Tensors are [rows, heads, tokens, dim]; keys may have fewer heads than queries.
 """
 
 from typing import Any
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-aten = torch.ops.aten
+from launcher.compat import torch as compat
+
 _BIAS_ALIGNMENT = 16
 _LSE_ALIGNMENT = 32
 
@@ -19,12 +20,10 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores."""
     if query.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, 0.0, causal, attn_mask=bias, scale=scale
-        )
+        return compat.cpu_attention(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
     if bias is None and has_flash(query):
-        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
-    output, lse, *_ = aten._scaled_dot_product_efficient_attention(
+        return compat.flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
+    output, lse, *_ = compat.efficient_attention(
         *_for_efficient(query, key, value, bias), True, 0.0, causal, scale=scale
     )
     return output, lse[..., : query.shape[2]]
@@ -43,7 +42,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """One block's terms of the gradients, given the `output` and `lse` of all blocks together."""
     if query.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        return compat.cpu_attention_backward(
             grad, query, key, value, output, lse, 0.0, causal, attn_mask=bias, scale=scale
         )
     # The random state is read only with dropout.
@@ -51,14 +50,14 @@ def backward(
     if bias is None and has_flash(query):
         sizes = (None, None, query.shape[2], key.shape[2])
         seed = torch.empty(2, dtype=torch.uint64, device=query.device)
-        return aten._scaled_dot_product_flash_attention_backward(
+        return compat.flash_attention_backward(
             grad, query, key, value, output, lse.contiguous(), *sizes, 0.0, causal, seed, unused, scale=scale
         )
     lse = pad(lse, (0, -lse.shape[-1] % _LSE_ALIGNMENT), value=torch.inf).contiguous()
     # This kernel expects the output in the memory order that it writes itself.
     output = output.transpose(1, 2).contiguous().transpose(1, 2)
     wanted = [True, True, True, False]
-    grad_query, *shared, _ = aten._scaled_dot_product_efficient_attention_backward(
+    grad_query, *shared, _ = compat.efficient_attention_backward(
         grad, *_for_efficient(query, key, value, bias), output, lse, unused, unused, 0.0, wanted, causal, scale=scale
     )
     return grad_query, *(term.unflatten(1, (key.shape[1], -1)).sum(dim=2) for term in shared)

@@ -1,6 +1,6 @@
 """FlashAttention's variable-length kernel: all documents of all rows in one call, with or without a window.
 
-These private operators are what `torch.nn.attention.varlen.varlen_attn` calls. It has no backward pass that takes the
+These operators are what `torch.nn.attention.varlen.varlen_attn` calls. It has no backward pass that takes the
 log-sum-exp, which the ring needs, and no grouped heads in torch 2.11. Shapes are those of `fused`.
 """
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from launcher.compat import torch as compat
 
 
 def forward(
@@ -26,7 +26,7 @@ def forward(
     inputs = [_end_to_end(tensor.transpose(1, 2)) for tensor in (query, key, value)]
     lengths = _lengths(query, host_bounds, device_bounds)
     # [rows * tokens, heads, dim] and [heads, rows * tokens]
-    output, lse, *_ = aten._flash_attention_forward(*inputs, *lengths, 0.0, True, False, **_options(window, scale))
+    output, lse, *_ = compat.varlen_attention(*inputs, *lengths, 0.0, True, False, **_options(window, scale))
     output = output.contiguous().view(rows, tokens, heads, size).detach()
     return [output, lse.view(heads, rows, tokens).transpose(0, 1).contiguous()]
 
@@ -48,7 +48,7 @@ def backward(
     lse = lse.transpose(0, 1).flatten(1).contiguous()
     # The random state is read only with dropout.
     state = torch.zeros(2, dtype=torch.uint64, device=query.device), torch.empty(0, device=query.device)
-    grads = aten._flash_attention_backward(
+    grads = compat.varlen_attention_backward(
         _end_to_end(grad), *inputs, _end_to_end(output), lse, *lengths, 0.0, True, *state, **_options(window, scale)
     )
     return [one.contiguous().unflatten(0, (len(query), -1)) for one in grads]

@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.checkpoint.dtypes import TORCH_NAME, is_float
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.models.layout import stays_fp32
+from launcher.shards.model_plan import stays_fp32
 
 
 def cast_weights(

@@ -25,7 +25,7 @@ def describe_model(metadata: Metadata, blueprint: Blueprint, model: ModelConfig)
         hf_config=architecture_of(blueprint),
         tokenizer=tokenizer,
         aliases=blueprint.aliases,
-        cuts=dict(blueprint.cuts()),
+        cuts=blueprint.plan.cuts(),
     )
 
 

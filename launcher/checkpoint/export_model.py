@@ -55,7 +55,7 @@ class ExportedModel:
                 weights, self._untrained(), self._target, match, saved.tensors, stream
             )
         weights = merged_weights(checkpoint, weights, scratch, stream)
-        self.weights = cast_weights(weights, dtype, self.blueprint.cuts() if self.blueprint else metadata.cuts)
+        self.weights = cast_weights(weights, dtype, self.blueprint.plan.cuts() if self.blueprint else metadata.cuts)
         """By their names in the model."""
 
         self.tensors = self.weights

@@ -21,10 +21,10 @@ def run(argv: list[str]) -> int:
     add_output_flags(parser)
     flags, overrides = parser.parse_known_args(argv)
 
-    parallel = compose(overrides).parallel
+    config = compose(overrides)
     source = open_checkpoint(flags.checkpoint, warn)
     with streaming("Resharding", flags.max_memory) as stream:
-        reshard(source, destination(flags), parallel, stream)
-    layouts = f"{Degrees(**source.metadata.degrees)} -> {resolve_degrees(parallel)}"
+        reshard(source, destination(flags), config, stream)
+    layouts = f"{Degrees(**source.metadata.degrees)} -> {resolve_degrees(config.parallel)}"
     print(f"Wrote step {source.step} to {flags.dest}: {layouts}, {human_bytes(sum(source.file_sizes.values()))}")
     return 0

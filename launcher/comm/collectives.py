@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm.meter import bus_factor, metered
+from launcher.comm.meter import metered
 from launcher.comm.scratch import borrow, give_back
 from launcher.comm.shared_memory import shared_memory_of
+from launcher.topology.traffic import bus_factor
 
 Wait = Callable[[], None]
 

@@ -19,16 +19,18 @@ from torch.distributed import ProcessGroup
 from launcher.comm.device import backend_name, claim_device
 from launcher.comm.nccl import NcclTuning, environment
 from launcher.comm.shared_memory import share_memory
+from launcher.compat.torch import set_group_timeout
 from launcher.config.nccl import given
 from launcher.config.schema import Config
 from launcher.placement import Placement
 from launcher.topology import GROUP_KINDS, resolve_topology
+from launcher.topology.axes import COLLECTIVE_KINDS
+from launcher.topology.traffic import shares_memory
 
 log = logging.getLogger(__name__)
 
 # gloo connects every pair of ranks up front. Past this many, it connects a pair when the pair first talks.
 FULL_MESH_RANKS = 64
-_SHARING_MEMORY = ("mp", "sep", "cp", "sharding", "moe_sharding", "dp", "dp_sep")
 
 
 class Groups:
@@ -59,8 +61,8 @@ class Groups:
             kind: self.subgroup(self.topology.group_of(kind, self.rank), kind)
             for kind in sorted(set(kinds), key=GROUP_KINDS.index)
         }
-        one_host = self.device.type == "cpu" and placement.local_world == placement.world
-        sharing = _SHARING_MEMORY if one_host and config.cluster.backend == "auto" else ()
+        shares = self.device.type == "cpu" and shares_memory(config, placement.world, placement.local_world)
+        sharing = COLLECTIVE_KINDS if shares else ()
         wanted = [self[kind] for kind in sharing if kind in self and self[kind].size() > 1]
         self._shared = [shared for group in wanted if (shared := share_memory(group, config.cluster.timeout))]
 
@@ -102,7 +104,11 @@ class Groups:
             shared.timeout = timeout.total_seconds()
         for group in self._made:
             if group is not self.saving:
-                dist.distributed_c10d._set_pg_timeout(timeout, group)  # Private.
+                set_group_timeout(group, timeout)
+
+    def close_shared_memory(self) -> None:
+        for shared in self._shared:
+            shared.close()
 
     def _name(self, kind: str) -> str:
         own, shared = (given(self._nccl.get(layer)).get("name") for layer in (kind, "default"))
@@ -115,7 +121,7 @@ class Groups:
         self._made.append(group)
         return group
 
-    def _shortfalls(self) -> list[str]:
+    def shortfalls(self) -> list[str]:
         """What the user should know of NCCL settings that do less than they say."""
         if self._tuning is None:
             return ["nccl.* settings have no effect on the gloo backend"] if self._nccl else []
@@ -137,7 +143,7 @@ def connect(config: Config, placement: Placement, kinds: Iterable[str]) -> Itera
     with environment(_socket_variables(placement)):
         groups = Groups(config, placement, kinds)
         if groups.rank == 0:
-            for line in groups._shortfalls():
+            for line in groups.shortfalls():
                 log.warning(line)
         try:
             yield groups
@@ -145,8 +151,7 @@ def connect(config: Config, placement: Placement, kinds: Iterable[str]) -> Itera
             if placement.world == 1:
                 dist.destroy_process_group()
             raise
-        for shared in groups._shared:
-            shared.close()
+        groups.close_shared_memory()
         dist.barrier(groups.control)  # No rank closes a socket that another is still reading.
         dist.destroy_process_group()
 

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from launcher.comm.meter import Meter, bus_factor
+from launcher.comm.meter import Meter
+from launcher.compat.torch import PRIVATE_GROUP_METHODS
+from launcher.topology.traffic import bus_factor
 
 # Each method's operation, and the argument that holds the whole message.
 _METHODS = {
@@ -26,13 +28,11 @@ _METHODS = {
     "send": ("send", 0),
     "recv": ("wait", None),
     "barrier": ("wait", None),
-    "_end_coalescing": ("wait", None),
     # Their names before torch 2.13.
-    "_allgather_base": ("all_gather", 0),
     "allgather_into_tensor_coalesced": ("all_gather", 0),
-    "_reduce_scatter_base": ("reduce_scatter", 1),
     "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1),
     "alltoall_base": ("all_to_all", 1),
+    **PRIVATE_GROUP_METHODS,
 }
 METHODS = {method: use for method, use in _METHODS.items() if hasattr(ProcessGroup, method)}
 

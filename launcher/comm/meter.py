@@ -12,12 +12,6 @@ from torch.distributed import ProcessGroup
 _running: "Meter | None" = None
 
 
-def bus_factor(operation: str, ranks: int) -> float:
-    """The share of a message that each rank sends. It turns size over time into nccl-tests' bus bandwidth."""
-    others = (ranks - 1) / ranks
-    return {"all_reduce": 2 * others, "broadcast": min(1, ranks - 1), "send": 1}.get(operation, others)
-
-
 def metered(group: ProcessGroup, sent_bytes: float = 0) -> AbstractContextManager[None]:
     """Goes around the start of a collective, and around the wait for it."""
     return _running.span(group, sent_bytes) if _running else nullcontext()

@@ -19,8 +19,8 @@ from launcher.config.schema.planning import BenchConfig
 from launcher.diagnostics.bench_results import BENCH_FILE, save_profile, summarise
 from launcher.hardware import find_hardware
 from launcher.placement import Placement
+from launcher.shards.layout import compute_dtype
 from launcher.topology import resolve_topology
-from launcher.training.job import compute_dtype
 from launcher.training.trainer import group_kinds
 
 _ROUND_SECONDS = 0.01
@@ -79,7 +79,7 @@ def _kernel_rates(config: Config, groups: Groups) -> Iterator[tuple[str, float]]
     """In the units of the hardware profile."""
     device, repeats = groups.device, config.bench.repeats
     side, tokens, elements = _KERNEL_SIZES[device.type]
-    options: dict[str, Any] = {"device": device, "dtype": compute_dtype("auto", device.type)}
+    options: dict[str, Any] = {"device": device, "dtype": getattr(torch, compute_dtype("auto", device.type))}
 
     matrix = torch.randn(side, side, **options)
     yield "matmul_tflops", 2 * side**3 / _time(lambda: matrix @ matrix, groups, repeats) / 1e12

@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from launcher.comm.meter import bus_factor
 from launcher.config.schema.planning import BenchConfig
 from launcher.hardware import Hardware
 from launcher.planning.links import latency_steps, spread
 from launcher.topology import Topology
+from launcher.topology.traffic import bus_factor
 
 BENCH_FILE = "bench.json"
 PROFILE = Path("presets", "hardware", "measured.yaml")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-from itertools import count
 from math import prod
 from typing import TYPE_CHECKING
 
 from launcher.config import Config
 from launcher.errors import Problem, RequestError
 from launcher.jobs.layout import Layout
-from launcher.planning.pipeline import pipeline_seconds
+from launcher.plugin import plugins_for
 
 if TYPE_CHECKING:
     from launcher.models.blueprint import Blueprint
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 # Beyond the planner's error, and beyond what compiled layers save.
 _PLAINLY_TOO_LARGE = 1.25
-_MOST_BUBBLE = 0.2
 _SAMPLED_ROWS = 256
 
 
@@ -64,21 +62,9 @@ def check_fit(layout: Layout, blueprint: Blueprint) -> None:
 
 
 def warn_of_bubble(layout: Layout) -> None:
-    parallel, train = layout.config.parallel, layout.config.train
-    rows = train.micro_batch * layout.topology().degrees.data_parallel_size
-
-    def bubble(microbatches: int) -> float:
-        return round(1 - microbatches / pipeline_seconds(parallel, [1.0] * parallel.pp, microbatches), 6)
-
-    microbatches = train.global_batch // rows
-    if bubble(microbatches) > _MOST_BUBBLE:
-        # Every schedule takes a multiple of pp from 2 pp on.
-        enough = next(n for n in count(2 * parallel.pp, parallel.pp) if bubble(n) <= _MOST_BUBBLE)
-        _log.warning(
-            "with %d microbatches a step, the pipeline's bubble is %.0f%% of the time; train.global_batch=%d makes it "
-            "%.0f%%",
-            *(microbatches, 100 * bubble(microbatches), enough * rows, 100 * bubble(enough)),
-        )
+    for plugin in plugins_for(layout.config, layout.topology().degrees):
+        for warning in plugin.warnings():
+            _log.warning("%s", warning)
 
 
 def _is_hopeless(plan: Plan) -> bool:

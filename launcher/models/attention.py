@@ -1,17 +1,16 @@
 """Stepping in between a module and its attention function, through transformers' attention interface."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from launcher.compat import transformers as compat
 
 Attend = Callable[..., tuple[Tensor, Any]]
 """(module, query, key, value, mask, **options) with [batch, heads, tokens, dim] -> ([batch, tokens, heads, dim], _)"""
@@ -21,24 +20,23 @@ _IMPLEMENTATION = "launcher"
 
 def wrap_attention(module: Any, wrapper: Attend) -> None:
     """Make `module` call `wrapper(inner, module, query, ...)`, where `inner` is what it called so far."""
-    if module.config._attn_implementation != _IMPLEMENTATION:
+    if compat.attention_implementation(module.config) != _IMPLEMENTATION:
         module.launcher_attend = own_attention(module)
         # The rest of the model keeps the shared config, and so goes on making its own masks.
         module.config = copy.copy(module.config)
-        module.config._attn_implementation = _IMPLEMENTATION
+        compat.set_attention_implementation(module.config, _IMPLEMENTATION)
     module.launcher_attend = partial(wrapper, module.launcher_attend)
 
 
 def own_attention(module: Any) -> Attend:
     """What a module that is not yet wrapped calls, for any share of its heads."""
-    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    return partial(_with_local_groups, ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager))
+    return partial(_with_local_groups, compat.attention_function(module))
 
 
 def make_no_masks(model: nn.Module) -> None:
     """No mask is registered under our name, so the model makes none. Wrap every attention module first."""
     for config in configs_of(model):
-        config._attn_implementation = _IMPLEMENTATION
+        compat.set_attention_implementation(config, _IMPLEMENTATION)
 
 
 def configs_of(model: nn.Module) -> list[Any]:
@@ -51,8 +49,7 @@ def configs_of(model: nn.Module) -> list[Any]:
 def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
     with ExitStack() as stack:
         for config in configs_of(model):
-            # Private. The public setter would also overwrite each inner config's.
-            stack.enter_context(mock.patch.dict(vars(config), _attn_implementation_internal=implementation))
+            stack.enter_context(compat.attending_with(config, implementation))
         yield
 
 

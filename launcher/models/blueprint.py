@@ -1,59 +1,50 @@
 """The unsplit model on the meta device, and all that can be known of it without weights."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from math import prod
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from launcher.compat.transformers import set_experts_implementation
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.analysis.behaviour import Behaviour
+from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
+from launcher.models.analysis.conclusion import conclude
 from launcher.models.analysis.parts import find_parts
-from launcher.models.analysis.sequence import Region, find_region
 from launcher.models.analysis.split_check import SplitCheck
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT, find_splits
+from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
 from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
 from launcher.models.initialisation import InitRecorder
-from launcher.models.layout import FIRST, LAST, Cut, Cuts
-from launcher.models.lora import adapted_cuts, add_adapters, freeze, is_adapter, lora_targets, plain_name
-from launcher.models.patterns import PlanPatterns, is_inside, parents
-from launcher.models.precision import fp32_under
+from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name
+from launcher.models.patterns import PlanPatterns
 from launcher.shards import Box
-
-# A cost is the multiplications that a token takes. An embedding has none, but a dense gradient and an update.
-_EMBEDDING_DISCOUNT = 8
+from launcher.shards.model_plan import ModelPlan
 
 
 class Blueprint:
     """Plugins go on to cut `model`; everything else here keeps describing the unsplit one."""
 
-    def __init__(self, config: ModelConfig, seed: int = 0, made: Any = None) -> None:
-        """`made` is a model that a script has made, in place of the config's."""
+    def __init__(self, config: ModelConfig, seed: int = 0, made: Any = None, plan: ModelPlan | None = None) -> None:
+        """`made` is a model that a script has made, in place of the config's. Given a `plan`, nothing is searched."""
         self.config, self._seed = config, seed
         self.hf_config = load_architecture(config) if made is None or config._target_ else made.config
         recorder = InitRecorder(seed)
         try:
             self.model = _build(config, self.hf_config, recorder, made)
-            self.plan = PlanPatterns(config.plan, self.model, self.hf_config.model_type)
+            self.patterns = PlanPatterns(config.plan, self.model, self.hf_config.model_type)
             self.trace = trace_model(self.model, config.input_shape)
         except RequestError:
             raise
         except Exception as error:
             raise RequestError(_does_not_run(config, self.hf_config.model_type, error)) from error
-        self.parts = find_parts(self.model, self.trace, self.plan)
-        self.splits = find_splits(self.model, self.parts, self.trace, self.plan)
-        self.region: Region | None = None
-        """Where sequence parallelism splits the tokens; None if the model's layers do not allow it."""
-        if self.trace.reads_tokens and not self.parts.not_a_chain:
-            self.region = find_region(self.parts, self.trace, self.plan, self.splits)
+        self.parts = find_parts(self.model, self.trace, self.patterns)
+        found = plan or Splits(self.model, self.parts, self.trace, self.patterns)
         table = self.model.get_submodule(self.parts.embedding or "")
         self.vocab_size: int = min(getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1])
 
@@ -62,8 +53,6 @@ class Blueprint:
         if self.adapted:
             with recorder.recording():
                 add_adapters(self.model, config.lora, self.adapted)
-            rows = {block.row for block in self.splits.blocks}
-            self.splits.cuts = adapted_cuts(self.model, self.splits.cuts, self.adapted, rows)
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
         freeze(self.model, config, self.idle)
@@ -76,9 +65,13 @@ class Blueprint:
         """The shape of every saved tensor."""
         self.buffers = {name for name in self.shapes if not isinstance(tensors[name], nn.Parameter)}
         self.frozen = {name for name in self.shapes if not tensors[name].requires_grad} - self.buffers
-        self.init_ops = {name: recorder.recipe(tensors[name].detach()) for name in self.shapes}
+        self.init_ops = {name: recorder.ops_of(tensors[name].detach()) for name in self.shapes}
         if config.path and config.pretrained:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
+        self.plan = conclude(self, found) if isinstance(found, Splits) else found
+        if self.plan.shapes != self.shapes:
+            cause = "it has other tensors now than when the run was launched, as after an upgrade of transformers"
+            raise RequestError(Problem("model", cause, "launch the run again"))
         self._unsplittable: dict[int, str | None] = {}
 
     def initial_values(self, name: str, box: Box) -> Tensor:
@@ -92,7 +85,9 @@ class Blueprint:
     @cached_property
     def randomness(self) -> list[str]:
         """What makes the forward pass random: keys of the model's config, or else the names of its dropout modules."""
-        keys = random_settings(self.hf_config) + ["model.lora.dropout"] * bool(self.config.lora.dropout)
+        keys = random_settings(self.hf_config)
+        if self.config.lora.dropout:
+            keys.append("model.lora.dropout")
         if keys or not self.config._target_ or not self.trace.is_random:
             return keys
         names = (name for name, module in self.model.named_modules() if getattr(module, "p", 0))
@@ -115,61 +110,25 @@ class Blueprint:
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
-        """Why mp ranks cannot each keep some of the tokens between blocks."""
-        if self.region is None:
+        """Why the ranks of a split block cannot each keep some of the tokens between blocks."""
+        if self.plan.region is None:
             return self.parts.not_a_chain if self.trace.reads_tokens else "the model does not read tokens"
-        return self.behaviour.mixes_tokens_between(self.splits.blocks, self.region)
+        return self.behaviour.mixes_tokens_between(self.plan.blocks, self.plan.region)
+
+    @cached_property
+    def fixed_rope_length(self) -> float:
+        return fixed_rope_length(self.model)
+
+    def has_odd_mask(self, seq_len: int) -> bool:
+        return has_odd_mask(self.trace, seq_len)
 
     def unsplittable_by(self, ranks: int) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
-        if ranks not in self._unsplittable:
-            kinds = self.splits.kinds if ranks > 2 else []
-            failing = (
-                one for one in kinds if not SplitCheck(self.model, self.trace, one.block).passes(one.sections, ranks)
-            )
-            self._unsplittable[ranks] = next((one.block.home for one in failing), None)
-        return self._unsplittable[ranks]
-
-    def cuts(self) -> Cuts:
-        """How each tensor is cut, as plain JSON."""
-        return self._cuts
-
-    @cached_property
-    def _cuts(self) -> Cuts:
-        parts = self.parts
-        place_of: dict[str, int | str] = {name: index for index, name in enumerate(parts.layers)}
-        place_of |= dict.fromkeys(parts.before, FIRST) | dict.fromkeys(parts.after, LAST)
-        by_mp = {self.aliases.get(name, name): cut for name, cut in self.splits.cuts.items()}
-        tensors = {name: by_mp.get(name, Cut()).copy() for name in self.shapes}
-        costs: dict[int | str, int] = defaultdict(int)
-        left_out = set(parts.layers) - set(self.region.layers) if self.region else set()
-        for name in (*self.shapes, *self.aliases):
-            stored = self.aliases.get(name, name)
-            cut, shape = tensors[stored], self.shapes[stored]
-            modules = list(parents(name))
-            cost = prod(shape)
-            if stored in self.frozen:
-                cut["frozen"] = True
-            if not is_adapter(name) and (dtypes := fp32_under(self.model, plain_name(name))):
-                cut["fp32_under"] = dtypes
-            # The trace shows an adapted layer as its plain weight.
-            traced = next((f"{module}.weight" for module in modules if module in self.adapted), name)
-            if self.region and traced in self.region.parameters:
-                cut["by_sequence"] = True
-            elif left_out.intersection(modules):
-                cut["by_sequence"] = False
-            if stored in self.buffers:
-                cut["buffer"], cost = True, 0
-            elif modules and modules[0] in parts.experts:
-                cut["expert"] = True
-                cost = cost * self.trace.calls[modules[0]][0].args[1].shape[-1] // shape[0]
-            elif parts.embedding and is_inside(name, parts.embedding):
-                cost //= _EMBEDDING_DISCOUNT
-            for place in (place_of[module] for module in modules if module in place_of):
-                cut["place"] = [*cut.get("place", ()), place]
-                costs[place] += cost
-        layer_costs = [costs[index] for index in range(len(parts.layers))]
-        return Cuts(tensors=tensors, layer_costs=layer_costs, first_cost=costs[FIRST], last_cost=costs[LAST])
+        if ranks > 2 and ranks not in self._unsplittable:
+            probed = (block for block in self.plan.blocks if block.is_probed)
+            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one.sections, ranks))
+            self._unsplittable[ranks] = next(failing, None)
+        return self._unsplittable.get(ranks)
 
 
 def _tried(check: Callable[[], str | None]) -> str | None:
@@ -187,7 +146,7 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))
         if is_experts(module) and any(n % EXPERT_ALIGNMENT for weight in module.parameters() for n in weight.shape[1:]):
-            module.config._experts_implementation = "eager"
+            set_experts_implementation(module, "eager")
     return model
 
 

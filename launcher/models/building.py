@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
+from launcher.compat.transformers import experts_implementation
 from launcher.config.schema.model import ModelConfig
 from launcher.config.targets import blaming, find_target
 from launcher.errors import Problem, RequestError
@@ -70,8 +71,7 @@ def build_model(config: ModelConfig, hf_config: Any) -> Any:
 
 def experts_option(model: nn.Module) -> dict[str, str]:
     """Makes `from_pretrained` run the experts as `model` does. The grouped matmul takes only some widths."""
-    configs = (getattr(module, "config", None) for module in model.modules() if is_experts(module))
-    is_eager = any(getattr(config, "_experts_implementation", None) == "eager" for config in configs)
+    is_eager = any(experts_implementation(module) == "eager" for module in model.modules() if is_experts(module))
     return {"experts_implementation": "eager"} if is_eager else {}
 
 

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from launcher.models.analysis.parts import is_inside
 from launcher.models.blueprint import Blueprint
+from launcher.shards.model_plan import is_inside
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def count_flops(blueprint: Blueprint) -> Flops | None:
         stored, module = blueprint.aliases.get(name, name), name.rpartition(".")[0]
         shape = blueprint.shapes[stored]
         if len(shape) > 1 and stored not in blueprint.buffers and not any(is_inside(name, one) for one in no_matmul):
-            chosen = trace.calls[module][0].args[1].shape[-1] / shape[0] if module in parts.experts else 1
+            chosen = trace.experts_per_token(module) / shape[0] if module in parts.experts else 1
             flops = (4 if stored in blueprint.frozen else 6) * prod(shape) * chosen
             if parts.head and is_inside(name, parts.head):
                 per_label += flops
@@ -46,9 +46,8 @@ def count_flops(blueprint: Blueprint) -> Flops | None:
                 per_token += flops
     per_key: dict[int | None, float] = {}
     for call in trace.attention.values():
-        window = (call.mask or {}).get("local_size")
         flops = 6 * call.query.shape[1] * (call.query.shape[-1] + call.value.shape[-1])
-        per_key[window] = per_key.get(window, 0) + flops
+        per_key[call.window] = per_key.get(call.window, 0) + flops
     return Flops(per_token, per_label, per_key)
 
 

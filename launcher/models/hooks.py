@@ -26,8 +26,3 @@ def map_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Removab
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
     return module.register_forward_hook(hook)
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether hooks run around the module. If it were split, they would see slices or partial sums."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)  # Private.

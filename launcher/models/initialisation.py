@@ -1,9 +1,7 @@
 """Initial weights that are the same on every layout, at the cost of a rank's own share.
 
-A model is built with its parameters on the meta device, while a `InitRecorder` writes down what its own
-initialisation does to each. A `InitOps` replays that on any box, in fixed tiles with their own seeds.
-
-Private torch names: `_python_dispatch`, `_pytree`, `_cdata`, `_schema`, `_no_grad_trunc_normal_`.
+A model is built with its parameters on the meta device, while an `InitRecorder` writes down what its own
+initialisation does to each. `InitOps` replay that on any box, in fixed tiles with their own seeds.
 """
 
 import hashlib
@@ -12,21 +10,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.initialization import TORCH_INIT_FUNCTIONS
 
+from launcher.compat.patching import patched
+from launcher.compat.torch import (
+    TorchDispatchMode,
+    replacing_trunc_normal,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+    trunc_normal_,
+)
+from launcher.compat.transformers import replacing_init_function
 from launcher.shards import Box
 
 aten = torch.ops.aten
 _TILE_SIDE = 256
-_trunc_normal = nn.init._no_grad_trunc_normal_
-_RANDOM = {aten.normal_.default, aten.uniform_.default, _trunc_normal}
+_RANDOM = {aten.normal_.default, aten.uniform_.default, trunc_normal_}
 _OVERWRITING = {*_RANDOM, aten.zero_.default, aten.fill_.Scalar}
 _ELEMENTWISE = {*_OVERWRITING, aten.mul_.Tensor, aten.div_.Tensor, aten.add_.Tensor, aten.clamp_.default}
 
@@ -76,20 +80,20 @@ class InitRecorder(TorchDispatchMode):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
-        self._recipes: dict[int, InitOps] = {}
+        self._ops: dict[int, InitOps] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(self._seed)
-            to_meta: Any = self._to_meta
+            to_meta: Any = self.to_meta
             stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(to_meta))
             # These two return at once when they are given a meta tensor.
             orthogonal = _on_real_tensor(nn.init.orthogonal_)
-            stack.enter_context(mock.patch.object(nn.init, "orthogonal_", orthogonal))
-            stack.enter_context(mock.patch.dict(TORCH_INIT_FUNCTIONS, orthogonal_=orthogonal))
-            stack.enter_context(mock.patch.object(nn.init, "_no_grad_trunc_normal_", self._trunc_normal))
+            stack.enter_context(patched(nn.init, "orthogonal_", orthogonal))
+            stack.enter_context(replacing_init_function("orthogonal_", orthogonal))
+            stack.enter_context(replacing_trunc_normal(self._trunc_normal))
             stack.enter_context(_Undispatched(self))
             stack.enter_context(self)
             yield
@@ -100,10 +104,10 @@ class InitRecorder(TorchDispatchMode):
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if not parameter.is_meta:
-                    setattr(module, name, moved.setdefault(parameter, self._to_meta(module, name, parameter)))
+                    setattr(module, name, moved.setdefault(parameter, self.to_meta(module, name, parameter)))
 
-    def recipe(self, tensor: Tensor) -> InitOps:
-        """The recipe of a tensor that was made while recording."""
+    def ops_of(self, tensor: Tensor) -> InitOps:
+        """The `InitOps` of a tensor that was made while recording."""
         if tensor.is_meta and tensor.is_contiguous() and self._of(tensor).blank.shape == tensor.shape:
             return self._of(tensor)
         return InitOps(tensor, self.real(tensor))
@@ -112,11 +116,11 @@ class InitRecorder(TorchDispatchMode):
         """The tensor's values. A scheme that is not elementwise needs them, and so builds that tensor whole."""
         if not tensor.is_meta:
             return tensor
-        recipe = self._of(tensor)
-        if recipe.steps or recipe.values is None:
-            index = list(self._recipes).index(storage_id(tensor))
-            recipe.values, recipe.steps = recipe.make(Box.whole(recipe.blank.shape), self._seed, index), []
-        return recipe.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        ops = self._of(tensor)
+        if ops.steps or ops.values is None:
+            index = list(self._ops).index(storage_id(tensor))
+            ops.values, ops.steps = ops.make(Box.whole(ops.blank.shape), self._seed, index), []
+        return ops.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -132,27 +136,27 @@ class InitRecorder(TorchDispatchMode):
             return args[0]
         real_args, real_kwargs = tree_map_only(Tensor, self.real, (args, kwargs))
         result = func(*real_args, **real_kwargs)
-        return args[0] if func._schema.is_mutable and result is real_args[0] else result
+        return args[0] if schema_of(func).is_mutable and result is real_args[0] else result
 
     def _note(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         target, *scalars = args
         if not target.is_meta or any(isinstance(value, Tensor) for value in tree_leaves((scalars, kwargs))):
             return False
-        recipe = self._of(target)
-        place = locate_view(target, recipe.blank)
+        ops = self._of(target)
+        place = locate_view(target, ops.blank)
         if place is None:
             return False
-        if operation in _OVERWRITING and place[0].numel == recipe.blank.numel():
-            recipe.values, recipe.steps = None, []
-        recipe.steps.append((place[0], operation, tuple(scalars), kwargs))
+        if operation in _OVERWRITING and place[0].numel == ops.blank.numel():
+            ops.values, ops.steps = None, []
+        ops.steps.append((place[0], operation, tuple(scalars), kwargs))
         return True
 
     def _trunc_normal(self, tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
-        if self._note(_trunc_normal, (tensor, *args), {}):
+        if self._note(trunc_normal_, (tensor, *args), {}):
             return tensor
-        return _on_real_tensor(_trunc_normal)(tensor, *args)
+        return _on_real_tensor(trunc_normal_)(tensor, *args)
 
-    def _to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or not parameter.is_floating_point():
             return parameter
         blank = torch.empty(parameter.shape, dtype=parameter.dtype)
@@ -160,11 +164,11 @@ class InitRecorder(TorchDispatchMode):
         return nn.Parameter(blank, parameter.requires_grad)
 
     def _new(self, blank: Tensor) -> Tensor:
-        self._recipes[storage_id(blank)] = InitOps(blank)
+        self._ops[storage_id(blank)] = InitOps(blank)
         return blank
 
     def _of(self, tensor: Tensor) -> InitOps:
-        return self._recipes[storage_id(tensor)]
+        return self._ops[storage_id(tensor)]
 
 
 class _Undispatched(TorchFunctionMode):
@@ -176,7 +180,7 @@ class _Undispatched(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__set__ and args[0].is_meta and not args[1].is_meta:  # type: ignore[attr-defined]
-            args = (args[0], self._recorder._to_meta(nn.Module(), "", nn.Parameter(args[1])).detach())
+            args = (args[0], self._recorder.to_meta(nn.Module(), "", nn.Parameter(args[1])).detach())
         kwargs = kwargs or {}
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
             device = kwargs.get("device") or getattr(args[0], "device", None)
@@ -204,11 +208,6 @@ def locate_view(view: Tensor, base: Tensor) -> tuple[Box, tuple[int | None, ...]
     offset = tuple(start // max(stride, 1) % max(n, 1) for stride, n in zip(base.stride(), base.shape, strict=True))
     box = Box(offset, tuple(size))
     return (box, tuple(dims)) if box.intersect(Box.whole(base.shape)) == box else None
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Tells storages apart also where they have no memory, and so no address."""
-    return tensor.untyped_storage()._cdata
 
 
 def _on_real_tensor(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:

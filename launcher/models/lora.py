@@ -10,8 +10,8 @@ from launcher.config.schema.model import LoraConfig, ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
-from launcher.models.layout import Cut
-from launcher.models.patterns import LINEAR, is_inside, matching, parents
+from launcher.models.patterns import LINEAR, matching
+from launcher.shards.model_plan import Cut, is_inside, parents
 
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 """What follows an adapted module's name in the names of its two matrices."""
@@ -101,7 +101,7 @@ def freeze(model: nn.Module, config: ModelConfig, idle: tuple[str, ...]) -> None
     names = dict.fromkeys(name for full in parameters for name in (*parents(plain_name(full)), plain_name(full)))
     for key, trained in (("freeze", False), ("trainable", True)):
         chosen = {name for pattern in getattr(config, key) for name in matching(names, pattern, f"model.{key}")}
-        for name, parameter in parameters.items() if chosen else ():
+        for name, parameter in parameters.items():
             if chosen.intersection((*parents(plain_name(name)), plain_name(name))):
                 parameter.requires_grad = trained
     is_trained = [one.requires_grad for one in parameters.values() if id(one) in in_use]

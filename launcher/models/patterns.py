@@ -1,4 +1,4 @@
-"""The plan of a model: its family's from conf/plans, with the user's on top, and its patterns resolved to names."""
+"""`model.plan`: the family's patterns from conf/plans with the user's on top, resolved to names of modules."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
@@ -15,6 +15,7 @@ from launcher.config.schema.model import PlanConfig
 from launcher.config.targets import blaming, find_target
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.hooks import map_input, map_output
+from launcher.shards.model_plan import parents
 
 LINEAR = (nn.Linear, Conv1D)
 _KINDS: dict[str, Any] = {
@@ -27,10 +28,6 @@ _KINDS: dict[str, Any] = {
 SEQUENCE_BEGIN, SEQUENCE_END = "sequence_begin", "sequence_end"
 SPLIT_STYLES = tuple(_KINDS)
 _STYLES = (*SPLIT_STYLES, "replicated", SEQUENCE_BEGIN, SEQUENCE_END)
-
-
-def is_inside(name: str, module: str) -> bool:
-    return name == module or name.startswith(module + ".")
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
@@ -47,22 +44,19 @@ def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
     return [name for name in found if not any(parent in found for parent in parents(name))]
 
 
-def parents(name: str) -> Iterator[str]:
-    """The modules that hold `name`, innermost first, without the model itself."""
-    while name := name.rpartition(".")[0]:
-        yield name
-
-
 class PlanPatterns:
     """Making one also attaches its input and output hooks to the model."""
 
     def __init__(self, given: PlanConfig, model: nn.Module, model_type: str) -> None:
-        plan, modules = _merged(given, model, model_type), dict(model.named_modules())
+        modules, own = dict(model.named_modules()), _own_sources(given, model)
+        plan = _merged([*_family_sources(model_type), *own])
         self.styles = {
             name: style
             for pattern, style in plan.styles.items()
             for name in matching(modules, pattern, "model.plan.styles")
         }
+        self.insisted = {name for pattern in _merged(own).styles for name in matching(modules, pattern, "model.plan")}
+        """The modules whose style is the user's own. Those overrule the probes, and a family's do not."""
         refuse(problem for name, style in self.styles.items() for problem in _style_problems(modules[name], style))
         self.layers = matching(modules, plan.layers, "model.plan.layers") if plan.layers else []
         self.units = [name for pattern in plan.units for name in matching(modules, pattern, "model.plan.units")]
@@ -79,16 +73,24 @@ class PlanPatterns:
         return any(self.styles.get(module) == "replicated" for module in (name, *parents(name)))
 
 
-def _merged(given: PlanConfig, model: nn.Module, model_type: str) -> PlanConfig:
+def _family_sources(model_type: str) -> list[Any]:
     family = files("launcher.conf") / "plans" / f"{model_type}.yaml"
-    sources: list[Any] = [yaml.safe_load(family.read_text())] if family.is_file() else []
-    plan = PlanConfig()
+    return [yaml.safe_load(family.read_text())] if family.is_file() else []
+
+
+def _own_sources(given: PlanConfig, model: nn.Module) -> list[Any]:
+    if not given._target_:
+        return [asdict(given)]
     with blaming("model.plan._target_", "return a dict with keys of model.plan, such as styles and layers"):
-        sources += [find_target("model.plan._target_", given._target_)(model)] if given._target_ else []
-        for source in (*sources, asdict(given)):
-            values = {key: value for key, value in source.items() if value}
-            joined = {key: getattr(plan, key) | value for key, value in values.items() if isinstance(value, dict)}
-            plan = replace(plan, **values | joined)
+        return [asdict(_merged([find_target("model.plan._target_", given._target_)(model)])), asdict(given)]
+
+
+def _merged(sources: list[Any]) -> PlanConfig:
+    plan = PlanConfig()
+    for source in sources:
+        values = {key: value for key, value in source.items() if value}
+        joined = {key: getattr(plan, key) | value for key, value in values.items() if isinstance(value, dict)}
+        plan = replace(plan, **values | joined)
     return plan
 
 

@@ -5,9 +5,9 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._library.effects import EffectType  # Private.
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _resolve_process_group  # Private.
+
+from launcher.compat.torch import ORDERED, group_named
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +24,7 @@ def opaque(schema: str, shapes: Callable[..., Any]) -> Callable[[Function], Func
         operator = torch.library.custom_op(name, _with_groups(function), mutates_args=(), schema=schema)
         operator.register_fake(_with_groups(shapes))
         # Ranks with unequal shares compile different graphs. None may move, merge or drop a collective.
-        operator.register_effect(EffectType.ORDERED)
+        operator.register_effect(ORDERED)
 
         @wraps(function)
         def call(*args: Any) -> Any:
@@ -39,6 +39,6 @@ def opaque(schema: str, shapes: Callable[..., Any]) -> Callable[[Function], Func
 
 def _with_groups(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        return function(*(_resolve_process_group(cast(Any, arg)) if isinstance(arg, str) else arg for arg in args))
+        return function(*(group_named(arg) if isinstance(arg, str) else arg for arg in args))
 
     return call

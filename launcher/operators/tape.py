@@ -11,6 +11,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from launcher.compat.torch import version_of
+
 _running: "Tape | None" = None
 
 
@@ -36,14 +38,14 @@ class Tape:
     def take(self, compute: Callable[[], Sequence[Tensor]], copy: bool) -> Sequence[Tensor]:
         if self.replaying:
             entry = self._entries.popleft()
-            # `_version` is private. It shows whether the model has changed a result in place.
-            if all(tensor._version == version for tensor, version in entry):
+            # The model may have changed a result in place since.
+            if all(version_of(tensor) == version for tensor, version in entry):
                 return [tensor for tensor, _ in entry]
             return compute()
         results = compute()
         # Compiled code reuses a result's memory, and leaves no sign of it.
         saved = [result.clone() if copy or self._compiled else result.detach() for result in results]
-        self._entries.append([(tensor, tensor._version) for tensor in saved])
+        self._entries.append([(tensor, version_of(tensor)) for tensor in saved])
         return results
 
 

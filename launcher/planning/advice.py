@@ -9,6 +9,8 @@ from typing import Any
 from launcher.config.changes import as_overrides, changed
 from launcher.errors import RequestError
 from launcher.planning.plan import Nodes, Plan, make_plan, ranks_on_a_node
+from launcher.plugin import all_plugins
+from launcher.topology.axes import FILL_AXIS
 
 _SHOWN = 3
 _ROUNDS = 24
@@ -59,25 +61,16 @@ def _helps(change: Change, new: Plan, old: Plan) -> bool:
 
 def _savings(plan: Plan) -> Iterator[Change]:
     """Changes that keep the ranks."""
-    case, degrees = plan.case, plan.case.degrees
-    parallel, train = case.config.parallel, case.config.train
+    case, train = plan.case, plan.case.config.train
     if not train.recompute:
         yield {"train.recompute": "selective"}
     if train.recompute is not True:
         yield {"train.recompute": True}
     if train.micro_batch > 1:
         yield {"train.micro_batch": 1}
-    if degrees.mp > 1 and not parallel.sequence_parallel:
-        yield {"parallel.sequence_parallel": True}
-    if degrees.pp > 1 and parallel.schedule != "1f1b":
-        yield {"parallel.schedule": "1f1b"}
-    if degrees.dp > 1:
-        yield {"parallel.dp": 1, "parallel.sharding": degrees.dp * degrees.sharding}
-    if case.sync != "replicas":
-        yield from ({"parallel.sharding_stage": stage} for stage in range(parallel.sharding_stage + 1, 4))
-    if degrees.cp_sharding % 2 == 0:
-        yield {"parallel.cp": 2 * degrees.cp}
-    if case.on_gpu and not parallel.offload:
+    for plugin in all_plugins(case.config, case.degrees):
+        yield from plugin.remedies()
+    if case.on_gpu and not case.config.parallel.offload:
         yield _LAST_RESORT
 
 
@@ -89,12 +82,9 @@ def _growth(plan: Plan) -> Iterator[Change]:
     cluster = plan.case.config.cluster
     if plan.case.on_gpu and not cluster.gpus_per_node and cluster.ranks_per_node == "auto":
         per_node = ranks_on_a_node(2 * degrees.world, plan.case.hardware)
-    more = {"parallel.dp": degrees.dp, "cluster.nodes": -(-2 * degrees.world // per_node)}
-    yield {"parallel.sharding": 2 * degrees.sharding} | more
-    yield {"parallel.sharding": 2 * degrees.sharding, "parallel.cp": 2 * degrees.cp} | more
-    yield {"parallel.pp": 2 * degrees.pp} | more
-    if 2 * degrees.mp <= per_node:
-        yield {"parallel.mp": 2 * degrees.mp} | more
+    more = {f"parallel.{FILL_AXIS}": degrees.size(FILL_AXIS), "cluster.nodes": -(-2 * degrees.world // per_node)}
+    for plugin in reversed(all_plugins(plan.case.config, degrees)):
+        yield from (change | more for change in plugin.growth(per_node))
 
 
 def _attempt(plan: Plan, change: Change) -> Plan | None:

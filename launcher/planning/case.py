@@ -1,20 +1,25 @@
 """One layout of one model on one kind of hardware: all that the estimates are made from."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, TypeVar
 
 from launcher.config import Config
-from launcher.hardware import Hardware
-from launcher.optim.custom import optimizer_slots
+from launcher.planning.costs import FP32, Costs, RankLoad, ScheduleCosts, StateCosts, UnitSizes
 from launcher.planning.links import Link, find_link
-from launcher.planning.microbatch import Microbatch
-from launcher.planning.model import Model, RankLoad, UnitSizes
+from launcher.plugin import lay_out
 from launcher.topology import Degrees
-from launcher.training.job import compute_dtype
+from launcher.topology.traffic import bus_factor
 
-FP32 = 4
-# DeepSpeed's bucket as we set it, and its default for the parameters that stage 3 keeps gathered, in elements.
-ZERO_BUCKET, ZERO_LIVE = 50_000_000, 10**9
+if TYPE_CHECKING:
+    from launcher.hardware import Hardware
+    from launcher.planning.microbatch import Microbatch
+    from launcher.planning.model import Model
+
+Role = TypeVar("Role", bound=Costs)
 
 
 @dataclass
@@ -24,21 +29,16 @@ class Case:
     config: Config
     degrees: Degrees
     ranks_per_node: int
-    costs: Microbatch
+    microbatch: Microbatch
 
     def __post_init__(self) -> None:
-        config, degrees = self.config, self.degrees
         self.on_gpu = self.hardware.device == "cuda"
-        self.dtype = compute_dtype(config.train.precision, self.hardware.device)
-        self.itemsize = self.dtype.itemsize
-        self.microbatches = config.train.global_batch // degrees.data_parallel_size // config.train.micro_batch
-        self.sequence_parallel = config.parallel.sequence_parallel and degrees.mp > 1
-        self.stages = self.model.stages(config.parallel, config.train.recompute)
-        self.level = config.parallel.sharding_stage
-        sharded = degrees.sharding > 1 or (degrees.ep > 1 and degrees.moe_sharding > 1)
-        self.sync = "zero" if config.engine.name == "deepspeed" else "sharded" if sharded else "replicas"
-        """What holds the parameters and sums their gradients."""
-        self.zero_axis = "sharding" if degrees.sharding > 1 else "dp"
+        self.layout = lay_out(self.model.blueprint.plan, self.config, self.degrees, device_type=self.hardware.device)
+        """That of the first rank."""
+        self.itemsize = FP32 if self.layout.dtype == "float32" else 2
+        self.loads = self.model.loads(self.layout)
+        self.costs = [costs for plugin in self.layout.plugins if (costs := plugin.costs(self))]
+        self.state, self.schedule = self._in_role(StateCosts), self._in_role(ScheduleCosts)
         self._units: dict[int, list[tuple[UnitSizes, int]]] = {}
         self._links: dict[str, Link] = {}
 
@@ -48,19 +48,32 @@ class Case:
             self._links[kind] = find_link(self.hardware, self.degrees, order, self.ranks_per_node, kind)
         return self._links[kind]
 
-    def units(self, stage: RankLoad) -> list[tuple[UnitSizes, int]]:
-        if stage.index not in self._units:
-            self._units[stage.index] = self.model.units(stage, self.degrees, self.sequence_parallel)
-        return self._units[stage.index]
+    def bus_factor(self, operation: str, kind: str) -> float:
+        return bus_factor(operation, self.degrees.group_size(kind))
+
+    def units(self, load: RankLoad) -> list[tuple[UnitSizes, int]]:
+        """What the load's first rank holds, which no other rank exceeds, and how many of each."""
+        if load.index not in self._units:
+            counts, self._units[load.index] = dict(load.places), []
+            for unit in self.model.units(self.layout):
+                if count := max((counts.get(place, 0) for place in unit.places), default=1):
+                    self._units[load.index].append((unit, count))
+        return self._units[load.index]
+
+    def shared_elements(self, load: RankLoad) -> float:
+        """The gradient terms that a rank sends to others that hold the same weights, such as tied ones."""
+        return sum(costs.shared_elements(load) for costs in self.costs)
 
     @cached_property
     def activation_bytes(self) -> int:
-        """What passes from one pipeline stage to the next."""
-        degrees = self.degrees
-        ranks = degrees.sep * degrees.cp * (degrees.mp if self.sequence_parallel else 1)
-        tokens = -(-self.model.tokens // ranks)
-        return self.config.train.micro_batch * tokens * self.model.width * self.itemsize
+        """What passes from one layer to the next."""
+        shape = self.layout.activation_shape(self.config.train.micro_batch, self.config.data.seq_len)
+        return prod(shape) * self.itemsize
 
-    @cached_property
-    def optimizer_slots(self) -> int:
-        return len(optimizer_slots(self.config.optim))
+    def _in_role(self, role: type[Role]) -> Role:
+        """The plugin's costs of this kind, or else those of a run without such a plugin."""
+        found = next((costs for costs in self.costs if isinstance(costs, role)), None)
+        if found is None:
+            found = role(self)
+            self.costs.append(found)
+        return found

@@ -1,15 +1,18 @@
 """Which link each group's traffic takes, and how fast that is."""
 
+from __future__ import annotations
+
 from functools import lru_cache
 from math import log2
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from launcher.hardware import Hardware
 from launcher.topology import Degrees, Topology
+from launcher.topology.axes import traffic_of
 
-_POINT_TO_POINT, _ALL_TO_ALL = ("pp", "cp", "world"), ("sep", "ep")
+if TYPE_CHECKING:
+    from launcher.hardware import Hardware
 
 
 class Link(NamedTuple):
@@ -29,15 +32,19 @@ def find_link(hardware: Hardware, degrees: Degrees, order: tuple[str, ...], rank
     ranks, together = (degrees.world, ranks_per_node)
     if kind != "world":
         ranks, together = spread(_topology(degrees, order), kind, ranks_per_node)
-    steps = 1 if kind in ("pp", "cp") else latency_steps(ranks)
+    is_point_to_point = traffic_of(kind) in ("ring", "neighbours")
+    steps = 1 if is_point_to_point else latency_steps(ranks)
     # On CPUs the ranks' own cores move the bytes.
     inside = (
         hardware.intra_node_gbps * 1e9 * (1 if hardware.device == "cuda" else min(1, hardware.share(ranks_per_node)))
     )
     if together == ranks:
         return Link("intra_node", ranks, inside, hardware.intra_node_microseconds * 1e-6 * steps)
-    # A ring leaves a node through the network cards of all its ranks there.
-    cards = 1 if kind in _POINT_TO_POINT else (ranks - 1) / (ranks - together) if kind in _ALL_TO_ALL else together
+    cards: float = together  # A collective leaves a node through the network cards of all its ranks there.
+    if is_point_to_point or kind == "world":
+        cards = 1
+    elif traffic_of(kind) == "all_to_all":
+        cards = (ranks - 1) / (ranks - together)
     across = min(inside, hardware.inter_node_gbps * 1e9 * cards)
     return Link("inter_node", ranks, across, hardware.inter_node_microseconds * 1e-6 * steps)
 

@@ -6,26 +6,28 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.compat.patching import patched
 from launcher.config import Config
 from launcher.config.schema.parallel import EngineConfig
 from launcher.data import Samples
-from launcher.models.analysis.behaviour import Behaviour
-from launcher.models.analysis.parts import is_inside
 from launcher.models.analysis.trace import one_thread
 from launcher.models.blueprint import Blueprint
-from launcher.models.layout import FIRST, LAST
-from launcher.planning.fakes import Cost, CostTracker, Place, silent_groups
-from launcher.plugin import plugins_for
+from launcher.models.stand_ins import SkippedLayer
+from launcher.planning.cost_tracker import Cost, CostTracker
+from launcher.planning.costs import Place
+from launcher.planning.silent_groups import silent_groups
+from launcher.plugin import lay_out
+from launcher.shards.model_plan import FIRST, LAST, is_inside
 from launcher.topology import Degrees, Topology
+from launcher.topology.axes import IN_LAYER_AXES
 from launcher.training.batch import make_batch
-from launcher.training.job import Job, compute_dtype
+from launcher.training.job import Job
 from launcher.training.layers import prepare_model
 from launcher.training.task import CHUNK_LOGITS
 
@@ -48,28 +50,30 @@ def trace_microbatch(
     blueprint: Blueprint, layers: Collection[int], config: Config, degrees: Degrees, device: str
 ) -> Microbatch:
     """Rank 0's costs, which are the largest where heads or experts are dealt out unevenly."""
-    whole_loss = config.engine.name == "deepspeed"
-    precision = "fp32" if compute_dtype(config.train.precision, device) == torch.float32 else "bf16"
-    train = replace(config.train, compile=False, precision=precision)
-    config, degrees = replace(config, train=train, engine=EngineConfig()), replace(degrees, dp=1, pp=1)
+    real = lay_out(blueprint.plan, config, degrees, device_type=device)
+    # The layers run alone, uncompiled and under no engine. bf16 costs what fp16 does, and CPUs have its kernels.
+    train = replace(config.train, compile=False, precision="fp32" if real.dtype == "float32" else "bf16")
+    config, degrees = replace(config, train=train, engine=EngineConfig()), degrees.keeping(IN_LAYER_AXES)
     tracker = CostTracker()
     with ExitStack() as stack:
         groups = stack.enter_context(silent_groups(Topology(degrees), "gloo" if device == "cpu" else "nccl", tracker))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(one_thread())
-        job = Job(config, groups, _only(blueprint, layers))
-        prepare_model(job, plugins_for(config, degrees))
+        layout = lay_out(blueprint.plan, config, degrees)
+        layout.leaves_forward_early = real.leaves_forward_early
+        job = Job(layout, groups, _only(blueprint, layers))
+        prepare_model(job)
         _give_weights(job, tracker)
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
-        task.chunk_logits, task.body = CHUNK_LOGITS[device], None if whole_loss else task.body
+        task.chunk_logits = CHUNK_LOGITS[device]
         task.batch = make_batch(_samples(config), job.tokens, groups.device)
         if config.model.input_shape:  # Without the data, the shape of the targets is not known.
             task.cross_entropy = lambda outputs, _: outputs.float().sum()
         if device == "cuda":
             fused = partial(_without_dropout, nn.functional.scaled_dot_product_attention)
-            stack.enter_context(mock.patch.object(nn.functional, "scaled_dot_product_attention", fused))
+            stack.enter_context(patched(nn.functional, "scaled_dot_product_attention", fused))
         with tracker:
             tracker.place = FIRST
             loss = task()
@@ -84,41 +88,11 @@ def trace_microbatch(
     return costs
 
 
-class _Skip(nn.Module):
-    """Hands its input on, and answers for the attributes of the layer that it stands for."""
-
-    def __init__(self, layer: nn.Module, traced_result: Any) -> None:
-        super().__init__()
-        self._layer, self._extras = [layer], None if isinstance(traced_result, Tensor) else len(traced_result) - 1
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer[0], name)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        hidden = _tensors((*args, *kwargs.values()))[0]
-        return hidden if self._extras is None else (hidden, *[None] * self._extras)
-
-
-class ShallowBehaviour(Behaviour):
-    """Tries only some of a deep model's layers, since each takes as long as a whole small model."""
-
-    def __init__(self, blueprint: Blueprint, layers: Collection[int]) -> None:
-        super().__init__(blueprint.model, blueprint.trace, blueprint.parts, blueprint.vocab_size)
-        self._skips = _skips(blueprint, layers)
-
-    def _logits(self, *args: Any, **kwargs: Any) -> Tensor:
-        with ExitStack() as stack:
-            for layer, skip in self._skips.items():
-                stack.enter_context(mock.patch.object(layer, "forward", skip.forward))
-            return super()._logits(*args, **kwargs)
-
-
-def _skips(blueprint: Blueprint, layers: Collection[int]) -> dict[nn.Module, _Skip]:
+def skipped_layers(blueprint: Blueprint, layers: Collection[int]) -> dict[str, SkippedLayer]:
     """A stand-in for each of the other layers."""
-    others = {
-        name: blueprint.model.get_submodule(name) for n, name in enumerate(blueprint.parts.layers) if n not in layers
-    }
-    return {layer: _Skip(layer, blueprint.trace.calls[name][0].result) for name, layer in others.items()}
+    others = (name for index, name in enumerate(blueprint.parts.layers) if index not in layers)
+    model, calls = blueprint.model, blueprint.trace.calls
+    return {name: SkippedLayer(model.get_submodule(name), calls[name][0].result) for name in others}
 
 
 def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
@@ -128,15 +102,14 @@ def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
     def kept(names: Any) -> list[str]:
         return [name for name in names if not f"{name}.".startswith(prefixes)]
 
-    blueprint.cuts()  # Once, for all copies.
-    small, parts, splits, trace = copy.copy(blueprint), blueprint.parts, blueprint.splits, blueprint.trace
-    skips = {id(layer): skip for layer, skip in _skips(blueprint, layers).items()}
+    small, parts, plan, trace = copy.copy(blueprint), blueprint.parts, blueprint.plan, blueprint.trace
+    skips = {id(blueprint.model.get_submodule(name)): skip for name, skip in skipped_layers(blueprint, layers).items()}
     small.model = copy.deepcopy(blueprint.model, skips)
     small.shapes = {name: blueprint.shapes[name] for name in kept(blueprint.shapes)}
     small.aliases = {name: blueprint.aliases[name] for name in kept(blueprint.aliases)}
     small.parts = replace(parts, **{key: tuple(kept(getattr(parts, key))) for key in ("layers", "experts", "routers")})  # type: ignore[arg-type]
-    blocks = [block for block in splits.blocks if any(is_inside(block.name, name) for name in small.parts.layers)]
-    small.splits = replace(splits, blocks=blocks, experts=kept(splits.experts))
+    blocks = [block for block in plan.blocks if any(is_inside(block.name, name) for name in small.parts.layers)]
+    small.plan = replace(plan, blocks=blocks, experts=kept(plan.experts))
     small.trace = replace(trace, attention={name: trace.attention[name] for name in kept(trace.attention)})
     return small
 

@@ -2,21 +2,24 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from launcher.config import Config
-from launcher.config.changes import changed
+from launcher.config.changes import changed, value_of
 from launcher.config.checks import batch_problems
 from launcher.errors import Problem, RequestError, refuse
 from launcher.hardware import Hardware
 from launcher.planning.case import Case
-from launcher.planning.memory import Memory, stage_memory
+from launcher.planning.memory import Memory, rank_memory
 from launcher.planning.model import Model
 from launcher.planning.speed import Seconds, step_seconds
-from launcher.planning.traffic import stage_transfers
+from launcher.planning.traffic import rank_transfers
 from launcher.topology import Degrees, requested_ranks, resolve_degrees, resolve_topology
+from launcher.topology.axes import FILL_AXIS
 from launcher.training.preflight import model_problems
 
 
@@ -37,7 +40,11 @@ def find_nodes(config: Config, hardware: Hardware) -> Nodes:
     per_node = hardware.devices_per_node
     if cluster.nodes == 1 and needed > per_node:
         return Nodes(hardware, needed, ranks_on_a_node(needed, hardware))
-    world = cluster.nodes * per_node if config.parallel.dp == "auto" else requested_ranks(config) or needed
+    world = (
+        cluster.nodes * per_node
+        if value_of(config, f"parallel.{FILL_AXIS}") == "auto"
+        else requested_ranks(config) or needed
+    )
     if world > cluster.nodes * per_node:
         cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes have {cluster.nodes * per_node}"
         raise RequestError(Problem("cluster.nodes", cause, f"use cluster.nodes={-(-world // per_node)}"))
@@ -71,27 +78,28 @@ def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Ha
 
 
 def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
-    """Under ep, `sharding=auto` takes the fewest of dp's ranks with which the run fits, or else all of them."""
-    parallel, degrees = config.parallel, resolve_topology(config.parallel, nodes.world).degrees
+    """If the run does not fit, each `auto` goes through its plugin's fallbacks until it does, or there are no more."""
+    degrees = resolve_topology(config.parallel, nodes.world).degrees
     refuse(layout_problems(config, degrees, model, nodes.hardware))
-    costs = model.microbatch(config, degrees, nodes.hardware.device)
-    plan = Plan(Case(model, nodes.hardware, config, degrees, nodes.ranks_per_node, costs))
-    if degrees.ep > 1 and parallel.sharding == parallel.dp == "auto":
-        for factor in range(2, degrees.dp + 1):
-            if degrees.dp % factor == 0 and not plan.fits:
-                with suppress(RequestError):  # `parallel.order` may have no place for it.
-                    plan = make_plan(changed(config, {"parallel.sharding": factor * degrees.sharding}), nodes, model)
+    microbatch = model.microbatch(config, degrees, nodes.hardware.device)
+    plan = Plan(Case(model, nodes.hardware, config, degrees, nodes.ranks_per_node, microbatch))
+    for fallback in [one for plugin in plan.case.layout.plugins for one in plugin.fallbacks()]:
+        if not plan.fits:
+            with suppress(RequestError):  # `parallel.order` may have no place for it.
+                plan = Plan(make_plan(changed(config, fallback), nodes, model).case, fallback)
     return plan
 
 
 @dataclass
 class Plan:
     case: Case
+    fallback: dict[str, Any] = field(default_factory=dict)
+    """What an `auto` has become, so that the run fits."""
 
     @cached_property
     def memory(self) -> list[Memory]:
-        """Of each pp rank."""
-        return [stage_memory(self.case, stage) for stage in self.case.stages]
+        """Of each rank of the pipeline."""
+        return [rank_memory(self.case, load) for load in self.case.loads]
 
     @property
     def fullest(self) -> Memory:
@@ -117,10 +125,11 @@ class Plan:
     def sent_bytes(self) -> dict[str, int]:
         """What the mean rank sends in a step, by group."""
         case, sent = self.case, defaultdict[str, float](float)
-        for stage in case.stages:
-            for transfer in stage_transfers(case, stage):
-                sent[transfer.kind] += transfer.sent_bytes * (case.microbatches if transfer.each_microbatch else 1)
-        return {kind: round(total / len(case.stages)) for kind, total in sent.items()}
+        for load in case.loads:
+            for transfer in rank_transfers(case, load):
+                times = case.layout.microbatches if transfer.each_microbatch else 1
+                sent[transfer.kind] += transfer.sent_bytes * times
+        return {kind: round(total / len(case.loads)) for kind, total in sent.items()}
 
     @property
     def tokens_per_second(self) -> float:
@@ -130,7 +139,7 @@ class Plan:
     @property
     def mfu(self) -> float | None:
         case = self.case
-        peak = case.hardware.peak_flops(case.dtype, case.ranks_per_node)
+        peak = case.hardware.peak_flops(getattr(torch, case.layout.dtype), case.ranks_per_node)
         flops = case.model.flops_per_token
         return peak and flops and self.tokens_per_second * flops / (peak * case.degrees.world)
 
@@ -138,9 +147,9 @@ class Plan:
         """Everything, as plain JSON."""
         case, seconds = self.case, self.seconds
         stages = [
-            {"layers": [[span.start, span.stop] for span in stage.layers], "peak_memory_bytes": round(sum(memory))}
+            {"layers": [[span.start, span.stop] for span in load.layers], "peak_memory_bytes": round(sum(memory))}
             | {"memory_bytes": _rounded(memory)}
-            for stage, memory in zip(case.stages, self.memory, strict=True)
+            for load, memory in zip(case.loads, self.memory, strict=True)
         ]
         groups = {
             kind: {"ranks": case.link(kind).ranks, "link": case.link(kind).name, "bytes_per_step": sent}
@@ -153,7 +162,7 @@ class Plan:
             "ranks_per_node": case.ranks_per_node,
             "hardware": asdict(case.hardware),
             "parameters": case.model.parameters,
-            "microbatches": case.microbatches,
+            "microbatches": case.layout.microbatches,
             "fits": self.fits,
             "peak_memory_bytes": self.peak_bytes,
             "capacity_bytes": self.capacity_bytes,

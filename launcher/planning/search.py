@@ -9,7 +9,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any, NoReturn
@@ -20,19 +20,20 @@ from launcher.errors import Problem, RequestError, refuse
 from launcher.planning.advice import quietly
 from launcher.planning.case import Case
 from launcher.planning.microbatch import Microbatch
-from launcher.planning.model import Model
-from launcher.planning.pipeline import pipeline_seconds
+from launcher.planning.model import Model, microbatch_key
 from launcher.planning.plan import Nodes, Plan, layout_problems, make_plan
 from launcher.planning.scaling import scaled_costs
-from launcher.planning.space import AXES, RECOMPUTING, SEARCHED, Choice, Space
+from launcher.planning.space import DEGREE_KEYS, RECOMPUTING, Space, searched_keys
+from launcher.plugin import Overrides
 from launcher.topology import Degrees, resolve_topology
+from launcher.topology.axes import FILL_AXIS, IN_LAYER_AXES, LAYER_AXIS, STATE_AXIS
 
 _FAR_TOO_LARGE = 1.25
 
 
 @dataclass(frozen=True)
 class Candidate:
-    values: Choice
+    values: Overrides
     """The keys that make this layout out of the config that was searched."""
     plan: Plan
 
@@ -56,6 +57,7 @@ class Search:
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
         self._costs: dict[Any, Microbatch] = {}
         self._configs: dict[Any, Config] = {}
+        self._keys = searched_keys()
         self._order, self._listed = count(), Counter[Degrees]()
         with quietly():
             ways = {degrees: list(self._space.choices(degrees)) for degrees in self._space.degrees()}
@@ -76,58 +78,55 @@ class Search:
     def _push(self, seconds: float, look_closer: Callable[[], None]) -> None:
         heapq.heappush(self._heap, (seconds, next(self._order), look_closer))
 
-    def _values(self, degrees: Degrees, choice: Choice) -> Choice:
-        values = {f"parallel.{axis}": getattr(degrees, axis) for axis in AXES} | choice
-        same = {key for key, value in values.items() if value == value_of(self.config, key) and key not in self.fixed}
-        # dp is always given, since it settles the number of ranks. `auto` would make a sharding of 1 by itself.
-        same |= {"parallel.sharding"} if degrees.sharding == 1 and "parallel.sharding" not in self.fixed else set()
-        return {key: values[key] for key in SEARCHED if key in values and key not in same}
+    def _values(self, degrees: Degrees, choice: Overrides) -> Overrides:
+        values = {key: getattr(degrees, axis) for axis, key in DEGREE_KEYS.items()} | choice
+        same = {key for key, value in values.items() if value == value_of(self.config, key)}
+        if degrees.size(STATE_AXIS) == 1:  # Its `auto` gives that by itself.
+            same.add(DEGREE_KEYS[STATE_AXIS])
+        return {key: values[key] for key in self._keys if key in values and (key in self.fixed or key not in same)}
 
-    def _rough(self, degrees: Degrees, choice: Choice) -> Plan:
-        config = self._config_for(degrees, choice)
-        splits = (degrees.mp, degrees.sep, degrees.cp, degrees.ep, config.parallel.sequence_parallel)
-        key = (*splits, config.train.micro_batch, config.train.recompute)
-        if key not in self._costs:
-            self._costs[key] = scaled_costs(self.model, config, degrees, self.nodes.hardware.device)
-        hardware, per_node = self.nodes.hardware, self.nodes.ranks_per_node
-        return Plan(Case(self.model, hardware, config, degrees, per_node, self._costs[key]))
+    def _rough(self, degrees: Degrees, choice: Overrides) -> Plan:
+        if (values := tuple(choice.items())) not in self._configs:
+            self._configs[values] = changed(self.config, choice)
+        config, hardware = self._configs[values], self.nodes.hardware
+        if (key := microbatch_key(config, degrees)) not in self._costs:
+            self._costs[key] = scaled_costs(self.model, config, degrees, hardware.device)
+        return Plan(Case(self.model, hardware, config, degrees, self.nodes.ranks_per_node, self._costs[key]))
 
-    def _config_for(self, degrees: Degrees, choice: Choice) -> Config:
-        key = (degrees.pp, *choice.items())
-        if key not in self._configs:
-            self._configs[key] = changed(self.config, {"parallel.pp": degrees.pp} | choice)
-        return self._configs[key]
-
-    def _push_choices(self, degrees: Degrees, choices: list[Choice], savings: list[Choice]) -> None:
-        """Each at the work of the fewest microbatches, with the bubble that it would have on equal stages."""
+    def _push_choices(self, degrees: Degrees, choices: list[Overrides], savings: list[Overrides]) -> None:
+        """All wait at the work of the fewest microbatches, which none of them can beat."""
         fewest = max(choices, key=lambda choice: choice["train.micro_batch"])
         seconds = self._rough(degrees, fewest | savings[0]).seconds
-        work = seconds.compute + sum(seconds.communication.get(kind, 0) for kind in ("mp", "sep", "cp", "ep"))
+        work = seconds.compute + sum(seconds.communication.get(kind, 0) for kind in IN_LAYER_AXES)
+        self._push(work, partial(self._add_bubbles, degrees, choices, savings, work))
+
+    def _add_bubbles(self, degrees: Degrees, choices: list[Overrides], savings: list[Overrides], work: float) -> None:
+        """Each with the bubble that it would have on equal stages."""
         for choice in choices:
-            parallel = self._config_for(degrees, choice).parallel
-            microbatches = self.config.train.global_batch // degrees.data_parallel_size // choice["train.micro_batch"]
-            least = pipeline_seconds(parallel, [work / microbatches] * degrees.pp, microbatches)
+            case = self._rough(degrees, choice | savings[0]).case
+            least = case.schedule.seconds([work / case.layout.microbatches] * degrees.size(LAYER_AXIS))
             self._push(least, partial(self._time, degrees, choice, savings))
 
-    def _time(self, degrees: Degrees, choice: Choice, savings: list[Choice]) -> None:
+    def _time(self, degrees: Degrees, choice: Overrides, savings: list[Overrides]) -> None:
         if self._listed[degrees] < self._most_alike:
             rough = self._rough(degrees, choice | savings[0])
             self._push(rough.seconds.total, partial(self._weigh, degrees, choice, savings))
 
-    def _weigh(self, degrees: Degrees, choice: Choice, savings: list[Choice]) -> None:
+    def _weigh(self, degrees: Degrees, choice: Overrides, savings: list[Overrides]) -> None:
         if self._listed[degrees] >= self._most_alike:
             return
-        hopeless: list[Choice] = []
+        hopeless: list[Overrides] = []
         for saving in reversed(savings):
             if any(all(_saves_no_more(key, saving[key], other[key]) for key in saving) for other in hopeless):
                 self.too_large += 1  # It saves less in every way than one that is far too large.
             elif (rough := self._rough(degrees, choice | saving)).fits:
                 self._push(rough.seconds.total, partial(self._trace, degrees, choice | saving))
             else:
-                hopeless += [saving] * (rough.peak_bytes > _FAR_TOO_LARGE * rough.capacity_bytes)
+                if rough.peak_bytes > _FAR_TOO_LARGE * rough.capacity_bytes:
+                    hopeless.append(saving)
                 self._drop(degrees, choice | saving, rough)
 
-    def _trace(self, degrees: Degrees, choice: Choice) -> None:
+    def _trace(self, degrees: Degrees, choice: Overrides) -> None:
         if self._listed[degrees] >= self._most_alike:
             return
         values = self._values(degrees, choice)
@@ -143,7 +142,7 @@ class Search:
             self._listed[degrees] += 1
             self.candidates.append(candidate)
 
-    def _drop(self, degrees: Degrees, choice: Choice, plan: Plan) -> None:
+    def _drop(self, degrees: Degrees, choice: Overrides, plan: Plan) -> None:
         self.too_large += 1
         if self.smallest is None or plan.peak_bytes < self.smallest.plan.peak_bytes:
             self.smallest = Candidate(self._values(degrees, choice), plan)
@@ -154,10 +153,13 @@ class Search:
             self._refuse()
         values = self.smallest.values
         self.smallest = Candidate(values, make_plan(changed(self.config, values), self.nodes, self.model))
-        self.candidates += [self.smallest] * self.smallest.plan.fits
+        if self.smallest.plan.fits:
+            self.candidates.append(self.smallest)
 
     def _refuse(self) -> NoReturn:
-        degrees = resolve_topology(replace(self.config.parallel, dp="auto"), self.nodes.world).degrees
+        degrees = resolve_topology(
+            changed(self.config, {DEGREE_KEYS[FILL_AXIS]: "auto"}).parallel, self.nodes.world
+        ).degrees
         refuse(layout_problems(self.config, degrees, self.model, self.nodes.hardware))
         kept = as_overrides({key: value_of(self.config, key) for key in (*sorted(self.fixed), "train.global_batch")})
         cause = f"no layout on {self.nodes.world} ranks has {' '.join(kept)}"

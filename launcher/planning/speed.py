@@ -3,13 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-import torch
-
-from launcher.models.layout import FIRST
-from launcher.planning.case import FP32, Case
-from launcher.planning.model import RankLoad, Sizes
-from launcher.planning.pipeline import pipeline_seconds
-from launcher.planning.traffic import Transfer, stage_transfers
+from launcher.planning.case import Case
+from launcher.planning.costs import FP32, RankLoad, Sizes, Transfer
+from launcher.planning.traffic import rank_transfers
+from launcher.shards.model_plan import FIRST
 
 # An assumption: the share of elementwise traffic and of launches that is left when torch.compile has fused the code.
 _COMPILED = 1 / 3
@@ -29,7 +26,7 @@ class Seconds(NamedTuple):
         return self.compute + sum(self.communication.values()) + self.bubble + self.optimizer
 
 
-class _StageTime(NamedTuple):
+class _RankTime(NamedTuple):
     compute: float
     each_microbatch: dict[str, float]
     once: dict[str, float]
@@ -37,12 +34,12 @@ class _StageTime(NamedTuple):
 
 
 def step_seconds(case: Case) -> Seconds:
-    alike = {(stage.runs, stage.sends): stage for stage in case.stages}
-    known = {key: _stage_time(case, stage) for key, stage in alike.items()}
-    times = [known[stage.runs, stage.sends] for stage in case.stages]
-    count, ranks = case.microbatches, len(times)
+    alike = {(load.runs, load.sends): load for load in case.loads}
+    known = {key: _rank_time(case, load) for key, load in alike.items()}
+    times = [known[load.runs, load.sends] for load in case.loads]
+    count, ranks = case.layout.microbatches, len(times)
     paces = [time.compute + sum(time.each_microbatch.values()) for time in times]
-    bubble = pipeline_seconds(case.config.parallel, paces, count) - count * sum(paces) / ranks
+    bubble = case.schedule.seconds(paces) - count * sum(paces) / ranks
     slowest = max(times, key=lambda time: sum(time.once.values()) + time.optimizer)
     communication = defaultdict(float, slowest.once)
     for time in times:
@@ -51,10 +48,10 @@ def step_seconds(case: Case) -> Seconds:
     return Seconds(count * sum(time.compute for time in times) / ranks, dict(communication), bubble, slowest.optimizer)
 
 
-def _stage_time(case: Case, stage: RankLoad) -> _StageTime:
+def _rank_time(case: Case, load: RankLoad) -> _RankTime:
     hardware, share = case.hardware, case.hardware.share(case.ranks_per_node)
     slower = 1.0
-    if case.on_gpu and case.dtype == torch.float32:
+    if case.on_gpu and case.itemsize == FP32:
         slower = hardware.peak_tflops / hardware.fp32_tflops if hardware.peak_tflops and hardware.fp32_tflops else 16
     matmul_rate, attention_rate = (
         rate * 1e12 * share / slower for rate in (hardware.matmul_tflops, hardware.attention_tflops)
@@ -62,31 +59,29 @@ def _stage_time(case: Case, stage: RankLoad) -> _StageTime:
     memory_rate = hardware.memory_gbps * 1e9 * share
 
     attention = device = host = 0.0
-    for place, count in stage.runs:
-        cost = case.costs[place]
+    for place, count in load.runs:
+        cost = case.microbatch[place]
         left = _COMPILED if case.config.train.compile and place != FIRST else 1
         attention += count * cost.attention_flops / attention_rate
         device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
         host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
-    held = Sizes.of(case.units(stage))
-    shard = held.trained / getattr(case.degrees, case.zero_axis) if case.sync == "zero" else held.trained_shard
+    held = Sizes.of(case.units(load))
+    shard, slots = case.state.updated_elements(load), case.model.optimizer_slots
     # Each weight is read in both passes, and its gradient is written, read, and added to an fp32 sum.
     device += attention + 2 * (held.whole * case.itemsize + held.trained * (case.itemsize + FP32)) / memory_rate
     compute = max(device, host) if case.on_gpu else device + host
 
     # The norm, the clipping, and the update of each weight and slot.
-    optimizer = shard * FP32 * (7 + 2 * case.optimizer_slots) / memory_rate
+    optimizer = shard * FP32 * (7 + 2 * slots) / memory_rate
     if case.config.parallel.offload and case.on_gpu:
-        optimizer += shard * FP32 * (4 + 2 * case.optimizer_slots) / (hardware.host_gbps * 1e9)
+        optimizer += shard * FP32 * (4 + 2 * slots) / (hardware.host_gbps * 1e9)
     backward = 3 / 4 if case.config.train.recompute is True else 2 / 3
     cover = {"attention": attention, "forward": compute * (1 - backward), "backward": compute * backward}
-    transfers = stage_transfers(case, stage)
+    transfers = rank_transfers(case, load)
     repeated, once = ([t for t in transfers if t.each_microbatch == each] for each in (True, False))
-    if case.sync != "replicas":  # Copies out of the gathered buckets, and sums of the reduced ones.
-        copied = (sum(t.sent_bytes for t in some if t.kind.endswith("sharding")) for some in (repeated, once))
-        each, extra = (2 * size / memory_rate for size in copied)
-        compute, optimizer = compute + each, optimizer + extra
-    return _StageTime(compute, _exposed(case, repeated, cover), _exposed(case, once, cover), optimizer)
+    compute += 2 * sum(transfer.sent_bytes for transfer in repeated if transfer.is_copied) / memory_rate
+    optimizer += 2 * sum(transfer.sent_bytes for transfer in once if transfer.is_copied) / memory_rate
+    return _RankTime(compute, _exposed(case, repeated, cover), _exposed(case, once, cover), optimizer)
 
 
 def _exposed(case: Case, transfers: list[Transfer], cover: dict[str, float]) -> dict[str, float]:

@@ -13,14 +13,15 @@ from launcher.tables import LINK_NAMES, format_seconds, format_size, table
 def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
     case, seconds = plan.case, plan.seconds
     config, degrees = case.config, case.degrees
-    ranks = f"{degrees.world:,} rank{'s' * (degrees.world > 1)}"
-    nodes = f" over {-(-degrees.world // case.ranks_per_node):,} nodes" * (degrees.world > case.ranks_per_node)
+    ranks = "1 rank" if degrees.world == 1 else f"{degrees.world:,} ranks"
+    if degrees.world > case.ranks_per_node:
+        ranks += f" over {-(-degrees.world // case.ranks_per_node):,} nodes"
     name = config.model.name if config.model.type else config.model.path or config.model.name
     samples = f"sequences of {config.data.seq_len:,} tokens" if case.model.tokens > 1 else "samples"
     lines = [
-        f"{name} ({case.model.parameters:,} parameters) as {degrees}, on {ranks}{nodes} of {case.hardware.name}",
-        f"a step is {case.microbatches} x {config.train.micro_batch} {samples} on "
-        f"each rank, in {str(case.dtype).removeprefix('torch.')}",
+        f"{name} ({case.model.parameters:,} parameters) as {degrees}, on {ranks} of {case.hardware.name}",
+        f"a step is {case.layout.microbatches} x {config.train.micro_batch} {samples} on "
+        f"each rank, in {case.layout.dtype}",
         "",
         table(["stage", "layers", *Memory._fields, "peak"], _memory_rows(plan), left=2),
         "",
@@ -67,8 +68,9 @@ def reason(plan: Plan, best: Plan) -> str:
     part = max(ours, key=lambda name: ours[name] - theirs.get(name, 0))
     behind, extra = plan.seconds.total / best.seconds.total - 1, ours[part] - theirs.get(part, 0)
     mine, other = plan.case.config.train.recompute, best.case.config.train.recompute
-    recomputes = part == "compute" and bool(mine) and mine != other and other is not True
-    cause = f"{format_seconds(extra)} more in {part}" + ", as it recomputes" * recomputes
+    cause = f"{format_seconds(extra)} more in {part}"
+    if part == "compute" and mine and mine != other and other is not True:
+        cause += ", as it recomputes"
     return f"{behind:.1%} slower: {cause}" if behind > 0.0005 else "as fast as the first"
 
 
@@ -107,7 +109,6 @@ def notes(plan: Plan) -> list[str]:
             case.model.tokens > 1 and config.data.kind != "text" and not config.data.pack
         ),
         "the router is taken to load its experts evenly": bool(case.model.blueprint.parts.experts),
-        "the optimizer is taken to keep two fp32 values for each weight": bool(config.optim._target_),
         "memory is that of uncompiled layers, which usually keep more": config.train.compile,
         "the script is not read: this is the config's model in the built-in loop": bool(config.script),
         "the host memory that parallel.offload takes is not planned": case.on_gpu and config.parallel.offload,
@@ -119,11 +120,11 @@ def notes(plan: Plan) -> list[str]:
 def _memory_rows(plan: Plan) -> list[list[str]]:
     return [
         [
-            str(stage.index),
+            str(load.index),
             ",".join(
-                f"{span.start}-{span.stop - 1}" if len(span) > 1 else str(span.start) for span in stage.layers if span
+                f"{span.start}-{span.stop - 1}" if len(span) > 1 else str(span.start) for span in load.layers if span
             ),
             *map(format_size, (*memory, sum(memory))),
         ]
-        for stage, memory in zip(plan.case.stages, plan.memory, strict=True)
+        for load, memory in zip(plan.case.loads, plan.memory, strict=True)
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -45,11 +46,17 @@ class Shard:
     """Axes along which the holders of an element each compute only a term of its gradient."""
     flat_start: int = 0
     """Where the local tensor starts, if it is only a flat run of the elements of `local_shape`."""
+    split_over: frozenset[str] = frozenset()
+    """Axes along which a plugin has given each rank other elements."""
 
     @staticmethod
     def whole(name: str, shape: Sequence[int]) -> Shard:
         box = Box.whole(shape)
         return Shard(name, box.size, box.size, (Piece(box, box.offset),) if box.numel else ())
+
+    @cached_property
+    def numel(self) -> int:
+        return prod(self.local_shape)
 
     def select(self, dim: int, spans: Sequence[range], borrowed: Sequence[range] = ()) -> Shard:
         """Keep `spans` of the local tensor along `dim`, end to end. Another rank owns those in `borrowed`."""
@@ -73,6 +80,10 @@ class Shard:
 
     def summed(self, axis: str) -> Shard:
         return replace(self, summed_over=self.summed_over | {axis})
+
+    def split(self, axis: str) -> Shard:
+        """Say that `select` has kept other elements on each rank of `axis`, so that no plugin takes them for copies."""
+        return replace(self, split_over=self.split_over | {axis})
 
     def views(self, local: Tensor) -> Iterator[tuple[Piece, Tensor]]:
         """Each piece, with its elements as a view of the contiguous `local` tensor."""

@@ -1,7 +1,8 @@
 """Resolve each `auto` degree, and refuse degrees that do not fit each other or the ranks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import gcd, lcm
+from math import gcd, lcm, prod
 
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, RequestError
@@ -42,6 +43,26 @@ class Degrees:
     readers = data_parallel_size
     """Its name in the first release."""
 
+    @property
+    def least_sharding(self) -> int:
+        """The least that cp and ep can be carved out of."""
+        return lcm(self.cp, self.ep // gcd(self.ep, self.sep * self.mp))
+
+    def size(self, *axes: str) -> int:
+        return prod(getattr(self, axis) for axis in axes)
+
+    def group_size(self, kind: str) -> int:
+        return self.size(kind) if hasattr(self, kind) else self.size(*kind.split("_"))
+
+    def group_kind(self, axes: tuple[str, ...]) -> str:
+        """The kind of group that spans `axes`."""
+        return "_".join(axis for axis in axes if self.size(axis) > 1) or axes[0]
+
+    def keeping(self, axes: Iterable[str]) -> "Degrees":
+        """The fewest ranks on which `axes` have these degrees."""
+        kept = Degrees(**{axis: self.size(axis) for axis in axes})
+        return replace(kept, sharding=lcm(kept.sharding, kept.least_sharding))
+
     def __str__(self) -> str:
         return " ".join(f"{axis}={size}" for axis, size in vars(self).items() if size > 1) or "one process"
 
@@ -67,7 +88,7 @@ def resolve_degrees(parallel: ParallelConfig, ranks: int | None = None) -> Degre
 
 def _sharding(parallel: ParallelConfig) -> int:
     cp, ep = parallel.cp, parallel.ep
-    least = lcm(cp, ep // gcd(ep, parallel.sep * parallel.mp))
+    least = Degrees(sep=parallel.sep, mp=parallel.mp, cp=cp, ep=ep).least_sharding
     if parallel.sharding == "auto":
         return least
     sharding = int(parallel.sharding)
@@ -99,7 +120,7 @@ def _misfit(degrees: Degrees, ranks: int, dp_is_auto: bool) -> Problem:
         others = (needed if dp_is_auto and axis != "dp" else degrees.world) // size
         sizes = [n for n in range(1, ranks + 1) if (ranks % (n * others) == 0 if dp_is_auto else n * others == ranks)]
         layouts = [replace(degrees, **{axis: n}) for n in sorted(sizes, key=lambda n: abs(n - size))]
-        fitting = [d for d in layouts if d.sharding % d.cp == 0 and d.sharding * d.sep * d.mp % d.ep == 0]
+        fitting = [layout for layout in layouts if layout.sharding % layout.least_sharding == 0]
         fixes += [f"parallel.{axis}={getattr(layout, axis)}" for layout in fitting[:1]]
     counts = nearest_multiples(ranks, needed) if dp_is_auto else [needed]
     fixes.append(f"{' or '.join(map(str, counts))} ranks (cluster.nodes x cluster.ranks_per_node)")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from launcher.attention import fused
 from launcher.attention.blocks import visible_blocks
-from launcher.models.analysis.behaviour import has_odd_mask, window_of
+from launcher.compat.transformers import attention_implementation
 from launcher.models.analysis.low_rank_probe import agree, noise
 from launcher.models.analysis.trace import AttentionCall
 from launcher.models.attention import Attend, make_no_masks, own_attention, wrap_attention
@@ -32,14 +32,14 @@ class _Kind(NamedTuple):
 
 def attend_by_document(job: Job) -> None:
     """Where the model uses its masks in a way of its own, it keeps them."""
-    degrees, seq_len, calls = job.groups.degrees, job.config.data.seq_len, job.blueprint.trace.attention
-    # The context plugin has refused the models whose sequences cannot be split.
-    if degrees.sep * degrees.cp == 1 and not _masks_are_plain(job.blueprint, seq_len):
+    seq_len, calls = job.config.data.seq_len, job.blueprint.trace.attention
+    # A plugin that splits the rows has refused the models whose sequences cannot be split.
+    if not job.layout.tokens.axes and not _masks_are_plain(job.blueprint, seq_len):
         return
     for name, call in calls.items():
-        module, window = job.model.get_submodule(name), window_of(call)
+        module, window = job.model.get_submodule(name), call.window
         window = window if window and window < seq_len else None
-        is_sdpa = module.config._attn_implementation == "sdpa"
+        is_sdpa = attention_implementation(module.config) == "sdpa"
         softcap = None if is_sdpa else _plain_softcap(module, call)
         kind = _Kind(window, is_sdpa, softcap, taped=job.config.train.recompute == "selective")
         wrap_attention(module, partial(_attend, job.task, kind))
@@ -54,11 +54,11 @@ def _masks_are_plain(blueprint: Blueprint, seq_len: int) -> bool:
     for name, call in trace.attention.items():
         if call.mask is None or len(trace.calls[name]) > 1:
             return False
-        if blueprint.model.get_submodule(name).config._attn_implementation not in ("sdpa", "eager"):
+        if attention_implementation(blueprint.model.get_submodule(name).config) not in ("sdpa", "eager"):
             return False
         if any(isinstance(value, Tensor) and option not in _WHOLE_OPTIONS for option, value in call.options.items()):
             return False
-    return not has_odd_mask(trace, seq_len)
+    return not blueprint.has_odd_mask(seq_len)
 
 
 @torch.no_grad()

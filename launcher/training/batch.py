@@ -1,6 +1,5 @@
 """Samples as the tensors that one rank runs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +10,9 @@ from torch import Tensor
 from launcher.attention.documents import Documents
 from launcher.comm.device import to_device
 from launcher.data import IGNORED, Samples
+from launcher.shards.layout import TokenShare
 
 _TOKEN_ALIGNMENT = 8
-
-
-@dataclass(frozen=True)
-class TokenShare:
-    """Which tokens of a sequence a rank runs. Sequences are first padded to a multiple of `multiple`."""
-
-    multiple: int = 1
-    select: Callable[[int], np.ndarray] | None = None
-    """From the padded length to the indices of this rank's tokens. None: all of them."""
-    trims: bool = True
-    """Whether a microbatch may end with its longest row."""
-
-    def padded(self, length: int) -> int:
-        return -(-length // self.multiple) * self.multiple
 
 
 @dataclass(frozen=True)
@@ -36,7 +22,7 @@ class Batch:
     input_ids: Tensor
     positions: Tensor | None
     """None where the model's own count from 0 is right."""
-    real: Tensor
+    token_mask: Tensor
     """False on padding."""
     labelled: Tensor | None
     """The flat indices of the tokens that predict one. Where none does, the first, since the head must run."""
@@ -80,8 +66,8 @@ def trimmed_length(longest: int) -> int:
 def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Batch:
     if samples.input_ids.dtype.kind == "f":  # Not tokens: inputs and targets stay as they are.
         arrays = (samples.input_ids, samples.lengths[:, None] > 0, samples.labels)
-        inputs, real, labels = (to_device(array, device) for array in arrays)
-        return Batch(inputs, None, real, None, labels, int((samples.labels != IGNORED).sum()))
+        inputs, token_mask, labels = (to_device(array, device) for array in arrays)
+        return Batch(inputs, None, token_mask, None, labels, int((samples.labels != IGNORED).sum()))
     rows, length = samples.input_ids.shape
     if share.trims:
         length = min(length, trimmed_length(int(samples.lengths.max())))
@@ -105,7 +91,7 @@ def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Bat
         input_ids=to_device(local(samples.input_ids, 0), device),
         # Padding takes position 0: a learned table may have no row past the sequence.
         positions=None if positions is None else to_device(local(positions, 0), device),
-        real=to_device(local(counting < samples.lengths[:, None], False), device),
+        token_mask=to_device(local(counting < samples.lengths[:, None], False), device),
         labelled=to_device(labelled if len(labelled) else np.zeros(1, np.int64), device),
         targets=to_device(targets[labelled], device),
         predicted=len(labelled),

@@ -18,6 +18,7 @@ from launcher.comm.device import to_device
 from launcher.comm.interception import intercepting
 from launcher.comm.meter import Meter
 from launcher.topology import GROUP_KINDS
+from launcher.topology.axes import LAYER_AXIS
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 
@@ -62,7 +63,9 @@ class Breakdown(Callback):
             return
         groups, waited = trainer.groups, meter.waited()
         # A stage idles while it waits for its neighbours, and at the step's end, where all ranks meet.
-        bubble = waited.get("pp", 0.0) + (waited.get("world", 0.0) if groups.degrees.pp > 1 else 0.0)
+        bubble = 0.0
+        if groups.degrees.size(LAYER_AXIS) > 1:
+            bubble = waited.get(LAYER_AXIS, 0.0) + waited.get("world", 0.0)
         busy = max(0.0, metrics["step_seconds"] - trainer.data_seconds - sum(waited.values()))
         seconds = (trainer.data_seconds, busy, max(0.0, sum(waited.values()) - bubble), bubble)
         by_kind = [figures.get(kind, 0.0) for figures in (waited, meter.sent) for kind in _KINDS]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from launcher.optim.optimizer import create_state, make_optimizer, state_slots
 from launcher.shards import Shard, ShardedTensor
+from launcher.topology.axes import REPLICA_AXES
 
 if TYPE_CHECKING:
     from launcher.training.batch import Batch
@@ -24,7 +25,7 @@ class Engine(ABC):
     optimizer: torch.optim.Optimizer
     trained: list[Shard]
     """The shards that have gradients."""
-    replica_axes: tuple[str, ...] = ("dp", "sep")
+    replica_axes: tuple[str, ...] = REPLICA_AXES
     """Axes along which ranks hold the same shards, with gradients that the engine has summed already."""
 
     @abstractmethod

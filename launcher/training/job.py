@@ -2,58 +2,56 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from launcher.comm.groups import Groups
-from launcher.config import Config
-from launcher.models.analysis.behaviour import fixed_rope_length
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
-from launcher.models.layout import recomputed_layers, stays_fp32
 from launcher.objectives.loss import make_loss
 from launcher.shards import Shard
-from launcher.training.batch import Batch, TokenShare
+from launcher.shards.layout import RankLayout
+from launcher.training.batch import Batch
 from launcher.training.engine import Engine, GradientSync, TorchEngine
 from launcher.training.replicas import Replicas
 from launcher.training.task import Task
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def compute_dtype(precision: str, device_type: str) -> torch.dtype:
-    return _DTYPES.get(precision, torch.bfloat16 if device_type == "cuda" else torch.float32)
 
 
 class Job:
     """Plugins cut the model while its parameters are on the meta device, and replace the steps that they must."""
 
-    def __init__(self, config: Config, groups: Groups, blueprint: Blueprint) -> None:
-        self.config, self.groups, self.blueprint = config, groups, blueprint
-        self.dtype = compute_dtype(config.train.precision, groups.device.type)
+    def __init__(self, layout: RankLayout, groups: Groups, blueprint: Blueprint) -> None:
+        self.layout, self.config, self.groups, self.blueprint = layout, layout.config, groups, blueprint
+        self.dtype: torch.dtype = getattr(torch, layout.dtype)
         self.model = blueprint.model
-        loss = make_loss(config.loss, has_ignored=False, device=groups.device)
-        self.task = Task(blueprint, groups.device, loss)
+        loss = make_loss(self.config.loss, has_ignored=False, device=groups.device)
+        self.task = Task(blueprint, groups.device, loss, layout.leaves_forward_early)
         if not blueprint.trace.reads_tokens:
             map_input(self.model, lambda inputs: inputs.to(self.dtype))
         self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]
         """All layers, also those that other ranks run."""
-        self.stages: list[list[nn.Module]] = [self.layers]
+        spans = (layout.stage_layers[stage] for stage in layout.stages)
+        self.stages = [self.layers[span.start : span.stop] for span in spans]
         """The layers of each pipeline stage on this rank."""
         self.shards = {name: Shard.whole(name, shape) for name, shape in blueprint.shapes.items()}
-        """What this rank holds of each tensor, before it is shared out over the data axes."""
-        again = recomputed_layers(blueprint.cuts(), config.parallel, config.train.recompute)
-        self.recomputed = [name for index, name in enumerate(blueprint.parts.layers) if index in again]
+        """What this rank computes with, as the plugins so far have cut it."""
+        self.recomputed = [name for index, name in enumerate(blueprint.parts.layers) if index in layout.recomputed]
         """The names of the layers that run again in the backward pass."""
         # Padding is left out unless the model would notice.
-        notices = blueprint.trace.changed_buffers or config.data.seq_len > fixed_rope_length(self.model)
-        self.tokens = TokenShare(trims=not notices)
+        notices = blueprint.trace.changed_buffers or self.config.data.seq_len > blueprint.fixed_rope_length
+        self.tokens = replace(layout.tokens, trims=not notices)
 
+        # A plugin may replace each of these four. A second one must call what the first has put there.
         self.run_microbatches: Callable[[list[Batch], GradientSync], None] = self._one_by_one
         self.run_forward: Callable[[list[Batch]], None] = self._forward_one_by_one
         self.make_sync: Callable[[Job], GradientSync] = Replicas
         self.make_engine: Callable[[Job], Engine] = TorchEngine
+        self.gradient_hooks: list[Callable[[list[Shard], list[Tensor]], None]] = []
+        """They may change a step's gradients, after the sum over the data axes and ahead of the norm."""
+        self.first_step_advice: str | None = None
+        """What to tell the user if the very first loss is not finite."""
 
         self._homes: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
         for name in (*blueprint.shapes, *blueprint.aliases):
@@ -82,17 +80,18 @@ class Job:
         if (old := self.tensor(name)).shape != shard.local_shape:
             self._put(name, nn.Parameter(old.new_empty(shard.local_shape), old.requires_grad))
 
-    def forget_removed(self) -> None:
-        """Stop holding the tensors of modules that a plugin has taken out of the model."""
+    def drop_unheld(self) -> None:
+        """Make the model and `shards` agree, after a plugin has taken something out of either."""
         present = set(self.model.modules())
-        for name in list(self.shards):
-            self._homes[name] = [home for home in self._homes[name] if home[0] in present]
-            if not self._homes[name]:
-                del self.shards[name]
+        for name, homes in self._homes.items():
+            homes[:] = [home for home in homes if home[0] in present]
+            if not homes:
+                self.shards.pop(name, None)
+            elif name not in self.shards:
+                self._put(name, None)
 
     def dtype_of(self, name: str) -> torch.dtype:
-        """What a parameter is computed with: the run's type, unless the model's class keeps it in fp32."""
-        return torch.float32 if stays_fp32(self.blueprint.cuts()["tensors"][name], self.dtype) else self.dtype
+        return getattr(torch, self.layout.dtype_of(name))
 
     def allocate(self, names: Iterable[str], empty: bool = False) -> None:
         """Give parameters their type and their device. They are zeros, or if `empty` have no memory yet."""

@@ -1,13 +1,13 @@
 """What is done to the model around the plugins' work, for training and for planning alike."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from launcher.compat.torch import mark_dynamic, set_up_compiler
 from launcher.models.hooks import map_input, map_output
-from launcher.plugin import Plugin
+from launcher.training.applying import apply_plugins
 from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
 from launcher.training.recompute import recompute
@@ -17,21 +17,20 @@ from launcher.training.router import RouterLoss
 _COMPILATIONS = 64
 
 
-def prepare_model(job: Job, plugins: Iterable[Plugin]) -> RouterLoss | None:
+def prepare_model(job: Job) -> RouterLoss | None:
     """Compilation and recomputation go inside each layer, so that hooks on the layer run once and uncompiled."""
     train = job.config.train
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     attend_by_document(job)
     if train.compile:
-        _set_up_compiler()
+        set_up_compiler(_COMPILATIONS)
         for layer in job.layers:
             layer.forward = torch.compile(layer.forward, backend=train.compile_backend)
     for name in job.recomputed:
         recompute(job, name)
     router_loss = RouterLoss(job) if job.blueprint.parts.routers else None
-    for plugin in plugins:
-        plugin.apply(job)
+    apply_plugins(job)
     # A loss of the user's own may do what no graph can.
     if train.compile and job.blueprint.trace.reads_tokens and not job.config.loss._target_:
         compiled = torch.compile(job.task.cross_entropy, backend=train.compile_backend)
@@ -44,7 +43,7 @@ def for_any_count(compiled: Callable[..., Tensor], counted: int) -> Callable[...
 
     def call(*tensors: Tensor) -> Tensor:
         for tensor in tensors[:counted]:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)  # Private.
+            mark_dynamic(tensor, 0)
         return compiled(*tensors)
 
     return call
@@ -58,16 +57,6 @@ def is_plain_lookup(embedding: nn.Module) -> bool:
     """Whether its backward pass can do without its weights."""
     names = [name for name, _ in embedding.named_parameters()]
     return type(embedding).forward is nn.Embedding.forward and names == ["weight"]
-
-
-def _set_up_compiler() -> None:
-    """These settings are private."""
-    config: Any = torch._dynamo.config
-    # Layers share their compiled code, which must not carry one layer's hooks to the next.
-    config.skip_nnmodule_hook_guards = False
-    config.recompile_limit = max(config.recompile_limit, _COMPILATIONS)
-    # A recomputed layer must run the graph that it ran at first, though a more general one has been made since.
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
 def _end_backward_alike(job: Job) -> None:

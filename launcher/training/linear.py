@@ -1,4 +1,4 @@
-"""A plain linear layer's matmuls in our hands, for a tape to keep, mp to overlap, or a pipeline to put off."""
+"""A plain linear layer's matmuls in our hands, so that a plugin can keep, overlap or put off each of them."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A rank's whole life."""
+"""The training loop of one rank: connect, resume, step, and save."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -6,7 +6,9 @@ from pathlib import Path
 
 from launcher.comm.groups import connect
 from launcher.config import Config
+from launcher.models.blueprint import Blueprint
 from launcher.placement import Placement
+from launcher.shards.model_plan import ModelPlan
 from launcher.topology import resolve_degrees
 from launcher.training.breakdown import Breakdown
 from launcher.training.callback import Callback, Metrics
@@ -20,11 +22,13 @@ from launcher.training.tracking import trackers
 from launcher.training.trainer import Trainer, group_kinds
 
 
-def train(config: Config, placement: Placement, callbacks: Sequence[Callback] = ()) -> Metrics:
+def train(
+    config: Config, placement: Placement, callbacks: Sequence[Callback] = (), plan: ModelPlan | None = None
+) -> Metrics:
     """Train to `train.steps`, or until a callback stops the run. Returns the last step's metrics."""
     kinds = group_kinds(config, resolve_degrees(config.parallel, placement.world))
     with connect(config, placement, kinds) as groups, ExitStack() as cleanup:
-        trainer = Trainer(config, groups)
+        trainer = Trainer(config, groups, blueprint=Blueprint(config.model, config.train.seed, plan=plan))
         loop = Loop(trainer, placement, cleanup, callbacks)
         metrics: Metrics = {}
         while trainer.step < config.train.steps and not trainer.stopping:

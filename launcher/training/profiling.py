@@ -20,7 +20,9 @@ class Profiling(Callback):
         if step not in settings.steps or (settings.ranks is not None and groups.rank not in settings.ranks):
             yield
             return
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (groups.device.type == "cuda")]
+        activities = [ProfilerActivity.CPU]
+        if groups.device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
         with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
             yield
         folder = self._folder / f"step_{step}"

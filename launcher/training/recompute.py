@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from launcher.models.patterns import is_inside
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import Tape, choice
+from launcher.shards.model_plan import is_inside
 from launcher.training.batch import Batch
 from launcher.training.job import Job
 from launcher.training.linear import Linear
@@ -49,7 +49,7 @@ def _recomputed(
             task.batch = current
 
     # Dropout is replayed only on the GPUs of positional tensors, and a model may pass its layers none.
-    return checkpoint(partial(run, task.batch, make_tape()), task.batch.real, *args, use_reentrant=False)
+    return checkpoint(partial(run, task.batch, make_tape()), task.batch.token_mask, *args, use_reentrant=False)
 
 
 def _keep_choices(router: nn.Module) -> None:

@@ -12,19 +12,12 @@ import torch
 from torch import Tensor
 
 from launcher.comm.collectives import start_all_reduce
-from launcher.models.layout import cut_by_data, data_axes
-from launcher.topology import Degrees
 from launcher.training.engine import Deferred, GradientSync
 
 if TYPE_CHECKING:
     from launcher.training.job import Job
 
 _BUCKET_ELEMENTS = 2**23
-
-
-def replica_kind(degrees: Degrees, axes: tuple[str, ...] = ("dp", "sep")) -> str:
-    """The kind of group that spans `axes`, out of dp and sep."""
-    return "_".join(axis for axis in axes if getattr(degrees, axis) > 1) or axes[0]
 
 
 @dataclass
@@ -40,11 +33,7 @@ class Replicas(GradientSync):
         self._job = job
         names = job.parameter_names()
         job.allocate(names)
-        cuts, groups = job.blueprint.cuts()["tensors"], job.groups
-        self.held = [
-            (cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at), job.tensor(name).detach())
-            for name in names
-        ]
+        self.held = [(job.layout.held(job.shards[name]), job.tensor(name).detach()) for name in names]
         self._grads: dict[str, Tensor] = {}
         # A step's first gradient overwrites the last step's sum, which saves clearing the buckets.
         self._written: set[str] = set()
@@ -85,11 +74,11 @@ class Replicas(GradientSync):
 
     def _make_buckets(self, names: list[str]) -> list[_Bucket]:
         """Buckets in the order in which the backward pass fills them."""
-        job, degrees = self._job, self._job.groups.degrees
+        job, layout = self._job, self._job.layout
         buckets = []
         filling: dict[str, list[str]] = defaultdict(list)
         for name in reversed([name for name in names if job.tensor(name).requires_grad]):
-            kind = replica_kind(degrees, data_axes(job.blueprint.cuts()["tensors"][name], degrees)[1])
+            kind = layout.degrees.group_kind(layout.data_groups(layout.plan.tensors[name]).replica_axes)
             filling[kind].append(name)
             if sum(job.tensor(name).numel() for name in filling[kind]) >= _BUCKET_ELEMENTS:
                 buckets.append(self._make_bucket(kind, filling.pop(kind)))

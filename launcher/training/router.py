@@ -1,7 +1,8 @@
 """A mixture-of-experts router's balance loss, and how evenly it loads the experts.
 
 The loss of one layer on one sequence is E x the sum over experts of (choices of the expert per token) x (its mean
-probability), on the tokens that are not padding. The step's is the mean over layers and sequences.
+probability), on the tokens that are not padding. The step's is the mean over layers and sequences. This is the Switch
+Transformer's loss (https://arxiv.org/abs/2101.03961), taken by sequence so that no layout changes it.
 """
 
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.comm.regions import all_reduce, local_chunk
+from launcher.topology.axes import WEIGHT_AXES
 from launcher.training.job import Job
 
 
@@ -24,10 +26,11 @@ class RouterLoss:
             else chosen
         )
         self._terms = job.config.train.global_batch * len(routers)
-        self._mp = groups["mp"] if groups.degrees.mp > 1 and job.config.parallel.sequence_parallel else None
-        self._sequence_groups = [groups[axis] for axis in ("sep", "cp") if getattr(groups.degrees, axis) > 1]
-        self._sequence_groups += [self._mp] if self._mp else []
-        self._reports = self._mp is not None or groups.at["mp"] == 0
+        tokens = job.layout.tokens
+        self._between_blocks = [groups[axis] for axis in tokens.between_blocks]
+        self._sequence_groups = [*(groups[axis] for axis in tokens.axes), *self._between_blocks]
+        # Of the ranks that route the same tokens, one reports.
+        self._reports = not any(groups.at[axis] for axis in WEIGHT_AXES if axis not in tokens.between_blocks)
 
         # Each router's loss and counts add up as the gradient of its tally. That happens once a microbatch, also where
         # the forward pass is recomputed, and a compiled layer can do it.
@@ -50,15 +53,18 @@ class RouterLoss:
         logits, weights, chosen = output
         if not torch.is_grad_enabled():
             return output
-        real = self._task.batch.real
-        real = (real if self._mp is None else local_chunk(real, self._mp, dim=1)).float()
-        rows, experts = real.shape[0], logits.shape[-1]
-        choices = real.repeat_interleave(chosen.shape[-1], dim=1)
-        local_counts = counts = real.new_zeros(rows, experts).scatter_add_(1, chosen.reshape(rows, -1), choices)
+        mask = self._task.batch.token_mask.float()  # [rows, tokens]
+        for group in self._between_blocks:
+            mask = local_chunk(mask, group, dim=1)
+        rows, experts = mask.shape[0], logits.shape[-1]
+        # chosen: [rows * tokens, k], and counts: [rows, experts]
+        choices = mask.repeat_interleave(chosen.shape[-1], dim=1)
+        local_counts = counts = mask.new_zeros(rows, experts).scatter_add_(1, chosen.reshape(rows, -1), choices)
         for group in self._sequence_groups:
             counts = all_reduce(counts, group)
         tokens = (counts.sum(dim=1, keepdim=True) / chosen.shape[-1]).clamp(min=1)
-        probabilities = (logits.float().softmax(dim=-1).view(rows, -1, experts) * real[..., None]).sum(dim=1)
+        # [rows * tokens, experts] -> [rows, experts]
+        probabilities = (logits.float().softmax(dim=-1).view(rows, -1, experts) * mask[..., None]).sum(dim=1)
         loss = experts * (counts * probabilities / tokens**2).sum() / self._terms
         report = torch.cat([loss.detach()[None], local_counts.sum(dim=0)]).double()
         return logits, _AddLoss.apply(weights, loss, self._weight * self._task.loss_scale, tally, report), chosen

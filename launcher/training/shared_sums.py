@@ -12,8 +12,7 @@ from torch import Tensor
 from launcher.comm.collectives import start_exchange
 from launcher.comm.groups import Groups
 from launcher.shards import Box, Shard, even_ranges
-
-_MODEL_AXES = ("mp", "pp")
+from launcher.topology.axes import MODEL_AXES
 
 
 class _Cell(NamedTuple):
@@ -35,7 +34,7 @@ class SharedSums:
     def __init__(self, shards: list[Shard], groups: Groups, replica_axes: tuple[str, ...]) -> None:
         self._shards, self._groups = shards, groups
         self._cells: dict[tuple[int, ...], list[_Cell]] = defaultdict(list)
-        if all(getattr(groups.degrees, axis) == 1 for axis in _MODEL_AXES):
+        if groups.degrees.size(*MODEL_AXES) == 1:
             return
         mine = {shard.name: index for index, shard in enumerate(shards) if shard.summed_over}
         everyone: list[Any] = [None] * groups.topology.world
@@ -46,7 +45,7 @@ class SharedSums:
             apart = {axis for axis, at in groups.topology.coordinates(rank).items() if at != groups.at[axis]}
             if not apart & set(replica_axes):
                 for name in mine.keys() & theirs.keys():
-                    if apart & set(_MODEL_AXES) <= shards[mine[name]].summed_over:
+                    if apart & set(MODEL_AXES) <= shards[mine[name]].summed_over:
                         held[name] += [(rank, box) for box in theirs[name]]
         for name, index in mine.items():
             for number, piece in enumerate(shards[index].pieces):

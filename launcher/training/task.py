@@ -1,14 +1,15 @@
 """The model with its loss: the module that engines wrap and run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from launcher.compat.torch import is_hooked
 from launcher.models.blueprint import Blueprint
-from launcher.models.hooks import is_hooked, map_input
+from launcher.models.hooks import map_input
+from launcher.models.stand_ins import StandIn, replacing
 from launcher.objectives.loss import Loss
 from launcher.training.batch import Batch
 
@@ -34,18 +35,20 @@ class Task(nn.Module):
     loss_sum: Tensor
     """This rank's term of the step's summed loss."""
 
-    def __init__(self, blueprint: Blueprint, device: torch.device, loss: Loss) -> None:
+    def __init__(self, blueprint: Blueprint, device: torch.device, loss: Loss, leaves_forward_early: bool) -> None:
         super().__init__()
         parts, trace = blueprint.parts, blueprint.trace
         self.model = blueprint.model
         calls = trace.calls.get(parts.head, []) if parts.head else []
         # A hook of the user's may mix tokens, and must then see them all.
         plain_head = not calls or not is_hooked(self.model.get_submodule(parts.head))
-        self.body = parts.body if plain_head else None
+        self.body = parts.body if plain_head and leaves_forward_early else None
         """The module whose output the loss is taken from in chunks; None to take it whole."""
         self.ends_with_head = not parts.body and len(calls) == 1 and calls[0].handed_on(trace.logits)
         """Whether the head's result is the logits. The model's forward pass is then left there."""
-        self.head = parts.head if plain_head and (parts.body or self.ends_with_head) else None
+        self.head = (
+            parts.head if plain_head and (parts.body or (self.ends_with_head and leaves_forward_early)) else None
+        )
         """Without a `body`: the module that is given only the labelled tokens; None to run it on all."""
         self.local_vocab = blueprint.vocab_size
         """The most logits of a token that any rank makes."""
@@ -67,7 +70,7 @@ class Task(nn.Module):
         if labelled is None:
             return self._weighted(self.model(**inputs).logits, targets)
         if self.body is not None:
-            return self._loss_in_chunks(self.model.get_submodule(self.body), inputs, labelled, targets)
+            return self._loss_in_chunks(self.body, inputs, labelled, targets)
         if self.head is None:
             return self._weighted(_select(labelled, self.model(**inputs).logits), targets)
         head = self.model.get_submodule(self.head)
@@ -78,8 +81,9 @@ class Task(nn.Module):
             with head.register_forward_hook(_leave_with_output):
                 return self._weighted(run_until_reached(self.model, inputs).squeeze(0), targets)
 
-    def _loss_in_chunks(self, body: nn.Module, inputs: dict[str, Any], labelled: Tensor, targets: Tensor) -> Tensor:
+    def _loss_in_chunks(self, name: str, inputs: dict[str, Any], labelled: Tensor, targets: Tensor) -> Tensor:
         """Runs the head's backward pass at once for each chunk, so that full logits never exist."""
+        body = self.model.get_submodule(name)
         with body.register_forward_hook(_leave_with_output):
             output = run_until_reached(self.model, inputs)
         kind, hidden = type(output), _select(labelled, output.last_hidden_state)
@@ -88,7 +92,7 @@ class Task(nn.Module):
 
         def chunk_loss(part: Tensor, part_ids: Tensor, part_targets: Tensor) -> Tensor:
             # The causal LM's own code turns hidden states into logits, with its scaling and its softcap.
-            with _returning(body, kind(last_hidden_state=part[None])):
+            with replacing(self.model, {name: StandIn(body, kind(last_hidden_state=part[None]))}):
                 logits = self.model(input_ids=part_ids[None], use_cache=False).logits
             return self._weighted(logits.squeeze(0), part_targets)
 
@@ -128,15 +132,6 @@ def run_until_reached(model: nn.Module, inputs: dict[str, Any]) -> Any:
 
 def _leave_with_output(module: nn.Module, args: Any, output: Any) -> None:
     raise Reached(output)
-
-
-@contextmanager
-def _returning(module: nn.Module, output: Any) -> Iterator[None]:
-    module.forward = lambda *args, **kwargs: output
-    try:
-        yield
-    finally:
-        del module.forward
 
 
 class _WithGradient(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """One rank's share of a run: the model as the plugins cut it, and the training step."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -15,25 +16,26 @@ from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.comm.collectives import all_reduce
 from launcher.comm.device import to_device
 from launcher.comm.groups import Groups
+from launcher.compat.torch import foreach_mul_
 from launcher.config import Config
 from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
 from launcher.models.initialisation import derive_seed
-from launcher.models.layout import cut_by_data
 from launcher.optim.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
 from launcher.plugin import Plugin, plugins_for
 from launcher.shards import ShardedTensor
+from launcher.shards.layout import RankLayout
 from launcher.topology import Degrees
+from launcher.topology.axes import REPLICA_AXES, SAME_ROWS_AXES, SEED_AXES
 from launcher.training.batch import document_lengths, make_microbatches
 from launcher.training.callback import Metrics
 from launcher.training.figures import Terms, peak_memory_term, summed
-from launcher.training.gradients import MpCopies, owned_square_sum
+from launcher.training.gradients import owned_square_sum
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
 from launcher.training.reader import Reader
-from launcher.training.replicas import replica_kind
 from launcher.training.router import load_metrics
 from launcher.training.shared_sums import SharedSums
 
@@ -43,7 +45,9 @@ Observer = Callable[[list[ShardedTensor]], None]
 def group_kinds(config: Config, degrees: Degrees) -> set[str]:
     """The kinds of process group that a `Trainer` uses."""
     kinds = {kind for plugin in plugins_for(config, degrees) for kind in plugin.group_kinds()}
-    return kinds | ({replica_kind(degrees)} if degrees.dp * degrees.sep > 1 else set())
+    if degrees.size(*REPLICA_AXES) > 1:
+        kinds.add(degrees.group_kind(REPLICA_AXES))
+    return kinds
 
 
 class Trainer:
@@ -61,7 +65,7 @@ class Trainer:
         self.config, self.groups = config, groups
         self.blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.dataset = open_dataset(config, self.blueprint.vocab_size) if dataset is None else dataset
-        _check_same_data(self.dataset.fingerprint, groups)
+        _check_ranks_agree(self.dataset, self.blueprint, groups)
         self.step = 0
         """Steps done."""
         self.samples = 0
@@ -85,14 +89,13 @@ class Trainer:
         self._reader = Reader(self.dataset, self.my_rows, in_thread=not config.data._target_)
         self._flops = count_flops(self.blueprint)
 
-        self.job = job = Job(config, groups, self.blueprint)
-        self._router_loss = prepare_model(job, plugins_for(config, groups.degrees) if plugins is None else plugins)
+        plugins = plugins_for(config, groups.degrees) if plugins is None else plugins
+        layout = RankLayout(self.blueprint.plan, config, groups.degrees, groups.at, plugins, groups.device.type)
+        self.job = job = Job(layout, groups, self.blueprint)
+        self._router_loss = prepare_model(job)
         _move_buffers(job.model, groups.device)
         self.engine = job.make_engine(job)
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
-        # DeepSpeed's flat partitions end at other elements on each mp rank.
-        drifts = groups.degrees.mp > 1 and groups.device.type == "cuda" and config.engine.name == "torch"
-        self._mp_copies = MpCopies(job, self.engine.trained) if drifts else None
         self._loss_scale = LossScale() if job.dtype == torch.float16 else None
         self._optimizer_steps = 0
 
@@ -101,7 +104,9 @@ class Trainer:
         model = self.config.model
         pretrained = PretrainedWeights(model.path, self.blueprint) if model.path and model.pretrained else None
         for slot, shard, tensor in self.state():
-            for piece, view in shard.views(tensor) if slot in ("weight", "buffer") else ():
+            if slot not in ("weight", "buffer"):
+                continue
+            for piece, view in shard.views(tensor):
                 if pretrained and shard.name in pretrained:
                     pretrained.read_into(shard.name, piece.box, view)
                 else:
@@ -110,11 +115,9 @@ class Trainer:
 
     def state(self) -> list[ShardedTensor]:
         """Live views of the master weights, the optimizer's state and the saved buffers."""
-        job, cuts = self.job, self.blueprint.cuts()["tensors"]
+        job = self.job
         return self.engine.state() + [
-            ShardedTensor(
-                "buffer", cut_by_data(shard, cuts[name], self.groups.degrees, self.groups.at), job.tensor(name)
-            )
+            ShardedTensor("buffer", job.layout.held(shard), job.tensor(name))
             for name, shard in job.shards.items()
             if name in self.blueprint.buffers
         ]
@@ -149,8 +152,7 @@ class Trainer:
         """
         started = time.perf_counter()
         train, task, groups, at = self.config.train, self.job.task, self.groups, self.groups.at
-        # mp ranks share a seed, since their dropout must agree on what they all compute.
-        torch.manual_seed(derive_seed(train.seed, self.step, at["dp"], at["sharding"], at["sep"], at["pp"]))
+        torch.manual_seed(derive_seed(train.seed, self.step, *(at[axis] for axis in SEED_AXES)))
         if samples is None:
             is_last = self.step + 1 >= train.steps
             samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
@@ -195,7 +197,7 @@ class Trainer:
 
     def _counts(self, samples: Samples) -> dict[str, float]:
         """This rank's terms of the tokens that are predicted and read. Of the ranks with the same rows, one counts."""
-        if any(self.groups.at[axis] for axis in ("mp", "pp", "sep", "cp")):
+        if any(self.groups.at[axis] for axis in SAME_ROWS_AXES):
             return {"tokens": 0, "read": 0, "flops": 0}
         labels = samples.labels[:, 1:] if self.blueprint.trace.reads_tokens else samples.labels
         predicted = int((labels != IGNORED).sum())
@@ -212,8 +214,8 @@ class Trainer:
     ) -> bool:
         """Finish, measure and clip the gradients, and say whether to apply them. `counts` become those of all ranks."""
         shards, scale = self.engine.trained, self._loss_scale.value if self._loss_scale else 1.0
-        if self._mp_copies:
-            self._mp_copies.make_equal(grads)
+        for hook in self.job.gradient_hooks:
+            hook(shards, grads)
         self._shared_sums.add_up(grads)
         terms: Terms = {"loss": self.job.task.loss_sum, "squares": owned_square_sum(shards, grads), **counts}
         terms |= self._router_loss.take() if self._router_loss else {}
@@ -238,15 +240,15 @@ class Trainer:
             if self._loss_scale and self._loss_scale.value >= 1:
                 return False
             fix = "Try a lower optim.lr or some lr_schedule.warmup_steps."
-            if self.step == 0 and self.groups.degrees.sharding > 1:
-                fix = "If the model reads a layer's parameters outside it, sharding has freed them: use parallel.dp."
+            if self.step == 0:
+                fix = self.job.first_step_advice or fix
             raise RunError(
                 f"step {self.step + 1}: the loss is {loss:g} and the gradient norm is {norm:g}, so the run stopped "
                 f"before the update. {fix}"
             )
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
         if factor != 1 and grads:
-            torch._foreach_mul_(grads, factor)
+            foreach_mul_(grads, factor)
         self._optimizer_steps += 1
         return True
 
@@ -259,9 +261,13 @@ def _move_buffers(model: nn.Module, device: torch.device) -> None:
             setattr(module, name, moved[buffer])
 
 
-def _check_same_data(fingerprint: str, groups: Groups) -> None:
-    key = derive_seed(fingerprint)
-    extremes = torch.tensor([key, -key])
+def _check_ranks_agree(dataset: Dataset, blueprint: Blueprint, groups: Groups) -> None:
+    """Ranks are given one plan by a launch, but in a script each finds its own."""
+    keys = torch.tensor([derive_seed(dataset.fingerprint), derive_seed(json.dumps(blueprint.plan.tensors))])
+    extremes = torch.stack([keys, -keys])
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group=groups.control)
-    if extremes.sum() != 0:
+    data_differs, plan_differs = extremes.sum(dim=0).tolist()
+    if data_differs:
         raise RunError("the ranks see different data: data.path or data._target_ must give the same rows on every node")
+    if plan_differs:
+        raise RunError("the ranks cut the model differently: install the same torch and transformers on every node")

@@ -63,8 +63,8 @@ def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper 
     with tempfile.TemporaryDirectory(prefix="launch-verify-") as scratch:
         folder = Path(scratch)
         trial = plan_trial(config, steps, most_ranks, folder)
-        preflight(trial.config, trial.topology)
-        arguments = (trial.config, folder, tamper)
+        plan = preflight(trial.config, trial.topology).plan
+        arguments = (trial.config, plan, folder, tamper)
         ranks = run_ranks(record, *arguments, None, ranks=trial.topology.world, log_dir=folder)
         reference = Reference(trial)
         verdict = judge(trial, folder, reference, [metrics for metrics, _ in ranks])
@@ -87,7 +87,9 @@ def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper 
 def _check_half_precision(verdict: Verdict, precision: str, expected: Metrics, folder: Path) -> None:
     config = verdict.trial.config
     config = replace(config, train=replace(config.train, precision=precision))
-    seen = run_ranks(first_step, config, ranks=verdict.trial.topology.world, log_dir=folder)[0]
+    seen = run_ranks(
+        first_step, config, verdict.trial.blueprint.plan, ranks=verdict.trial.topology.world, log_dir=folder
+    )[0]
     for name in ("loss", "grad_norm"):
         error = _ratio(abs(seen[name] - expected[name]), abs(expected[name]))
         verdict.findings.append(Finding(1, "metric", f"{name} in {precision}", error, _HALF_TOLERANCE))

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from launcher.comm.device import forbid_tf32
 from launcher.comm.groups import connect
 from launcher.config import Config
-from launcher.models.analysis.parts import is_inside
 from launcher.models.blueprint import Blueprint
 from launcher.placement import Placement
 from launcher.shards import Box, ShardedTensor
+from launcher.shards.model_plan import ModelPlan, is_inside
 from launcher.topology import resolve_degrees
 from launcher.training.callback import Metrics
 from launcher.training.trainer import Trainer, group_kinds
@@ -29,10 +29,10 @@ Activations = dict[tuple[str, str], list[tuple[int, np.ndarray, np.ndarray]]]
 
 
 def record(
-    placement: Placement, config: Config, folder: Path, tamper: Tamper | None, watch_step: int | None
+    placement: Placement, config: Config, plan: ModelPlan, folder: Path, tamper: Tamper | None, watch_step: int | None
 ) -> tuple[list[Metrics], Activations]:
     """Write each step's gradients and weights to `folder`; or, with `watch_step`, keep that step's activations."""
-    with _trainer(placement, config) as trainer:
+    with _trainer(placement, config, plan) as trainer:
         if tamper:
             tamper(trainer)
         seen: Activations = defaultdict(list)
@@ -62,18 +62,18 @@ def record(
         return metrics, seen
 
 
-def first_step(placement: Placement, config: Config) -> Metrics:
-    with _trainer(placement, config) as trainer:
+def first_step(placement: Placement, config: Config, plan: ModelPlan) -> Metrics:
+    with _trainer(placement, config, plan) as trainer:
         # fp16's first loss scale is meant to overflow.
         trainer.restore({"loss_scale": 256.0})
         return trainer.train_step()
 
 
 @contextmanager
-def _trainer(placement: Placement, config: Config) -> Iterator[Trainer]:
+def _trainer(placement: Placement, config: Config, plan: ModelPlan) -> Iterator[Trainer]:
     forbid_tf32()
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
-        trainer = Trainer(config, groups)
+        trainer = Trainer(config, groups, blueprint=Blueprint(config.model, config.train.seed, plan=plan))
         trainer.fill_weights()
         if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
             trainer.job.task.eval()
@@ -93,7 +93,7 @@ def comparable_modules(blueprint: Blueprint) -> list[str]:
     calls, parts = blueprint.trace.calls, blueprint.parts
     if not blueprint.trace.reads_tokens:
         return []
-    whole = [block.home for block in blueprint.splits.blocks] + list(blueprint.trace.attention)
+    whole = [block.home for block in blueprint.plan.blocks] + list(blueprint.trace.attention)
     width = calls[parts.layers[0]][0].output.shape if parts.layers else None
     return [
         name
@@ -136,10 +136,12 @@ def _watch(trainer: Trainer, seen: Activations) -> None:
             return None
         done.add((name, index))
         length = job.task.batch.length
-        mine = job.tokens.select(length) if job.tokens.select else np.arange(length)
+        mine = between_blocks = job.tokens.select(length) if job.tokens.select else np.arange(length)
+        for axis in job.tokens.between_blocks:
+            between_blocks = np.split(between_blocks, groups.degrees.size(axis))[groups.at[axis]]
 
         def show(kind: str, values: Tensor) -> None:
-            tokens = mine if values.shape[1] == len(mine) else np.split(mine, groups.degrees.mp)[groups.at["mp"]]
+            tokens = mine if values.shape[1] == len(mine) else between_blocks
             for row, row_values in enumerate(values.cpu().numpy().copy(), first_row + index * train.micro_batch):
                 seen[name, kind].append((row, tokens, row_values))
 

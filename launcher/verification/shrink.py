@@ -1,15 +1,15 @@
 """Smaller degrees and a smaller model, with every split that was uneven still uneven."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
 from itertools import count
-from math import gcd, lcm
 from typing import Any
 
 from launcher.models.blueprint import Blueprint
-from launcher.models.layout import partition_heads
+from launcher.shards.heads import partition_heads
 from launcher.topology import Degrees
+from launcher.topology.axes import WEIGHT_AXES
+from launcher.topology.choices import smaller_degrees
 
 _HEAD_DIM = 8
 _WIDTH_KEY = re.compile(r"(intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff)(_mlp)?$")
@@ -17,32 +17,28 @@ _HEAD_KEYS = ("head_dim", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim", 
 _RANK_KEYS = ("q_lora_rank", "kv_lora_rank")
 
 
-def smaller_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> Degrees:
-    """The least degrees with all the difficulties of `degrees`. Plain replicas are dropped if that is too many."""
+def shrink_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> Degrees:
+    """The least degrees that share this model's heads, experts and rows out as awkwardly as `degrees` do."""
     heads = {(call.query.shape[1], call.key.shape[1]) for call in blueprint.trace.attention.values()}
     experts = {blueprint.model.get_submodule(name).num_experts for name in blueprint.parts.experts}
-    hidden = max((shape[-1] for shape in list(blueprint.shapes.values())[:1] if shape), default=1)
+    widths = {shape[-1] for shape in list(blueprint.shapes.values())[:1] if shape}
 
-    def head_trouble(ranks: int) -> Iterator[str]:
+    def head_hazards(ranks: int) -> set[str]:
+        hazards = set()
         for queries, keys in heads:
             shares = partition_heads(queries, keys, ranks)
-            yield from ["uneven"] * bool(queries % ranks)
-            yield from ["shared"] * (sum(len(share.keys) for share in shares) > keys)
-            yield from ["ragged"] * any(share.key_of_query for share in shares)
+            if queries % ranks:
+                hazards.add("uneven")
+            if sum(len(share.keys) for share in shares) > keys:
+                hazards.add("shared")
+            if any(share.key_of_query for share in shares):
+                hazards.add("ragged")
+        return hazards
 
-    mp = _least(degrees.mp, head_trouble)
-    sep = _least(degrees.sep, lambda ranks: head_trouble(ranks * (degrees.mp if ranks == degrees.sep else mp)))
-    ep = _least(degrees.ep, lambda ranks: (str(number) for number in experts if number % ranks))
-    cp = min(degrees.cp, 2)
-    needed = lcm(cp, ep // gcd(ep, sep * mp))
-    sharding = lcm(needed, _least(degrees.sharding, lambda ranks: iter(["uneven"] * bool(hidden % ranks))))
-    small = Degrees(min(degrees.dp, 2), min(degrees.pp, 2), sharding, sep, mp, cp, ep)
-    if degrees.cp_sharding > 1 and small.cp_sharding == 1 and small.world * 2 <= most_ranks:
-        small = replace(small, sharding=2 * sharding)
-    # Only a pipeline of three or more has a stage that neither embeds nor takes the loss.
-    if degrees.pp > 2 and small.world // 2 * 3 <= most_ranks:
-        small = replace(small, pp=3)
-    return replace(small, dp=1) if small.world > most_ranks else small
+    def uneven(sizes: set[int], ranks: int) -> set[str]:
+        return {str(size) for size in sizes if size % ranks}
+
+    return smaller_degrees(degrees, head_hazards, partial(uneven, experts), partial(uneven, widths), most_ranks)
 
 
 def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stages: tuple[int, int]) -> dict[str, Any]:
@@ -65,7 +61,7 @@ def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stage
 def _smaller_text_model(
     hf_config: Any, blueprint: Blueprint, old: Degrees, new: Degrees, stages: tuple[int, int]
 ) -> dict[str, Any]:
-    values = hf_config.to_dict()
+    values, old_ranks, new_ranks = hf_config.to_dict(), old.size(*WEIGHT_AXES), new.size(*WEIGHT_AXES)
 
     def key_of(name: str) -> str:
         return hf_config.attribute_map.get(name, name)
@@ -78,11 +74,8 @@ def _smaller_text_model(
     changes[key_of("hidden_size")] = heads * _HEAD_DIM
     for key, value in values.items():
         if _WIDTH_KEY.search(key) and isinstance(value, int) and value:
-            width = 16 * new.mp
-            # Experts are dealt out in runs of 8.
-            changes[key] = width + (1 if value % 8 else 8 if value // 8 % old.mp else 0) * (old.mp > 1)
-            changes[key] += bool(value % old.mp) and changes[key] % new.mp == 0
-    vocab = changes[key_of("vocab_size")] = like(blueprint.vocab_size, old.mp, new.mp, least=256)
+            changes[key] = _smaller_width(value, old_ranks, new_ranks)
+    vocab = changes[key_of("vocab_size")] = like(blueprint.vocab_size, old_ranks, new_ranks, least=256)
     changes |= {key: vocab - 1 for key, value in values.items() if key.endswith("_token_id") and value is not None}
 
     layers, kinds = len(blueprint.parts.layers), values.get("layer_types")
@@ -104,11 +97,19 @@ def _smaller_text_model(
     return {key: value for key, value in changes.items() if values.get(key) != value}
 
 
+def _smaller_width(width: int, old_ranks: int, new_ranks: int) -> int:
+    """Experts are split in runs of 8 where their width allows it, so both the runs and the width may be uneven."""
+    smaller = 16 * new_ranks
+    if old_ranks > 1 and width % 8:
+        smaller += 1
+    elif width // 8 % old_ranks:
+        smaller += 8
+    if width % old_ranks and smaller % new_ranks == 0:
+        smaller += 1
+    return smaller
+
+
 def like(size: int, old_parts: int, new_parts: int, least: int) -> int:
     """The smallest size from `least` up that `new_parts` divides just if `old_parts` divides `size`."""
     uneven = size % old_parts > 0 and new_parts > 1
     return next(n for n in count(least) if (n % new_parts > 0) == uneven)
-
-
-def _least(degree: int, trouble: Callable[[int], Iterator[str]]) -> int:
-    return next((n for n in range(2, degree) if set(trouble(n)) >= set(trouble(degree))), degree)

@@ -19,10 +19,12 @@ from launcher.data import IGNORED
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.architecture import random_settings
 from launcher.models.blueprint import Blueprint
-from launcher.models.layout import stage_ranks
+from launcher.plugin import lay_out
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
+from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
+from launcher.topology.choices import fitting_order
 from launcher.training.preflight import model_problems
-from launcher.verification.shrink import like, smaller_architecture, smaller_degrees
+from launcher.verification.shrink import like, shrink_degrees, smaller_architecture
 
 _MOST_PARAMETERS = 200_000_000
 _MOST_TOKENS = 256
@@ -53,13 +55,15 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
 
     trial = Trial(copy.deepcopy(request), topology, blueprint)
     trial.notes += [f"training would refuse this batch: {problem.cause}" for problem in problems]
-    trial.notes += [f"dropout is off: {', '.join(blueprint.randomness)}"] * bool(blueprint.randomness)
-    trial.notes += ["the script is not run: this checks the config's model and data"] * bool(request.script)
+    if blueprint.randomness:
+        trial.notes.append(f"dropout is off: {', '.join(blueprint.randomness)}")
+    if request.script:
+        trial.notes.append("the script is not run: this checks the config's model and data")
     if asked.world > most_ranks:
         _shrink_layout(trial, most_ranks)
     _pin_degrees(trial)
     if _too_large(trial):
-        _shrink_model(trial, asked, stages=len(stage_ranks(request.parallel)))
+        _shrink_model(trial, asked, stages=len(lay_out(blueprint.plan, request, asked).stage_ranks))
     _shorten(trial, asked)
     trial.blueprint = Blueprint(trial.config.model, request.train.seed)
     trial.config.train.steps = steps
@@ -75,10 +79,9 @@ def _with_values(model: ModelConfig, values: dict[str, object]) -> ModelConfig:
 
 def _shrink_layout(trial: Trial, most_ranks: int) -> None:
     asked, parallel = trial.topology.degrees, trial.config.parallel
-    degrees = smaller_degrees(asked, trial.blueprint, most_ranks)
-    if degrees.ep > 1 and degrees.sharding % degrees.moe_sharding:
-        parallel.order = [axis for axis in parallel.order if axis != "moe_sharding"]
-    if degrees.pp != asked.pp:
+    degrees = shrink_degrees(asked, trial.blueprint, most_ranks)
+    parallel.order = fitting_order(parallel.order, degrees)
+    if degrees.size(LAYER_AXIS) != asked.size(LAYER_AXIS):
         parallel.stage_layers = None
     trial.topology = Topology(degrees, parallel.order)
     trial.notes.append(f"{asked} on {asked.world} ranks is scaled down to {degrees} on {degrees.world}")
@@ -90,7 +93,7 @@ def _pin_degrees(trial: Trial) -> None:
 
 def _too_large(trial: Trial) -> bool:
     parameters, degrees = sum(map(prod, trial.blueprint.shapes.values())), trial.topology.degrees
-    copies = _REFERENCE_COPIES + 5 * degrees.dp * degrees.sharding * degrees.sep
+    copies = _REFERENCE_COPIES + 5 * degrees.size(*DATA_AXES)
     return parameters > _MOST_PARAMETERS or 4 * parameters * copies > 0.6 * psutil.virtual_memory().total
 
 
@@ -99,9 +102,9 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     if config.model._target_:
         cause, fix = "the model is too large for this machine", "give smaller sizes, with model.pretrained=false"
         raise RequestError(Problem("model.args", cause, fix))
-    changes = smaller_architecture(
-        blueprint, asked, trial.topology.degrees, (stages, len(stage_ranks(config.parallel)))
-    )
+    degrees = trial.topology.degrees
+    new_stages = len(lay_out(blueprint.plan, config, degrees).stage_ranks)
+    changes = smaller_architecture(blueprint, asked, degrees, (stages, new_stages))
     before = blueprint.hf_config.get_text_config().to_dict()
     config.model = replace(_with_values(config.model, changes), pretrained=False)
     config.parallel.stage_layers = None
@@ -127,7 +130,7 @@ def _shorten(trial: Trial, asked: Degrees) -> None:
     config, degrees, length = trial.config, trial.topology.degrees, trial.config.data.seq_len
     if length <= _MOST_TOKENS:
         return
-    before, after = (2 * one.cp * one.sep * one.mp for one in (asked, degrees))
+    before, after = (2 * one.size(*TOKEN_AXES, *WEIGHT_AXES) for one in (asked, degrees))
     config.data.seq_len = like(length, before, after, least=_MOST_TOKENS // 2)
     trial.notes.append(f"data.seq_len {length} -> {config.data.seq_len}")
     if (window := getattr(trial.blueprint.hf_config, "sliding_window", None)) and window < length:
@@ -140,7 +143,9 @@ def _choose_batch(trial: Trial) -> None:
     """The fewest microbatches that the layout takes, but at least two, so that gradients accumulate."""
     train, degrees = trial.config.train, trial.topology.degrees
     train.micro_batch = min(train.micro_batch, 2)
-    for microbatches in range(max(2, -(-4 // degrees.data_parallel_size // train.micro_batch)), 4 * degrees.pp + 5):
+    for microbatches in range(
+        max(2, -(-4 // degrees.data_parallel_size // train.micro_batch)), 4 * degrees.size(LAYER_AXIS) + 5
+    ):
         train.global_batch = microbatches * train.micro_batch * degrees.data_parallel_size
         if not (problems := list(model_problems(trial.config, degrees, trial.blueprint))):
             return
@@ -170,7 +175,8 @@ def _choose_devices(trial: Trial) -> None:
     cluster = config.cluster
     enough = torch.cuda.device_count() >= (1 if cluster.backend == "gloo" else world)
     if cluster.device != "cpu" and not enough:
-        trial.notes += ["the ranks run on CPUs with gloo, for lack of GPUs"] * (cluster.device == "cuda")
+        if cluster.device == "cuda":
+            trial.notes.append("the ranks run on CPUs with gloo, for lack of GPUs")
         cluster.device, cluster.backend = "cpu", "gloo"
     cluster.name, cluster.nodes, cluster.ranks_per_node, cluster.device = "local", 1, world, device_type(cluster)
     if config.train.precision == "auto" and cluster.device == "cuda":
@@ -178,7 +184,7 @@ def _choose_devices(trial: Trial) -> None:
     if (precision := config.train.precision) in ("bf16", "fp16"):
         runs_here = not any(model_problems(config, trial.topology.degrees, trial.blueprint))
         trial.half_precision = precision if runs_here else None
-        then = f"; one more step then runs in {precision}" * runs_here
+        then = f"; one more step then runs in {precision}" if runs_here else ""
         trial.notes.append(f"it compares in fp32, since rounding to 16 bits would hide a fault of a few percent{then}")
     config.train.precision = "fp32"
     config.run.dir = None

@@ -12,20 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.attention import fused, kernels
-from launcher.attention.blocks import Block, visible_blocks
-from launcher.attention.documents import Documents, Starts
-from launcher.comm.collectives import start_exchange
-from launcher.operators.tape import costly
-from launcher.training.task import Task
+from launcher.toolkit.runtime import Block, Documents, Starts, Task, collectives, costly, fused, kernels, visible_blocks
 
-
-def zigzag(length: int, ranks: int, rank: int) -> list[range]:
-    """An early and a late chunk of the sequence, so that causal attention costs every rank the same."""
-    if ranks == 1:
-        return [range(length)]
-    chunk = length // (2 * ranks)
-    return [range(index * chunk, (index + 1) * chunk) for index in (rank, 2 * ranks - 1 - rank)]
+from .cuts import zigzag
 
 
 def blocks_between(
@@ -80,7 +69,7 @@ class _Ring:
     def pass_on(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Start sending to the next rank; call the result for what the previous one sent."""
         ahead, behind = ((self.group.rank() + step) % self.group.size() for step in (1, -1))
-        finish = start_exchange({ahead: tensor}, {behind: tensor}, self.group, tensor.device)
+        finish = collectives.start_exchange({ahead: tensor}, {behind: tensor}, self.group, tensor.device)
         return lambda: finish()[behind]
 
     def turns(self, keys_values: Tensor) -> Iterator[tuple[bool, Tensor, Iterator[Block]]]:

@@ -1,4 +1,7 @@
-"""Ulysses attention: ranks trade "my tokens of all heads" for "all tokens of my heads", and back."""
+"""Ulysses attention: ranks trade "my tokens of all heads" for "all tokens of my heads", and back.
+
+See https://arxiv.org/abs/2309.14509.
+"""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm.regions import all_to_all
-from launcher.models.attention import Attend, follow_queries
-from launcher.models.layout import partition_heads
+from launcher.toolkit import partition_heads
+from launcher.toolkit.runtime import Attend, follow_queries, regions
 
 
 def ulysses_attention(
@@ -26,6 +28,7 @@ def ulysses_attention(
     shares = partition_heads(query.shape[1], key.shape[1], group.size())
     mine, (rows, _, tokens, width) = shares[group.rank()], value.shape
     outgoing = [[_heads(query, share.queries), _heads(key, share.keys), _heads(value, share.keys)] for share in shares]
+    # [rows, heads, tokens / sep, dim] -> [rows, heads / sep, tokens, dim]
     incoming = _trade(outgoing, [[part.shape for part in outgoing[group.rank()]]] * group.size(), group)
     query, key, value = (torch.cat(parts, dim=2) for parts in zip(*incoming, strict=True))
 
@@ -37,6 +40,7 @@ def ulysses_attention(
         output = value.transpose(1, 2)
 
     shapes = [[(rows, tokens, len(share.queries), width)] for share in shares]
+    # [rows, tokens, heads / sep, dim] -> [rows, tokens / sep, heads, dim]
     returned = _trade([[part] for part in output.split(tokens, dim=1)], shapes, group)
     return torch.cat([part for (part,) in returned], dim=2), None
 
@@ -51,6 +55,6 @@ def _trade(
     """Send each rank a list of tensors and get one of `shapes` from each, in a single all-to-all."""
     send = [sum(part.numel() for part in parts) for parts in outgoing]
     receive = [sum(map(prod, rank_shapes)) for rank_shapes in shapes]
-    flat = all_to_all(torch.cat([part.flatten() for parts in outgoing for part in parts]), group, send, receive)
+    flat = regions.all_to_all(torch.cat([part.flatten() for parts in outgoing for part in parts]), group, send, receive)
     parts = iter(flat.split([prod(shape) for rank_shapes in shapes for shape in rank_shapes]))
     return [[next(parts).view(*shape) for shape in rank_shapes] for rank_shapes in shapes]

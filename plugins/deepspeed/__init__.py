@@ -1,59 +1,66 @@
 """DeepSpeed ZeRO as the engine, on our process groups."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from launcher.comm.device import device_type
-from launcher.errors import Problem
-from launcher.models.blueprint import Blueprint
-from launcher.models.layout import stays_fp32
-from launcher.plugin import Plugin
-from launcher.training.job import Job, compute_dtype
+from launcher import Plugin, Problem
+from launcher.toolkit import (
+    Case,
+    Costs,
+    Options,
+    Overrides,
+    RankLayout,
+)
 
+from .checks import INSTALL, degree_problems, diagnoses, model_problems
+from .costs import ZeroCosts
 from .settings import override_problems, zero_axis
+
+if TYPE_CHECKING:
+    from launcher import Blueprint, Job
 
 
 class DeepSpeedPlugin(Plugin):
     order = 60
     serves = ("deepspeed", "sharding", "pp", "ep")
+    searched = ("parallel.sharding_stage",)
 
     def wanted(self) -> bool:
         return self.config.engine.name == "deepspeed"
 
+    def check(self, blueprint: Blueprint) -> Iterator[Problem]:
+        if find_spec("deepspeed") is None:
+            yield Problem("engine", "DeepSpeed is not installed", f"run: {INSTALL}")
+        yield from degree_problems(self.degrees, self.config.parallel.sharding_stage)
+        yield from model_problems(blueprint, self.config, self.degrees)
+        yield from override_problems(self.config)
+
+    def diagnose(self) -> Iterator[tuple[str, str, str]]:
+        return diagnoses(self.config, self.wanted())
+
+    def arrange(self, layout: RankLayout) -> None:
+        # DeepSpeed's hooks must see each module return, and each backward pass start at the loss.
+        layout.leaves_forward_early = False
+
     def group_kinds(self) -> list[str]:
         return [zero_axis(self.degrees), "dp", "sep", "mp"]
 
-    def check(self, blueprint: Blueprint) -> Iterator[Problem]:
-        degrees, stage = self.degrees, self.config.parallel.sharding_stage
-        if find_spec("deepspeed") is None:
-            yield Problem("engine", "DeepSpeed is not installed", "run: pip install 'parallel-launcher[deepspeed]'")
-        hybrid = degrees.dp > 1 and degrees.sharding > 1 and stage < 3
-        nearest = (
-            f"parallel.dp=1 parallel.pp=1 parallel.ep=1 parallel.sharding={degrees.dp * degrees.pp * degrees.sharding}"
-        )
-        for axis, what in (("pp", "pipelines"), ("ep", "expert parallelism")):
-            if getattr(degrees, axis) > 1:
-                yield Problem(f"parallel.{axis}", f"engine=deepspeed has no {what}", f"use engine=torch, or {nearest}")
-        if hybrid:
-            cause = f"DeepSpeed has no hybrid of dp={degrees.dp} and sharding={degrees.sharding} at ZeRO stage {stage}"
-            yield Problem("parallel.dp", cause, f"use engine=torch, or parallel.sharding_stage=3, or {nearest}")
-        on_cpu = self.config.cluster.name == "local" and device_type(self.config.cluster) == "cpu"
-        if on_cpu and self.config.train.precision == "fp16":
-            yield Problem("train.precision", "DeepSpeed runs fp16 on GPUs only", "use bf16, or engine=torch")
-        dtype = compute_dtype(self.config.train.precision, "cpu" if on_cpu else "cuda")
-        cuts = blueprint.cuts()["tensors"]
-        if kept := [name for name, cut in cuts.items() if stays_fp32(cut, dtype) and not cut.get("buffer")]:
-            cause = f"the model's class keeps {kept[0]} in fp32, and DeepSpeed gives all parameters one type"
-            yield Problem("engine", cause, "use engine=torch, or train.precision=fp32")
-        yield from override_problems(self.config)
-
     def apply(self, job: Job) -> None:
         # DeepSpeed reads these as it is imported, and would otherwise choose a device of its own.
-        device = job.groups.device
-        os.environ |= {"DS_ACCELERATOR": device.type} | (
-            {"LOCAL_RANK": str(device.index)} if device.type == "cuda" else {}
-        )
+        os.environ["DS_ACCELERATOR"] = job.groups.device.type
+        if job.groups.device.type == "cuda":
+            os.environ["LOCAL_RANK"] = str(job.groups.device.index)
         from .engine import DeepSpeedEngine
 
         job.make_engine = DeepSpeedEngine
+
+    def costs(self, case: Case) -> Costs:
+        return ZeroCosts(case)
+
+    def savings(self, options: Options) -> list[Overrides]:
+        stages = options("parallel.sharding_stage", (1, 2, 3))
+        return [{"parallel.sharding_stage": stage} for stage in stages if not any(degree_problems(self.degrees, stage))]

@@ -1,34 +1,27 @@
-"""DeepSpeed partitions and reduces; we finish the gradients inside its call of our optimizer.
-
-This is the one module that uses DeepSpeed's internals (its flat partitions), tried on 0.20.
-"""
+"""DeepSpeed partitions and reduces; we finish the gradients inside its call of our optimizer."""
 
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.utils import all_gather_dp_groups
-from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.optim.optimizer import create_state, make_optimizer, state_slots
-from launcher.shards import Shard, ShardedTensor
-from launcher.training.batch import Batch
-from launcher.training.engine import Engine
-from launcher.training.job import Job
+from launcher import Job, Shard
+from launcher.compat import deepspeed as compat
+from launcher.toolkit import ShardedTensor
+from launcher.toolkit.runtime import Batch, Engine, create_state, make_optimizer, state_slots
 
-from .settings import deepspeed_config, zero_axis
+from .settings import deepspeed_config, replica_axes, zero_axis
 
 
 @dataclass
-class _Groups:
+class _Mpu:
     """What DeepSpeed calls an `mpu`."""
 
     data: ProcessGroup
@@ -46,19 +39,14 @@ class DeepSpeedEngine(Engine):
         self._job, groups, config = job, job.groups, job.config
         self._stage, axis = config.parallel.sharding_stage, zero_axis(groups.degrees)
         self._group = groups[axis]
-        self.replica_axes = tuple(other for other in ("dp", "sep") if other != axis)
-        settings = deepspeed_config(config, groups.degrees, job.dtype, on_gpu=groups.device.type == "cuda")
+        self.replica_axes = replica_axes(groups.degrees)
+        settings = deepspeed_config(job.layout, on_gpu=groups.device.type == "cuda")
         if groups.rank == 0 and config.run.dir:
             Path(config.run.dir, "deepspeed.json").write_text(json.dumps(settings, indent=2) + "\n")
         if not config.engine.compile_ops:
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        # DeepSpeed hooks every module's backward pass, so the head cannot run one of its own for each chunk.
-        job.task.body = None
-        # Nor can a forward pass be left early, since its hooks must see each module return.
-        if job.task.ends_with_head:
-            job.task.head = None
+            compat.skip_shared_memory_operator()
 
-        mpu = _Groups(self._group, groups["mp"])
+        mpu = _Mpu(self._group, groups["mp"])
         deepspeed.init_distributed(groups.backend, dist_init_required=False)
         for module in (*job.layers, job.task):
             job.allocate([name for name in job.parameter_names([module]) if job.tensor(name).is_meta])
@@ -66,17 +54,11 @@ class DeepSpeedEngine(Engine):
                 deepspeed.zero.Init(module, self._group, config_dict_or_path=settings, dtype=job.dtype, mpu=mpu)
         names = [name for name in job.parameter_names() if job.tensor(name).requires_grad]
         self.optimizer = make_optimizer(config.optim, [job.tensor(name) for name in names])
-        # For bf16 at stage 1 it would choose an optimizer with other partitions, though ZeRO's own can sum in fp32.
-        with mock.patch.object(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", return_value=ZERO_OPTIMIZATION):
-            self._engine = deepspeed.initialize(
-                model=job.task, optimizer=self.optimizer, config=settings, mpu=mpu, dist_init_required=False
-            )[0]
+        self._engine = compat.initialize(
+            model=job.task, optimizer=self.optimizer, config=settings, mpu=mpu, dist_init_required=False
+        )
         self._zero = self._engine.optimizer
-
-        zero = self._zero
-        self._master = (
-            zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
-        )[0]
+        (self._master,) = compat.masters(self._zero, self._stage)
         create_state(self.optimizer, [self._master])
         owner = not any(groups.at[other] for other in self.replica_axes)
         fragments = list(self._fragments(names))
@@ -86,7 +68,7 @@ class DeepSpeedEngine(Engine):
     def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
         update, called = self.optimizer.step, []
 
-        def finish_and_update(grads: Tensor) -> None:
+        def finish_and_update(grads: Any) -> None:
             called.append(True)
             # DeepSpeed averages over its group, and the loss is already divided by the global batch's tokens.
             grads.mul_(self._group.size())
@@ -123,22 +105,7 @@ class DeepSpeedEngine(Engine):
         ] + [self._frozen(name) for name in self._job.parameter_names() if name in self._job.blueprint.frozen]
 
     def publish(self) -> None:
-        zero = self._zero
-        if self._stage == 3:
-            zero._partition_all_parameters()
-            zero._reassign_or_swap_out_partitioned_parameters(0)
-            if zero.persistent_parameters:
-                zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
-            return
-        zero.parallel_partitioned_bit16_groups[0][self._group.rank()].data.copy_(self._master.data)
-        all_gather_dp_groups(
-            zero.bit16_groups_flat,
-            zero.parallel_partitioned_bit16_groups,
-            zero.real_dp_process_group,
-            zero.nccl_start_alignment_factor,
-            zero.allgather_bucket_size,
-        )
-        zero._update_model_bit16_weights(0)
+        compat.publish(self._zero, self._stage, self._group.rank())
 
     def _frozen(self, name: str) -> ShardedTensor:
         """A weight with no master: whole on every rank, or at stage 3 a run of its elements."""
@@ -146,20 +113,11 @@ class DeepSpeedEngine(Engine):
         shard = self._job.shards[name].replicated(not any(self._job.groups.at[axis] for axis in self.replica_axes))
         if self._stage < 3:
             return ShardedTensor("weight", shard.replicated(self._group.rank() == 0), parameter.detach())
-        start = parameter.ds_tensor.numel() * self._group.rank()
-        length = max(0, min(parameter.ds_tensor.numel(), parameter.ds_numel - start))
-        return ShardedTensor("weight", shard.flat(start, start + length), parameter.ds_tensor.detach()[:length])
+        start, values = compat.partition(parameter, self._group.rank())
+        return ShardedTensor("weight", shard.flat(start, start + len(values)), values)
 
     def _fragments(self, names: list[str]) -> Iterator[tuple[Shard, slice]]:
         """The run of each parameter's elements that this rank updates, and where it lies in the flat master."""
         for name in names:
-            parameter: Any = self._job.tensor(name)
-            start = at = length = 0
-            if self._stage == 3:
-                _, at, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-                start = size * self._group.rank()
-                length = max(0, min(size, parameter.ds_numel - start))
-            elif mapping := parameter._hp_mapping:
-                start, length = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
-                at = mapping.hp_fragment_address.start
+            start, at, length = compat.fragment(self._zero, self._stage, self._job.tensor(name), self._group.rank())
             yield self._job.shards[name].flat(start, start + length), slice(at, at + length)

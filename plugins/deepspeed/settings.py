@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any, cast
 
-import torch
 from omegaconf import OmegaConf
 
-from launcher.config import Config
-from launcher.errors import Problem
-from launcher.topology import Degrees
+from launcher import Config, Problem
+from launcher.toolkit import Degrees, RankLayout
 
+BUCKET = 50_000_000
+"""The elements that are reduced at once."""
 # DeepSpeed's keys whose job a key of ours does.
 _RESERVED = {
     "train_batch_size": "train.global_batch",
@@ -46,6 +46,11 @@ def zero_axis(degrees: Degrees) -> str:
     return "sharding" if degrees.sharding > 1 else "dp"
 
 
+def replica_axes(degrees: Degrees) -> tuple[str, ...]:
+    """The axes along which ranks hold the same partition."""
+    return tuple(axis for axis in ("dp", "sep") if axis != zero_axis(degrees))
+
+
 def override_problems(config: Config) -> Iterator[Problem]:
     for key in _leaves(config.engine.config):
         if ours := next((ours for name, ours in _RESERVED.items() if f"{key}.".startswith(f"{name}.")), None):
@@ -60,25 +65,25 @@ def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[str]:
         yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}"]
 
 
-def deepspeed_config(config: Config, degrees: Degrees, dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
-    train = config.train
+def deepspeed_config(layout: RankLayout, on_gpu: bool) -> dict[str, Any]:
+    config, train = layout.config, layout.config.train
     zero: dict[str, Any] = {
         "stage": config.parallel.sharding_stage,
         # One optimizer call must see all gradients, since their norm is taken there.
         "sub_group_size": 2**62,
         "overlap_comm": on_gpu,
-        "reduce_bucket_size": 50_000_000,
+        "reduce_bucket_size": BUCKET,
     }
     if config.parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     derived = {
         "train_micro_batch_size_per_gpu": train.micro_batch,
-        "gradient_accumulation_steps": train.global_batch // degrees.data_parallel_size // train.micro_batch,
+        "gradient_accumulation_steps": layout.microbatches,
         "zero_optimization": zero,
         # Clipping and loss scaling are ours: DeepSpeed's norm cannot describe a shared key/value head.
         "gradient_clipping": 0.0,
-        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": layout.dtype == "float16", "loss_scale": 1.0},
+        "bf16": {"enabled": layout.dtype == "bfloat16"},
         "data_types": {"grad_accum_dtype": "fp32", "buffer_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_allow_untested_optimizer": True,

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm import collectives
-from launcher.comm.regions import all_to_all, gather_from_region, local_chunk, scatter_to_region
-from launcher.operators.tape import choice
-from launcher.training.recompute import first_choice
+from launcher.toolkit.runtime import choice, collectives, first_choice, regions
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(tokens [T, width], chosen experts [T, k], their weights [T, k]) -> [T, width]"""
@@ -73,15 +70,16 @@ def _visit(run: Compute, shares: Sequence[range], group: ProcessGroup, outgoing:
     send = [int(counts[share.start : share.stop].sum()) for share in shares]
     receive = counts[len(leaving) :].reshape(ranks, mine).sum(axis=1).tolist()
 
-    tokens = all_to_all(outgoing, group, send, receive)
+    # [T * k, width] -> [the choices of this rank's experts, width], and back.
+    tokens = regions.all_to_all(outgoing, group, send, receive)
     if len(tokens) >= _FEWEST_TOKENS:
-        return all_to_all(run(tokens, arriving), group, receive, send)
+        return regions.all_to_all(run(tokens, arriving), group, receive, send)
     # A rank with no tokens must still take part in the backward pass, and make gradients of zero.
     missing = _FEWEST_TOKENS - len(tokens)
     arriving = arriving.clone()
     arriving[-1, -1] += missing
     results = run(torch.nn.functional.pad(tokens, (0, 0, 0, missing)), arriving)
-    return all_to_all(results[: len(tokens)], group, receive, send)
+    return regions.all_to_all(results[: len(tokens)], group, receive, send)
 
 
 def dispatch_own_tokens(
@@ -89,11 +87,11 @@ def dispatch_own_tokens(
 ) -> Tensor:
     """For tokens that all ranks of the group hold: each dispatches its part, and all get the whole result."""
     part = experts(
-        scatter_to_region(hidden_states, group, 0),
-        local_chunk(top_k_index, group, 0),
-        scatter_to_region(top_k_weights, group, 0),
+        regions.scatter_to_region(hidden_states, group, 0),
+        regions.local_chunk(top_k_index, group, 0),
+        regions.scatter_to_region(top_k_weights, group, 0),
     )
-    return gather_from_region(part, group, 0)
+    return regions.gather_from_region(part, group, 0)
 
 
 def _inverse(order: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import _grouped_linear  # Private.
+
+from launcher.compat.transformers import apply_gate, apply_post_expert_norm, grouped_linear
 
 
 def by_grouped_matmuls(module: Any, tokens: Tensor, ids: Tensor, counts: Tensor) -> Tensor:
@@ -13,15 +14,15 @@ def by_grouped_matmuls(module: Any, tokens: Tensor, ids: Tensor, counts: Tensor)
 
     def project(name: str, hidden: Tensor) -> Tensor:
         bias = getattr(module, f"{name}_bias")[ids] if module.has_bias else None
-        return _grouped_linear(hidden, getattr(module, name), ends, bias=bias, is_transposed=module.is_transposed)
+        return grouped_linear(hidden, getattr(module, name), ends, bias=bias, is_transposed=module.is_transposed)
 
     if module.has_gate:
-        inner = module._apply_gate(project("gate_up_proj", tokens))
+        inner = apply_gate(module, project("gate_up_proj", tokens))
     else:
         inner = module.act_fn(project("up_proj", tokens))
     results = project("down_proj", inner)
     if getattr(module, "has_post_expert_norm", False):
-        results = module._apply_post_expert_norm(results, ids)
+        results = apply_post_expert_norm(module, results, ids)
     return results.to(tokens.dtype)
 
 

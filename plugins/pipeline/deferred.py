@@ -10,8 +10,7 @@ from functools import partial
 
 from torch import nn
 
-from launcher.training.engine import Deferred
-from launcher.training.linear import Linear, Pending
+from launcher.toolkit.runtime import Deferred, Linear, Pending
 
 
 class DeferredWeights:

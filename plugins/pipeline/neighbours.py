@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm.collectives import start_exchange
-from launcher.comm.groups import Groups
+from launcher.toolkit.runtime import Groups, collectives
 
 from .order import Message
 
@@ -31,13 +30,15 @@ class Neighbours:
     def send(self, message: Message) -> None:
         peer = self._ranks[message.target]
         group = self._links[peer]
-        exchange = start_exchange({1 - group.rank(): self._here.pop(message)}, {}, group, self._device)
+        exchange = collectives.start_exchange({1 - group.rank(): self._here.pop(message)}, {}, group, self._device)
         self._travelling[peer].append((message, exchange))
 
     def receive(self, message: Message, like: Tensor) -> None:
         peer = self._ranks[message.source]
         group = self._links[peer]
-        self._travelling[peer].append((message, start_exchange({}, {1 - group.rank(): like}, group, self._device)))
+        self._travelling[peer].append(
+            (message, collectives.start_exchange({}, {1 - group.rank(): like}, group, self._device))
+        )
 
     def take(self, message: Message) -> Tensor:
         """What was started earlier with the same neighbour ends first, so waiting for that too costs nothing."""

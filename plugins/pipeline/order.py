@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed import pipelining
 
-from launcher.config.schema.parallel import ParallelConfig
-from launcher.models.layout import stage_ranks
+from .schedules import Schedule
 
 
 class Kind(Enum):
@@ -45,28 +44,15 @@ class Receive(NamedTuple):
 
 
 Action = Pass | Send | Receive
-_TORCH_SCHEDULES = {
-    "interleaved": pipelining.ScheduleInterleaved1F1B,
-    "zero_bubble": pipelining.ScheduleZBVZeroBubble,
-    "dualpipe": pipelining.ScheduleDualPipeV,
-}
 
 
-def fits(parallel: ParallelConfig, microbatches: int) -> bool:
-    """Whether the schedule can run this many microbatches."""
-    if parallel.schedule == "interleaved":
-        return microbatches >= parallel.pp and microbatches % (microbatches // parallel.pp) == 0
-    return microbatches >= {"gpipe": 1, "dualpipe": 2 * parallel.pp}.get(parallel.schedule, parallel.pp)
-
-
-def passes_of(parallel: ParallelConfig, microbatches: int) -> list[list[Pass]]:
+def passes_of(schedule: Schedule, microbatches: int) -> list[list[Pass]]:
     """Each rank's passes."""
-    if parallel.schedule in _TORCH_SCHEDULES:
-        return _from_torch(parallel, microbatches)
+    if schedule.torch_class:
+        return _from_torch(schedule, getattr(pipelining, schedule.torch_class), microbatches)
     rows = []
-    for rank in range(parallel.pp):
-        # 1F1B (https://arxiv.org/abs/2006.09503) runs only as many forward passes ahead as fill the later stages.
-        ahead = microbatches if parallel.schedule == "gpipe" else parallel.pp - 1 - rank
+    for rank in range(schedule.pp):
+        ahead = schedule.ahead(rank, microbatches)
         row = []
         for number in range(microbatches + ahead):
             if number < microbatches:
@@ -133,12 +119,12 @@ def _timed(passes: Sequence[Sequence[Pass]], stages: int) -> tuple[dict[Pass, in
     return ends, sent_at
 
 
-def _from_torch(parallel: ParallelConfig, microbatches: int) -> list[list[Pass]]:
+def _from_torch(schedule: Schedule, torch_class: Any, microbatches: int) -> list[list[Pass]]:
     """torch works out the order for all ranks as a schedule is made, and reads no more than this of its stages."""
-    ranks = stage_ranks(parallel)
-    common = {"group_size": parallel.pp, "group_rank": 0, "num_stages": len(ranks), "group": None, "submod": None}
+    ranks = schedule.stage_ranks()
+    common = {"group_size": schedule.pp, "group_rank": 0, "num_stages": len(ranks), "group": None, "submod": None}
     stages: Any = [SimpleNamespace(stage_index=index, **common) for index, rank in enumerate(ranks) if rank == 0]
-    order: Any = _TORCH_SCHEDULES[parallel.schedule](stages, microbatches).pipeline_order
+    order: Any = torch_class(stages, microbatches).pipeline_order
     return [
         [
             Pass(Kind[one.computation_type.name], one.stage_index, one.microbatch_index)
@@ -146,5 +132,5 @@ def _from_torch(parallel: ParallelConfig, microbatches: int) -> list[list[Pass]]
             if action is not None
             for one in action.sub_actions or [action]
         ]
-        for rank in range(parallel.pp)
+        for rank in range(schedule.pp)
     ]

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm.collectives import Wait, start_all_gather, start_all_reduce, start_reduce_scatter
-from launcher.comm.scratch import borrow, give_back
-from launcher.models.layout import sharding_dim
-from launcher.shards import Shard
+from launcher import Shard
+from launcher.toolkit.runtime import collectives, scratch
+
+from .cuts import sharding_dim
 
 # Matmuls and fused optimizer kernels want tensors that start at a multiple of 16 bytes.
 _ALIGNMENT = 8
@@ -38,7 +38,7 @@ class Table:
         self.width += -(-size // _ALIGNMENT) * _ALIGNMENT
 
     def borrow(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return borrow(self.ranks * self.width, dtype, device).view(self.ranks, self.width)
+        return scratch.borrow(self.ranks * self.width, dtype, device).view(self.ranks, self.width)
 
     def parts(self, row: Tensor) -> dict[str, Tensor]:
         """This rank's parts, as views of its row."""
@@ -72,7 +72,7 @@ class Weights:
         self._row = torch.zeros(table.width, dtype=stored, device=first.device)
         self.parts = table.parts(self._row)
         self._nan = first.new_full((), torch.nan)
-        self._arriving: tuple[Tensor, Wait] | None = None
+        self._arriving: tuple[Tensor, collectives.Wait] | None = None
         self._is_whole, self._stays = False, stays
         # Autograd keeps views of these for the backward pass, so they keep their storage and only lose its memory.
         self._wholes: dict[str, Tensor] = {}
@@ -84,7 +84,7 @@ class Weights:
         if not self._is_whole and self._arriving is None:
             table = self._table.borrow(self._dtype, self._row.device)
             row = self._row if self._row.dtype == self._dtype else table[self._table.group.rank()].copy_(self._row)
-            self._arriving = table, start_all_gather(table.view(-1), row, self._table.group)
+            self._arriving = table, collectives.start_all_gather(table.view(-1), row, self._table.group)
 
     def gather(self) -> None:
         self.prefetch()
@@ -98,7 +98,7 @@ class Weights:
             for source, target in self._table.pairs(table, name, whole):
                 target.copy_(source)
             self._parameters[name].data = whole
-        give_back(table.view(-1))
+        scratch.give_back(table.view(-1))
 
     def release(self) -> None:
         if self._arriving is not None:
@@ -134,31 +134,33 @@ class Gradients:
                 target.copy_(source)
         self.written.add(name)
 
-    def start_reducing(self) -> Wait:
+    def start_reducing(self) -> collectives.Wait:
         """All ranks reduce all of it, since which parameters a microbatch uses may depend on its samples."""
         for name in self.table.shards.keys() - self.written:
             self.add(name, torch.zeros(self.table.shapes[name], device=self._device))
         whole, group, self.written = self._allocated(), self.table.group, set()
         if self._stays:
             self._row = whole[group.rank()]
-            return start_reduce_scatter(self._row, whole.view(-1), group) if group.size() > 1 else lambda: None
-        self._whole, part = None, borrow(self.table.width, torch.float32, self._device)
-        wait = start_reduce_scatter(part, whole.view(-1), group)
+            return (
+                collectives.start_reduce_scatter(self._row, whole.view(-1), group) if group.size() > 1 else lambda: None
+            )
+        self._whole, part = None, scratch.borrow(self.table.width, torch.float32, self._device)
+        wait = collectives.start_reduce_scatter(part, whole.view(-1), group)
 
         def finish() -> None:
             wait()
-            give_back(whole.view(-1))
+            scratch.give_back(whole.view(-1))
             if self._row is None:
                 self._row = part
             else:
                 self._row.add_(part)
-                give_back(part)
+                scratch.give_back(part)
 
         return finish
 
-    def start_summing_replicas(self) -> Wait | None:
+    def start_summing_replicas(self) -> collectives.Wait | None:
         assert self._row is not None
-        return start_all_reduce(self._row, self._replicas) if self._replicas.size() > 1 else None
+        return collectives.start_all_reduce(self._row, self._replicas) if self._replicas.size() > 1 else None
 
     def take(self) -> dict[str, Tensor]:
         assert self._row is not None

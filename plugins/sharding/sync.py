@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from launcher.comm.collectives import Wait
-from launcher.errors import RunError
-from launcher.models.hooks import map_input
-from launcher.training.engine import Deferred, GradientSync
-from launcher.training.job import Job
+from launcher import Job
+from launcher.compat.torch import is_view, tree_map_only
+from launcher.toolkit import RunError
+from launcher.toolkit.runtime import Deferred, GradientSync, collectives, map_input
 
 from .buckets import Gradients
 from .units import Edge, Unit, edges_of, make_units
@@ -26,7 +24,7 @@ from .units import Edge, Unit, edges_of, make_units
 
 class ShardedSync(GradientSync):
     def __init__(self, job: Job) -> None:
-        self._level = job.config.parallel.sharding_stage
+        self._zero_stage = job.config.parallel.sharding_stage
         self._stages, self._root = make_units(job)
         self._units = [self._root, *(unit for units in self._stages for unit in units)]
         held = {name: pair for unit in self._units for name, pair in unit.held.items()}
@@ -39,8 +37,8 @@ class ShardedSync(GradientSync):
         self._in_stage = False
         self._early: dict[str, Tensor] = {}
         """Gradients whose layer's large ones are put off. Those are not to take up a whole bucket meanwhile."""
-        self._reducing: list[tuple[Gradients, Wait, bool]] = []
-        self._summing: list[Wait] = []
+        self._reducing: list[tuple[Gradients, collectives.Wait, bool]] = []
+        self._summing: list[collectives.Wait] = []
 
         self._previous: dict[Unit, Unit] = {}
         self._next: dict[Unit, Unit] = {}
@@ -95,7 +93,7 @@ class ShardedSync(GradientSync):
     def release(self) -> None:
         # Frozen weights cannot go out of date, so only stage 3 gathers them more than once.
         for unit in self._units:
-            unit.release(frozen_too=self._level == 3)
+            unit.release(frozen_too=self._zero_stage == 3)
 
     def reload(self) -> None:
         for unit in self._units:
@@ -117,7 +115,7 @@ class ShardedSync(GradientSync):
                 self._enter_backward(unit)
             elif is_start:
                 self._enter_forward(unit)
-            elif self._level == 3:
+            elif self._zero_stage == 3:
                 unit.release()
 
     def _hook(self, unit: Unit, stage: int) -> None:
@@ -151,7 +149,7 @@ class ShardedSync(GradientSync):
 
         def watch_output(output: Tensor) -> Tensor:
             # It may be one of the weights or a view of one. A view also loses its hooks to a change in place.
-            if output._base is not None or isinstance(output, nn.Parameter):
+            if is_view(output) or isinstance(output, nn.Parameter):
                 output = output.clone()
             if output.requires_grad:
                 output.register_hook(on_gradient)
@@ -166,7 +164,7 @@ class ShardedSync(GradientSync):
         if unit.runs_once and unit.layer is not None and unit.takes_a_tensor:
             map_input(unit.module, torch.compiler.disable(watch_input), first=True)
         unit.module.register_forward_pre_hook(torch.compiler.disable(at_start), prepend=True)
-        if self._level == 3:
+        if self._zero_stage == 3:
             unit.module.register_forward_hook(torch.compiler.disable(at_end))
 
     def _enter_forward(self, unit: Unit) -> None:
@@ -176,14 +174,14 @@ class ShardedSync(GradientSync):
             self._next[unit].prefetch()
 
     def _enter_backward(self, unit: Unit) -> None:
-        if self._level == 3 and unit.backward_needs_weights:
+        if self._zero_stage == 3 and unit.backward_needs_weights:
             unit.gather()
             if (previous := self._previous.get(unit)) and previous.backward_needs_weights:
                 previous.prefetch()
 
     def _leave_backward(self, unit: Unit) -> None:
-        if self._level == 3 or self._is_last:
-            unit.release(frozen_too=self._level == 3)
+        if self._zero_stage == 3 or self._is_last:
+            unit.release(frozen_too=self._zero_stage == 3)
         if not self._deferring:
             self._reduce(unit, self._is_last)
 
@@ -192,7 +190,7 @@ class ShardedSync(GradientSync):
         if grad is None:
             return
         grad = grad.to_dense()
-        if not self._deferring or self._level == 1 or unit is self._root or bucket.table.ranks == 1:
+        if not self._deferring or self._zero_stage == 1 or unit is self._root or bucket.table.ranks == 1:
             bucket.add(name, grad)
         elif name in self._early:
             self._early[name].add_(grad)
@@ -203,7 +201,7 @@ class ShardedSync(GradientSync):
         # One reduction travels while the next unit computes. More would only hold their buckets.
         self._finish_reducing()
         for bucket in unit.gradients:
-            if last or (self._level > 1 and bucket.table.ranks > 1):
+            if last or (self._zero_stage > 1 and bucket.table.ranks > 1):
                 for name in bucket.table.shards.keys() & self._early.keys():
                     bucket.add(name, self._early.pop(name))
                 self._reducing.append((bucket, bucket.start_reducing(), last))

@@ -1,8 +1,7 @@
 """Units: the parameters that are gathered together, and reduced together.
 
-Each layer is a unit, as is an embedding that the head does not share, and each module of `model.plan.units`. The rest
-(the head and the last norm) is the root, which is gathered once and reduced once a step: a microbatch needs it from
-its loss to its end anyway.
+The model's plan names them. The rest (the head and the last norm) is the root, which is gathered once and reduced once
+a step: a microbatch needs it from its loss to its end anyway.
 """
 
 from dataclasses import dataclass, field
@@ -11,14 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from launcher.models.layout import FIRST, cut_by_data, data_axes
-from launcher.models.patterns import is_inside
-from launcher.shards import Shard
-from launcher.training.job import Job
-from launcher.training.layers import is_plain_lookup
-from launcher.training.replicas import replica_kind
+from launcher import Job, Shard
+from launcher.toolkit import FIRST, is_inside
+from launcher.toolkit.runtime import is_plain_lookup
 
 from .buckets import Gradients, Table, Weights
+from .cuts import gradients_stay_whole, weights_stay_whole
 
 
 @dataclass(eq=False)
@@ -73,21 +70,18 @@ def edges_of(units: list[Unit]) -> list[Edge]:
 
 def make_units(job: Job) -> tuple[list[list[Unit]], Unit]:
     """Those of each of this rank's stages, in the order in which they start to run, and the root."""
-    blueprint, parts, cuts = job.blueprint, job.blueprint.parts, job.blueprint.cuts()["tensors"]
-    calls, layer_names = blueprint.trace.calls, dict(zip(job.layers, parts.layers, strict=True))
-    chosen = {*blueprint.plan.units, *parts.layers}
-    if cuts.get(f"{parts.embedding}.weight", {}).get("place") == [FIRST]:
-        chosen.add(parts.embedding or "")
+    plan, parts, calls = job.blueprint.plan, job.blueprint.parts, job.blueprint.trace.calls
+    layer_names = dict(zip(job.layers, parts.layers, strict=True))
     layer_index: dict[Any, int] = {layer: index for index, layer in enumerate(job.layers)}
     first_trained = _first_trained_layer(job)
     stages: list[list[Unit]] = []
     units: dict[str, Unit] = {}
-    for index, layers in enumerate(job.stages):
+    for stage, layers in zip(job.layout.stages, job.stages, strict=True):
         homes: dict[str, nn.Module | None] = {layer_names[layer]: layer for layer in layers}
-        if index == 0 and job.groups.at["pp"] == 0:
+        if stage == 0:
             homes |= dict.fromkeys(parts.before)
         stages.append([])
-        for name in (name for name in calls if name in chosen):
+        for name in plan.units:
             for layer in (layer for home, layer in homes.items() if is_inside(name, home)):
                 module = job.model.get_submodule(name)
                 is_lookup = name == parts.embedding and is_plain_lookup(module)
@@ -96,44 +90,31 @@ def make_units(job: Job) -> tuple[list[list[Unit]], Unit]:
                 units[name] = Unit(name, module, runs_once, takes_a_tensor, is_lookup, needs_weights, layer)
                 stages[-1].append(units[name])
 
-    # A tensor that several modules share must be there for all of them.
-    tied = set(blueprint.aliases.values())
-    free = dict.fromkeys(job.parameter_names())
-    for name in sorted(units, key=lambda name: -name.count(".")):  # Inner units first.
-        names = [one for one in job.parameter_names([units[name].module]) if one in free]
-        shared = [one for one in names if one in tied and not _only_inside(job, one, name)]
-        _fill(job, units[name], [one for one in names if one not in shared])
-        for one in units[name].held:
-            del free[one]
     root = Unit("", job.task)
-    _fill(job, root, list(free))
+    names: dict[Unit, list[str]] = {unit: [] for unit in (*units.values(), root)}
+    for name in job.parameter_names():
+        names[units.get(plan.unit_of.get(name, ""), root)].append(name)
+    for unit, its_names in names.items():
+        _fill(job, unit, its_names)
     return stages, root
 
 
 def _first_trained_layer(job: Job) -> int | None:
     """Where the backward pass ends. None if it may go further, as it does for a router's loss and in a pipeline."""
-    cuts = job.blueprint.cuts()["tensors"].values()
+    cuts = job.blueprint.plan.tensors.values()
     places = [place for cut in cuts if not cut.keys() & {"frozen", "buffer"} for place in cut.get("place", [FIRST])]
     if FIRST in places or job.blueprint.parts.routers or job.groups.degrees.pp > 1:
         return None
     return min((place for place in places if isinstance(place, int)), default=len(job.layers))
 
 
-def _only_inside(job: Job, stored: str, module: str) -> bool:
-    aliases = [alias for alias, name in job.blueprint.aliases.items() if name == stored]
-    return all(is_inside(name, module) for name in (stored, *aliases))
-
-
 def _fill(job: Job, unit: Unit, names: list[str]) -> None:
-    groups, cuts = job.groups, job.blueprint.cuts()["tensors"]
-    train, level = job.config.train, job.config.parallel.sharding_stage
-    # With several microbatches, what a stage holds whole is all there at once anyway, so freeing it would gain nothing.
-    accumulates = train.global_batch > train.micro_batch * groups.degrees.data_parallel_size
+    groups, layout, cuts = job.groups, job.layout, job.blueprint.plan.tensors
     tables: dict[Any, Table] = {}
     for name in names:
-        axis, replicas = data_axes(cuts[name], groups.degrees)
-        key = (axis, replica_kind(groups.degrees, replicas), job.dtype_of(name), job.tensor(name).requires_grad)
-        mine = cut_by_data(job.shards[name], cuts[name], groups.degrees, groups.at)
+        axis, replicas = layout.data_groups(cuts[name])
+        key = (axis, groups.degrees.group_kind(replicas), job.dtype_of(name), job.tensor(name).requires_grad)
+        mine = layout.held(job.shards[name])
         table = tables.setdefault(key, Table(groups[axis]))
         table.add(mine, job.tensor(name).shape, bool(cuts[name].get("expert")))
     for (_, replicas, dtype, is_trained), table in tables.items():
@@ -145,9 +126,9 @@ def _fill(job: Job, unit: Unit, names: list[str]) -> None:
             # The fp32 master weights are gathered as they are, unless they live on the host.
             is_master = is_trained and not job.config.parallel.offload
             stored = torch.float32 if is_master else dtype
-            unit.weights.append(Weights(table, parameters, stored, stays=accumulates and level < 3))
+            unit.weights.append(Weights(table, parameters, stored, stays=weights_stay_whole(layout)))
             parts = unit.weights[-1].parts
         unit.held |= {name: (shard, parts[name]) for name, shard in table.shards.items()}
         if is_trained:
-            stays = table.ranks == 1 or (accumulates and level == 1)
+            stays = table.ranks == 1 or gradients_stay_whole(layout)
             unit.gradients.append(Gradients(table, groups[replicas], groups.device, stays))

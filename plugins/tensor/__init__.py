@@ -1,94 +1,72 @@
-"""Tensor parallelism: each mp rank holds some heads, some of each width, and some of the vocabulary."""
+"""Tensor parallelism (https://arxiv.org/abs/1909.08053): each mp rank holds some heads, some of each width, and some
+of the vocabulary. With `sequence_parallel` (https://arxiv.org/abs/2205.05198) it keeps only some tokens between blocks.
+"""
 
-import logging
-import re
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from launcher.errors import Problem
-from launcher.models.blueprint import Blueprint
-from launcher.models.layout import cut_by_mp, stage_layers, stage_ranks
-from launcher.models.lora import is_adapter
-from launcher.plugin import Plugin
-from launcher.training.job import Job
+from launcher import Plugin, Problem, Shard
+from launcher.toolkit import (
+    Case,
+    Costs,
+    ModelPlan,
+    Options,
+    Overrides,
+    RankLayout,
+)
 
-from .blocks import split_layers
-from .vocabulary import split_vocabulary
+from .checks import layout_problems, model_problems
+from .costs import TensorCosts
+from .cuts import cut_by_mp
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from launcher import Blueprint, Job
 
 
 class TensorPlugin(Plugin):
     order = 20
     serves = ("mp",)
+    searched = ("parallel.sequence_parallel",)
+    preload = (f"{__name__}.apply",)
 
     def wanted(self) -> bool:
         return self.degrees.mp > 1
 
+    def check_layout(self, plan: ModelPlan) -> Iterator[Problem]:
+        return layout_problems(plan, self.degrees)
+
+    def check(self, blueprint: Blueprint) -> Iterator[Problem]:
+        return model_problems(blueprint, self.config, self.degrees)
+
+    def arrange(self, layout: RankLayout) -> None:
+        if self.config.parallel.sequence_parallel:
+            tokens = layout.tokens
+            layout.tokens = replace(tokens, multiple=tokens.multiple * self.degrees.mp, between_blocks=("mp",))
+
+    def cut(self, shard: Shard, layout: RankLayout) -> Shard | None:
+        return cut_by_mp(shard, layout)
+
     def group_kinds(self) -> list[str]:
         return ["mp"]
 
-    def check(self, blueprint: Blueprint) -> Iterator[Problem]:
-        mp, splits, cuts = self.degrees.mp, blueprint.splits, blueprint.cuts()["tensors"]
-        yield from splits.problems
-        if not splits.blocks and not splits.experts:
-            cause = f"no part of a {blueprint.hf_config.model_type} layer is known to be safe to split"
-            yield Problem("parallel.mp", cause, "use parallel.sharding or parallel.pp instead")
-            return
-        limits = [(block.heads.queries, "query heads") for block in splits.blocks if block.heads] + [
-            (section.get("queries", section["units"]), f"slices of {name}")
-            for name, cut in cuts.items()
-            if not (cut.get("expert") and self.degrees.ep > 1)
-            for section in cut.get("sections", ())
-        ]
-        limit, what = min(limits, key=lambda pair: pair[0], default=(mp, ""))
-        if mp > limit:
-            fix = f"use parallel.mp={limit} or less, and give the other ranks to parallel.sharding or parallel.pp"
-            yield Problem("parallel.mp", f"mp={mp} is more than the model's {limit} {what}", fix)
-        elif block := blueprint.unsplittable_by(mp):
-            fix = f"use an mp that divides its heads, or give {block} the style replicated in model.plan.styles"
-            yield Problem("parallel.mp", f"the code of {block} does not compute the same on {mp} ranks' slices", fix)
-        if self.config.parallel.sequence_parallel:
-            yield from self._sequence_problems(blueprint)
-        whole = {
-            re.sub(r"\.\d+\.", ".*.", name)
-            for name, cut in cuts.items()
-            if not cut.keys() & {"sections", "buffer", "in_block"}
-            and not (cut.get("expert") and self.degrees.ep > 1)
-            and len(blueprint.shapes[name]) > 1
-            and not is_adapter(name)
-            and not any(name.startswith(f"{tower}.") for tower in blueprint.idle)
-            and min(blueprint.shapes[name]) > 1
-            and name.rpartition(".")[0] not in blueprint.parts.routers
-            and not (splits.vocabulary and name.rpartition(".")[0] in blueprint.parts.before)
-        }
-        if whole:
-            log.warning("mp cannot safely split these, so every mp rank holds them whole: %s", ", ".join(sorted(whole)))
-
-    def _sequence_problems(self, blueprint: Blueprint) -> Iterator[Problem]:
-        region, layers, parallel = blueprint.region, blueprint.parts.layers, self.config.parallel
-        if (reason := blueprint.needs_whole_sequences) or not region:
-            where = f"from {region.begin} to {region.end}" if region else "between the layers"
-            cause = f"the sequence cannot be split {where}: {reason}"
-            yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
-        elif region.layers != layers and len(stage_ranks(parallel)) <= len(layers):
-            # All stages pass on a tensor of one shape.
-            for stage in stage_layers(blueprint.cuts(), parallel)[1:]:
-                if outside := set(layers[stage.start - 1 : stage.start + 1]) - set(region.layers):
-                    cause = f"a pipeline cut beside {min(outside)} is not between {region.begin} and {region.end}"
-                    fix = (
-                        "put sequence_begin on the first stage and sequence_end on the last: see parallel.stage_layers"
-                    )
-                    yield Problem("model.plan.styles", cause, fix)
-                    return
-
     def apply(self, job: Job) -> None:
-        cuts, sequence_parallel = job.blueprint.cuts()["tensors"], self.config.parallel.sequence_parallel
-        for name, shard in list(job.shards.items()):
-            job.keep(name, cut_by_mp(shard, cuts[name], self.degrees, job.groups.at["mp"], sequence_parallel))
-        split_layers(job)
-        if job.blueprint.splits.vocabulary:
-            split_vocabulary(job)
-        if sequence_parallel:
-            job.tokens = replace(job.tokens, multiple=job.tokens.multiple * self.degrees.mp)
-        job.task.reports_loss &= job.groups.at["mp"] == 0
+        from .apply import split_model
+
+        split_model(job)
+
+    def costs(self, case: Case) -> Costs:
+        return TensorCosts(case)
+
+    def variants(self, options: Options) -> list[Overrides]:
+        return [{"parallel.sequence_parallel": on} for on in options("parallel.sequence_parallel", (True, False))]
+
+    def remedies(self) -> Iterator[Overrides]:
+        if self.wanted() and not self.config.parallel.sequence_parallel:
+            yield {"parallel.sequence_parallel": True}
+
+    def growth(self, ranks_per_node: int) -> Iterator[Overrides]:
+        if 2 * self.degrees.mp <= ranks_per_node:
+            yield {"parallel.mp": 2 * self.degrees.mp}

@@ -7,31 +7,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from launcher.comm.regions import (
-    all_gather,
-    copy_to_region,
-    gather_from_region,
-    gather_from_sequence_region,
-    local_chunk,
-    reduce_from_region,
-    reduce_scatter_to_sequence_region,
-    scatter_to_region,
-)
-from launcher.models.analysis.sequence import Region
-from launcher.models.hooks import map_input, map_output
-from launcher.models.patterns import is_inside
-from launcher.training.job import Job
-from launcher.training.linear import Linear
+from launcher import Job
+from launcher.toolkit import Region, is_inside
+from launcher.toolkit.runtime import Linear, keep_heads, map_input, map_output, regions
 
 from .columns import ColumnParallelLinears
+from .cuts import is_left_to_ep
 from .randomness import own_randomness
 
 
 def split_layers(job: Job) -> None:
-    model, splits, group = job.model, job.blueprint.splits, job.groups["mp"]
-    region = job.blueprint.region if job.config.parallel.sequence_parallel else None
+    model, plan, group = job.model, job.blueprint.plan, job.groups["mp"]
+    region = plan.region if job.config.parallel.sequence_parallel else None
 
-    for block in splits.blocks:
+    for block in plan.blocks:
         module, row = model.get_submodule(block.name), model.get_submodule(block.row)
         by_sequence = region is not None and region.in_its_layers(block.name)
         enter_block(job, block.name, by_sequence)
@@ -39,15 +28,17 @@ def split_layers(job: Job) -> None:
         if isinstance(taped := getattr(row.forward, "__self__", None), Linear):
             taped.is_summed = True
         if block.attention and block.heads:
-            block.heads.keep_share(model.get_submodule(block.attention), group.rank(), group.size())
+            keep_heads(model.get_submodule(block.attention), block.heads, group.rank(), group.size())
         if job.blueprint.randomness and not by_sequence:
             own_randomness(module, row, job.groups)
-    for name in splits.experts if job.groups.degrees.ep == 1 else ():
+    for name in plan.experts:
+        if is_left_to_ep(plan.tensors[f"{name}.down_proj"], job.groups.degrees):
+            continue
         experts, enter = model.get_submodule(name), partial(_enter, group, region is not None)
         experts.register_forward_pre_hook(partial(_map_all, enter), with_kwargs=True)
         map_output(experts, partial(_leave, group, region is not None))
-    for module in model.modules():
-        _update_sizes(module)
+    for name, module in model.named_modules():
+        _update_sizes(module, has_bias=f"{name}.bias" in job.shards)
     if region:
         _split_tokens(job, region)
 
@@ -78,51 +69,55 @@ def _column_linears(job: Job, name: str) -> list[Linear]:
             continue
         if calls[inner][0].came_from is not calls[name][0].came_from:  # The module changes its input in place first.
             return []
-        if inner not in blueprint.adapted:
-            columns.append(child)
-        else:
-            columns += (
-                [child.base_layer] if job.config.model.lora.dropout else [child.base_layer, *child.lora_A.values()]
-            )
+        columns.append(child.base_layer if inner in blueprint.adapted else child)
+        # With dropout, an adapter gets another tensor than the block does.
+        if inner in blueprint.adapted and not job.config.model.lora.dropout:
+            columns += child.lora_A.values()
     return [linear for column in columns if (linear := Linear.of(column))]
 
 
 def _split_tokens(job: Job, region: Region) -> None:
     model, group = job.model, job.groups["mp"]
-    map_input(model.get_submodule(region.begin), lambda hidden: scatter_to_region(hidden, group, 1))
-    map_output(model.get_submodule(region.end), lambda hidden: gather_from_region(hidden, group, 1))
+    map_input(model.get_submodule(region.begin), lambda hidden: regions.scatter_to_region(hidden, group, 1))
+    map_output(model.get_submodule(region.end), lambda hidden: regions.gather_from_region(hidden, group, 1))
     if job.blueprint.parts.head in (region.end, *region.modules):
         job.task.head = None  # It gets only this rank's tokens, so none can be picked out ahead of it.
     # Attention that is not split still needs all tokens. Each rank keeps its own part of the result.
-    whole = job.blueprint.trace.attention.keys() - {block.attention for block in job.blueprint.splits.blocks}
+    whole = job.blueprint.trace.attention.keys() - {block.attention for block in job.blueprint.plan.blocks}
     for name in filter(region.in_its_layers, whole):
         enter_block(job, name, by_sequence=True)
-        map_output(model.get_submodule(name), lambda hidden: local_chunk(hidden, group, 1))
-    for module in map(model.get_submodule, (*region.layers, *region.modules) if job.blueprint.randomness else ()):
-        own_randomness(module, module, job.groups)
+        map_output(model.get_submodule(name), lambda hidden: regions.local_chunk(hidden, group, 1))
+    if job.blueprint.randomness:
+        for module in map(model.get_submodule, (*region.layers, *region.modules)):
+            own_randomness(module, module, job.groups)
 
 
-# The tokens are dim 1 of [batch, tokens, width], and dim 0 where a mixture of experts has flattened that.
+# Under sequence parallelism: [rows, tokens / mp, width] <-> [rows, tokens, width]. A mixture of experts has
+# flattened the first two dims.
 def _enter(group: ProcessGroup, by_sequence: bool, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
-        return all_gather(tensor, group, 0) if by_sequence else tensor
-    return gather_from_sequence_region(tensor, group, tensor.ndim - 2) if by_sequence else copy_to_region(tensor, group)
+        return regions.all_gather(tensor, group, 0) if by_sequence else tensor
+    return (
+        regions.gather_from_sequence_region(tensor, group, tensor.ndim - 2)
+        if by_sequence
+        else regions.copy_to_region(tensor, group)
+    )
 
 
 def _leave(group: ProcessGroup, by_sequence: bool, tensor: Tensor) -> Tensor:
     return (
-        reduce_scatter_to_sequence_region(tensor, group, tensor.ndim - 2)
+        regions.reduce_scatter_to_sequence_region(tensor, group, tensor.ndim - 2)
         if by_sequence
-        else reduce_from_region(tensor, group)
+        else regions.reduce_from_region(tensor, group)
     )
 
 
-def _update_sizes(module: Any) -> None:
+def _update_sizes(module: Any, has_bias: bool) -> None:
     if isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape
     elif hasattr(module, "nf") and hasattr(module, "nx"):
         module.nx, module.nf = module.weight.shape
-        if module.bias is None:
+        if not has_bias:
             # transformers' Conv1D has no path without a bias, and ours has.
             Linear.of(module)
 

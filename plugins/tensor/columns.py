@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm import collectives
-from launcher.comm.regions import all_gather
-from launcher.operators.opaque import opaque
-from launcher.training.linear import Linear, gradient_factors, product
+from launcher.toolkit.runtime import Linear, collectives, gradient_factors, opaque, product, regions
 
 
 class ColumnParallelLinears:
@@ -37,7 +34,7 @@ class _ColumnParallel(torch.autograd.Function):
     def forward(ctx: Any, columns: ColumnParallelLinears, hidden: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[0::2], parameters[1::2]
         # [rows, tokens / mp, in] -> [rows, tokens, in]
-        whole = all_gather(hidden, columns.group, hidden.ndim - 2) if columns.by_sequence else hidden.detach()
+        whole = regions.all_gather(hidden, columns.group, hidden.ndim - 2) if columns.by_sequence else hidden.detach()
         saved = hidden if columns.keeps_slice or not columns.by_sequence else whole
         ctx.save_for_backward(saved if any(weight.requires_grad for weight in weights) else None, *weights)
         ctx.columns = columns
@@ -75,7 +72,7 @@ class _ColumnParallel(torch.autograd.Function):
             if needs[3 + 2 * index]:
                 parameters[2 * index + 1] = _rows(grads[index]).sum(dim=0)
         if later := [index for index in trained if index not in now]:
-            whole = all_gather(saved, group, saved.ndim - 2) if columns.keeps_slice else saved
+            whole = regions.all_gather(saved, group, saved.ndim - 2) if columns.keeps_slice else saved
             for index in later:
                 linear = linears[index]
                 linear.pending.append((linear.module.weight, *gradient_factors(whole, grads[index], linear.in_by_out)))

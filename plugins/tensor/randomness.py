@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.comm.groups import Groups
+from launcher.toolkit.runtime import Groups
 
 
 def own_randomness(start: nn.Module, end: nn.Module, groups: Groups) -> None:

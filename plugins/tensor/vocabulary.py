@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.comm.collectives import all_gather
-from launcher.comm.regions import gather_from_region, reduce_from_region
-from launcher.shards import even_ranges
-from launcher.training.job import Job
+from launcher import Job
+from launcher.toolkit import even_ranges
+from launcher.toolkit.runtime import collectives, regions
 
 from .blocks import enter_block
 
@@ -35,13 +34,15 @@ def split_vocabulary(job: Job) -> None:
 
 def _embed(forward: Any, words: range, group: ProcessGroup, input_ids: Tensor) -> Tensor:
     local, foreign = _local_ids(input_ids, words)
-    return reduce_from_region(forward(local).masked_fill(foreign[..., None], 0), group)
+    # [rows, tokens, width], which is zero on all ranks but the one that has the word.
+    return regions.reduce_from_region(forward(local).masked_fill(foreign[..., None], 0), group)
 
 
 def _on_all_words(loss: Any, shares: list[range], group: ProcessGroup, logits: Tensor, targets: Tensor) -> Tensor:
     """The user's own loss may need any logit, so it gets them all, a chunk of tokens at a time."""
     most = len(shares[0])
-    parts = gather_from_region(torch.nn.functional.pad(logits, (0, most - logits.shape[1])), group, 1).split(
+    # [tokens, words / mp] -> [tokens, words]
+    parts = regions.gather_from_region(torch.nn.functional.pad(logits, (0, most - logits.shape[1])), group, 1).split(
         most, dim=1
     )
     return loss(torch.cat([part[:, : len(share)] for part, share in zip(parts, shares, strict=True)], dim=1), targets)
@@ -56,7 +57,7 @@ def _cross_entropy(words: range, group: ProcessGroup, logits: Tensor, targets: T
     is_target = torch.arange(words.start, words.stop, device=logits.device) == targets[:, None]
     mine = torch.stack([logits.logsumexp(dim=1), logits.masked_fill(~is_target, 0).sum(dim=1)])
     # [2, tokens] -> [mp, 2, tokens]
-    gathered = gather_from_region(mine[None], group, 0)
+    gathered = regions.gather_from_region(mine[None], group, 0)
     return (gathered[:, 0].logsumexp(dim=0) - gathered[:, 1].sum(dim=0)).sum()
 
 
@@ -74,7 +75,10 @@ class _CrossEntropy(torch.autograd.Function):
         shift = logits.amax(dim=1, keepdim=True).float()
         exponentials = (logits - shift).exp_()
         picked = logits.gather(1, local[:, None]).float().masked_fill(foreign[:, None], 0)
-        gathered = all_gather(torch.cat([shift + exponentials.sum(dim=1, keepdim=True).log(), picked], 1)[None], group)
+        # [tokens, 2] -> [mp, tokens, 2]
+        gathered = collectives.all_gather(
+            torch.cat([shift + exponentials.sum(dim=1, keepdim=True).log(), picked], 1)[None], group
+        )
         normaliser, picked = gathered[..., 0].logsumexp(dim=0), gathered[..., 1].sum(dim=0)
         # The gradient is made now, in place: one buffer serves both passes.
         grad = exponentials.mul_((shift - normaliser[:, None]).exp())

@@ -5,8 +5,8 @@ import pytest
 
 from launcher.config import compose
 from launcher.models.blueprint import Blueprint
-from launcher.models.layout import shards_of, stage_layers
-from launcher.topology import resolve_topology
+from launcher.plugin import lay_out
+from launcher.topology import resolve_degrees, resolve_topology
 from tests.parity.harness import expand, model_folder, on_ranks, parity_config
 
 
@@ -21,7 +21,8 @@ from tests.parity.harness import expand, model_folder, on_ranks, parity_config
 )
 def test_stages_are_balanced_with_the_head_counted(layout, counts):
     config = compose(expand(layout))
-    assert [len(span) for span in stage_layers(Blueprint(config.model).cuts(), config.parallel)] == counts
+    laid_out = lay_out(Blueprint(config.model).plan, config, resolve_degrees(config.parallel))
+    assert [len(span) for span in laid_out.stage_layers] == counts
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2", "qwen2_moe"])
@@ -35,7 +36,7 @@ def test_every_element_has_exactly_one_owner(model):
         topology = resolve_topology(parallel)
         owners = {name: np.zeros(shape, int) for name, shape in blueprint.shapes.items()}
         for rank in range(topology.world):
-            for shard in shards_of(blueprint.cuts(), blueprint.shapes, parallel, topology, rank):
+            for shard in lay_out(blueprint.plan, config, topology.degrees, topology.coordinates(rank)).held_shards():
                 for piece in shard.pieces:
                     owners[shard.name][piece.box.slices] += piece.owned
         assert [name for name, count in owners.items() if (count != 1).any()] == [], parallel
@@ -43,7 +44,7 @@ def test_every_element_has_exactly_one_owner(model):
 
 def _predicted_and_held(trainer):
     blueprint, groups = trainer.blueprint, trainer.groups
-    predicted = shards_of(blueprint.cuts(), blueprint.shapes, trainer.config.parallel, groups.topology, groups.rank)
+    predicted = lay_out(blueprint.plan, trainer.config, groups.degrees, groups.at).held_shards()
     held = [(shard, tuple(tensor.shape)) for slot, shard, tensor in trainer.state() if slot == "weight"]
     return {(shard, shard.local_shape) for shard in predicted}, set(held)
 

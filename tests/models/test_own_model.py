@@ -28,7 +28,7 @@ def _blueprint(overrides=""):
 
 
 def _split(blueprint):
-    return {name.removeprefix("layers.0.") for name, cut in blueprint.splits.cuts.items() if "sections" in cut}
+    return {name.removeprefix("layers.0.") for name, cut in blueprint.plan.tensors.items() if "sections" in cut}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_language_model_of_ones_own_matches_one_process(overrides):
     [("plain", [(40, 1)]), ("halves", [(20, 1), (20, 1)]), ("pairs", [(20, 2)]), ("norm", []), ("bypass", [])],
 )
 def test_how_a_projection_is_fused_is_found_by_trying(mlp, sections):
-    cut = _blueprint(f"model.args.mlp={mlp}").cuts()["tensors"]["layers.1.mlp.up.weight"]
+    cut = _blueprint(f"model.args.mlp={mlp}").plan.tensors["layers.1.mlp.up.weight"]
     assert [(section["units"], section["width"]) for section in cut.get("sections", ())] == sections
 
 
@@ -68,7 +68,7 @@ def test_what_the_plan_keeps_whole_stays_whole():
 
 
 def test_a_table_that_the_model_reads_again_for_its_logits_stays_whole_on_every_stage():
-    assert _blueprint("model.args.quirk=reads_table").cuts()["tensors"]["words.weight"] == {}
+    assert _blueprint("model.args.quirk=reads_table").plan.tensors["words.weight"] == {}
 
 
 def test_the_vocabulary_stays_whole_if_the_model_goes_on_to_use_all_logits():
@@ -131,14 +131,14 @@ def test_a_block_with_a_hook_inside_stays_whole(key, module):
     """The hook would see a slice, or one rank's term of a sum. Its twin in another layer is still split."""
     config = compose(expand(COMMON)).model
     setattr(config.plan, key, {module: "torch.tanh"})
-    cuts = Blueprint(config).splits.cuts
+    cuts = {name for name, cut in Blueprint(config).plan.tensors.items() if "sections" in cut}
     assert "layers.0.mlp.up.weight" in cuts and "layers.1.mlp.up.weight" not in cuts
 
 
 def test_a_head_with_a_hook_stays_whole():
     config = compose([]).model
     config.plan.outputs = {"lm_head": "torch.tanh"}
-    assert not Blueprint(config).splits.vocabulary
+    assert not Blueprint(config).plan.splits_vocabulary
 
 
 class Linears(torch.nn.Module):

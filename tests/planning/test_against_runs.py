@@ -82,6 +82,6 @@ def test_fake_tensors_keep_what_real_ones_do(layout, tmp_path):
         words.append(f"data.path={tmp_path / 'full.jsonl'}")
     plan = plan_of(" ".join([SMALL, "train.global_batch=2 train.micro_batch=2", *words]))
     case = plan.case
-    kept = sum(case.costs[place].kept_bytes * count for place, count in (*case.stages[0].places, (SHARED, 1)))
+    kept = sum(case.microbatch[place].kept_bytes * count for place, count in (*case.loads[0].places, (SHARED, 1)))
     real = run_ranks(saved_for_backward, case.config, ranks=case.degrees.world, timeout=200)[0]
     assert kept == pytest.approx(real, rel=0.02)

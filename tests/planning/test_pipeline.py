@@ -2,10 +2,8 @@
 
 import pytest
 
-from launcher.config.schema.parallel import ParallelConfig
-from launcher.models.layout import stage_ranks
-from launcher.planning.pipeline import in_flight, pipeline_seconds
 from launcher.plugins.pipeline.order import passes_of
+from launcher.plugins.pipeline.schedules import SCHEDULES
 
 CASES = [
     (name, pp, count) for name in ("interleaved", "zero_bubble", "dualpipe") for pp, count in ((2, 4), (4, 8), (4, 16))
@@ -21,27 +19,27 @@ CASES += [
 TICKS = {"FORWARD": 1, "BACKWARD_INPUT": 1, "BACKWARD_WEIGHT": 1, "FULL_BACKWARD": 2}
 
 
-def actions(parallel, count):
+def actions(schedule, count):
     """Each rank's (kind, stage, microbatch), in order."""
-    return [[(kind.name, stage, number) for kind, stage, number in row] for row in passes_of(parallel, count)]
+    return [[(kind.name, stage, number) for kind, stage, number in row] for row in passes_of(schedule, count)]
 
 
-@pytest.mark.parametrize(("schedule", "pp", "count"), CASES)
-def test_microbatches_in_flight(schedule, pp, count):
-    parallel = ParallelConfig(pp=pp, schedule=schedule)
-    for rank, row in enumerate(actions(parallel, count)):
+@pytest.mark.parametrize(("name", "pp", "count"), CASES)
+def test_microbatches_in_flight(name, pp, count):
+    schedule = SCHEDULES[name](pp, 2)
+    for rank, row in enumerate(actions(schedule, count)):
         held = most = 0
         for kind, _, _ in row:
             held += {"FORWARD": 1, "BACKWARD_WEIGHT": 0}.get(kind, -1)
             most = max(most, held)
-        assert in_flight(parallel, rank, count)[0] == most
+        assert schedule.in_flight(rank, count).activations == most
 
 
-@pytest.mark.parametrize(("schedule", "pp", "count"), CASES)
-def test_the_length_of_a_step(schedule, pp, count):
-    parallel = ParallelConfig(pp=pp, schedule=schedule)
-    rows, clocks, done = actions(parallel, count), [0] * pp, {}
-    stages = len(stage_ranks(parallel))
+@pytest.mark.parametrize(("name", "pp", "count"), CASES)
+def test_the_length_of_a_step(name, pp, count):
+    schedule = SCHEDULES[name](pp, 2)
+    rows, clocks, done = actions(schedule, count), [0] * pp, {}
+    stages = len(schedule.stage_ranks())
     while any(rows):
         for rank, row in enumerate(rows):
             while row:
@@ -52,8 +50,8 @@ def test_the_length_of_a_step(schedule, pp, count):
                     break
                 clocks[rank] = done[step, stage, microbatch] = max(clocks[rank], done.get(needs, 0)) + TICKS[kind]
                 row.pop(0)
-    assert pipeline_seconds(parallel, [3 * stages / pp] * pp, count) == pytest.approx(max(clocks))
+    assert schedule.seconds([3 * stages / pp] * pp, count) == pytest.approx(max(clocks))
 
 
 def test_1f1b_idles_for_pp_minus_1_microbatches():
-    assert pipeline_seconds(ParallelConfig(pp=4), [1.0] * 4, 8) == 8 + 3
+    assert SCHEDULES["1f1b"](4, 2).seconds([1.0] * 4, 8) == 8 + 3

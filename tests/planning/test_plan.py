@@ -9,10 +9,10 @@ import pytest
 from launcher.cli.main import main
 from launcher.config import compose
 from launcher.hardware import find_hardware
-from launcher.models.layout import shards_of
 from launcher.planning.advice import remedies
 from launcher.planning.model import Model
 from launcher.planning.plan import find_nodes, make_plan
+from launcher.plugin import lay_out
 from launcher.topology import Topology
 
 GIB = 2**30
@@ -50,7 +50,7 @@ def test_the_state_is_that_of_the_real_shard_records(words):
     case, blueprint = plan.case, plan.case.model.blueprint
     topology = Topology(case.degrees)
     for rank, memory in zip(topology.group_of("pp", 0), plan.memory, strict=True):
-        shards = shards_of(blueprint.cuts(), blueprint.shapes, case.config.parallel, topology, rank)
+        shards = lay_out(blueprint.plan, case.config, case.degrees, topology.coordinates(rank)).held_shards()
         assert memory.optimizer == 2 * 4 * sum(prod(shard.local_shape) for shard in shards)
 
 
@@ -64,7 +64,7 @@ def test_links_follow_the_order_of_the_axes():
 
 def test_recomputing_keeps_only_each_layers_input():
     case = plan_of(f"{WIDE} train.recompute=true").case
-    assert case.costs[0].kept_bytes == 8192 * 4096 * 2
+    assert case.microbatch[0].kept_bytes == 8192 * 4096 * 2
 
 
 def test_flops_are_counted_as_the_literature_does():

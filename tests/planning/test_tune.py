@@ -12,7 +12,8 @@ from launcher.config.changes import changed
 from launcher.jobs.auto import search_layouts
 from launcher.planning.plan import make_plan
 from launcher.planning.scaling import scaled_costs
-from launcher.planning.space import AXES, Space
+from launcher.planning.space import Space
+from launcher.topology.axes import AXES
 from launcher.training.callback import Callback
 from tests.jobs.conftest import cluster, in_scratch_folder, slurm  # noqa: F401
 from tests.planning.test_plan import WIDE, plan_of
@@ -75,7 +76,7 @@ def test_the_search_finds_what_planning_every_layout_does():
 def test_scaled_costs_lie_just_below_the_traced_ones(layout):
     """Above them, the search would pass over good layouts. Far below, it would trace many bad ones."""
     case = plan_of(f"{WIDE} model.config.num_hidden_layers=1 {layout}").case
-    scaled, traced = scaled_costs(case.model, case.config, case.degrees, "cuda")[0], case.costs[0]
+    scaled, traced = scaled_costs(case.model, case.config, case.degrees, "cuda")[0], case.microbatch[0]
     assert 0.95 * traced.moved_bytes < scaled.moved_bytes <= traced.moved_bytes
 
 

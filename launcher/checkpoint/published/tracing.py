@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from launcher.checkpoint.blobs import Blob, row_major
 from launcher.checkpoint.lazy import LazyTensor, Part, concatenate, in_one_type
+from launcher.compat.torch import TorchDispatchMode, schema_of, to_copy, unsafe_view
 from launcher.shards import Box
 
 aten = torch.ops.aten
-_COPIES = (aten.clone, aten._to_copy, aten.detach, aten.alias)
-_RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
+_COPIES = (aten.clone, to_copy, aten.detach, aten.alias)
+_RESHAPES = (aten.view, unsafe_view, aten.squeeze, aten.unsqueeze)
 
 
 class Untraceable(Exception):
@@ -75,7 +75,9 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
+        named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | (
+            kwargs or {}
+        )
         results = result if isinstance(result, list | tuple) else [result]
         layouts = self._follow(func.overloadpacket, named, results)
         self._layouts.update(zip(results, layouts, strict=True))

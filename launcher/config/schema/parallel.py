@@ -31,8 +31,9 @@ class ParallelConfig:
     """Split the activations between an mp group's matmuls along the sequence."""
     offload: bool = False
     """Keep the master weights and the optimizer state in host memory, and update them there."""
-    schedule: str = one_of("1f1b", "gpipe", "interleaved", "zero_bubble", "dualpipe")
-    """The pipeline schedule. `zero_bubble` and `dualpipe` put two stages on each rank, in a V."""
+    schedule: str = "1f1b"
+    """The pipeline schedule: `1f1b`, `gpipe`, `interleaved`, or `zero_bubble` or `dualpipe`, which put two stages on
+    each rank, in a V."""
     stages_per_rank: int = number(2, least=2)
     """Pipeline stages on each rank under the `interleaved` schedule."""
     stage_layers: list[int] | None = None
@@ -45,8 +46,8 @@ class ParallelConfig:
 class EngineConfig:
     """What holds the gradients and runs the optimizer."""
 
-    name: str = one_of("torch", "deepspeed")
-    """Set by `engine=torch|deepspeed`."""
+    name: str = "torch"
+    """Set by `engine=torch|deepspeed`. A plugin may serve another name."""
     config: dict[str, Any] = field(default_factory=dict)
     """Merged into the DeepSpeed config that is derived from this one."""
     compile_ops: bool = False

@@ -1,6 +1,6 @@
-"""What training assumes of a language model, tried on a sketch of it. Each function says what fails, or None."""
+"""What training assumes of a language model, tried with the low-rank probe. Each function says what fails, or None."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from launcher.compat.patching import patched
 from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing
 from launcher.models.analysis.parts import Parts
-from launcher.models.analysis.sequence import Region
-from launcher.models.analysis.split_check import ParallelBlock
 from launcher.models.analysis.trace import AttentionCall, Trace
 from launcher.models.attention import attending_with
 from launcher.models.building import takes_positions
 from launcher.models.hooks import map_input, map_output
-from launcher.models.patterns import is_inside
+from launcher.shards.model_plan import ParallelBlock, Region, is_inside
 
 _TOKENS = 8
 _ALONE = "launcher_alone"
@@ -29,6 +28,8 @@ class Behaviour:
         self._weights = made_up_weights(model)
         self._ids = (3 + 5 * torch.arange(2 * _TOKENS).view(2, _TOKENS)) % vocab_size
         self._positions = torch.arange(_TOKENS)[None]
+        self.skipped: Mapping[str, nn.Module] = {}
+        """Stand-ins for layers that need not be tried, since each takes as long as a whole small model."""
 
     def looks_ahead(self) -> str | None:
         """Rows are padded on the right and get no mask, so a token must see neither later ones nor other rows."""
@@ -58,7 +59,7 @@ class Behaviour:
         return None
 
     def counts_positions_itself(self) -> str | None:
-        """Such a count may have no effect until far into a sequence, where no sketch would see it."""
+        """Such a count may have no effect until far into a sequence, where no probe would see it."""
         counting = self._trace.counting & self._trace.attention.keys()
         return f"{min(counting)} counts positions itself" if counting else None
 
@@ -105,15 +106,13 @@ class Behaviour:
 
     def _logits(self, input_ids: Tensor, positions: Tensor | None = None) -> Tensor:
         inputs = {"input_ids": input_ids, "use_cache": False}
-        inputs |= {} if positions is None else {"position_ids": positions}
+        if positions is not None:
+            inputs["position_ids"] = positions
         weights = self._weights | {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        with probing(self._model), _restoring_attributes(self._model):
+        with probing(self._model), _restoring_attributes(self._model), ExitStack() as skipping:
+            for name, stand_in in self.skipped.items():
+                skipping.enter_context(patched(self._model.get_submodule(name), "forward", stand_in.forward))
             return torch.func.functional_call(self._model, weights, (), inputs).logits
-
-
-def window_of(call: AttentionCall) -> int | None:
-    """How many tokens a query sees, itself included; None for all before it."""
-    return (call.mask or {}).get("local_size")
 
 
 def has_odd_mask(trace: Trace, seq_len: int) -> bool:
@@ -136,7 +135,7 @@ def fixed_rope_length(model: nn.Module) -> float:
 
 def _is_causal_window(call: AttentionCall, seq_len: int) -> bool:
     assert call.mask is not None
-    window = window_of(call) or seq_len
+    window = call.window or seq_len
     queries = torch.cat([torch.linspace(0, seq_len - 1, 64).long(), torch.arange(window - 1, window + 2)])
     queries, keys = queries.clamp(max=seq_len - 1)[:, None], torch.arange(seq_len)[None]
     zero = torch.zeros((1, 1), dtype=torch.long)

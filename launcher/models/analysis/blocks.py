@@ -1,102 +1,178 @@
-"""Finding the blocks that mp can split. The trace proposes each, with ways to slice it, and a rehearsal decides."""
+"""Finding the blocks that tensor parallelism can split. The trace proposes each, and a `SplitCheck` decides."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.compat.torch import is_hooked
 from launcher.models.analysis.parts import Parts
-from launcher.models.analysis.split_check import ParallelBlock, Sections, SplitCheck
-from launcher.models.analysis.trace import AttentionCall, Trace
-from launcher.models.heads import Heads, find_heads
-from launcher.models.hooks import is_hooked
-from launcher.models.layout import Cut, Section
-from launcher.models.patterns import LINEAR, PlanPatterns, is_inside, parents
+from launcher.models.analysis.slicings import slicings
+from launcher.models.analysis.split_check import Sections, SplitCheck
+from launcher.models.analysis.trace import Trace
+from launcher.models.heads import find_heads
+from launcher.models.patterns import LINEAR, PlanPatterns
+from launcher.shards.model_plan import Cut, ParallelBlock, is_inside, parents
 
 _MOST_TRIES = 64
+_COLUMN_STYLES = ("column", "fused")
 
 
-@dataclass(frozen=True)
-class FoundBlock:
+class _Candidate(NamedTuple):
     block: ParallelBlock
-    sections: dict[str, Sections]
-    """How its linear layers and per-head weights are sliced."""
+    columns: list[str]
     parameters: set[str]
-    """All that it uses."""
-    is_first: bool
-    """False if an earlier block is built just like it."""
-
-    def cuts(self, model: nn.Module) -> dict[str, Cut]:
-        cuts = {name: Cut(in_block=True) for name in self.parameters}
-        for name, sections in self.sections.items():
-            if name in self.parameters:
-                cuts[name] = Cut(dim=0, sections=sections)
-                continue
-            linear, is_row = model.get_submodule(name), name == self.block.row
-            cuts[f"{name}.weight"] = Cut(dim=int(is_row != isinstance(linear, Conv1D)), sections=sections)
-            if linear.bias is not None:
-                cuts[f"{name}.bias"] = Cut(first_rank_only=True) if is_row else Cut(dim=0, sections=sections)
-        return cuts
+    """All that the block uses."""
+    objection: str | None
+    """What the trace alone shows to be wrong with splitting it."""
 
 
-def find_blocks(model: nn.Module, parts: Parts, trace: Trace, plan: PlanPatterns) -> list[FoundBlock]:
-    layers, routed = set(parts.layers), set(parts.routed)
-    linears = {
-        name: trace.calls[name][0].output.grad_fn
-        for name, module in model.named_modules()
-        # A subclass may do more with its weight than multiply, unless the plan vouches for it.
-        if type(module) in LINEAR or plan.styles.get(name) in ("column", "row", "fused")
-        if len(trace.calls.get(name, ())) == 1
-        if layers.intersection(parents(name)) and not routed.intersection(parents(name))
-    }
-    linear_at = {node: name for name, node in linears.items()}
-    known: dict[str, dict[str, Sections] | None] = {}
-    found: list[FoundBlock] = []
-    taken: set[str] = set()
-    # Last to first, so that of a chain of linear layers the last two are tried first.
-    for row in reversed([name for name in trace.calls if name in linears]):
-        if f"{row}.weight" in taken or plan.keeps_whole(row):
+class BlockSearch:
+    """Making one runs the search."""
+
+    def __init__(self, model: nn.Module, parts: Parts, trace: Trace, patterns: PlanPatterns) -> None:
+        self._model, self._parts, self._trace, self._patterns = model, parts, trace, patterns
+        self.blocks: list[ParallelBlock] = []
+        self.cuts: dict[str, Cut] = {}
+        self.reasons: dict[str, str] = {}
+        """Why a linear layer is not split, for those that are not."""
+        self.overruled: dict[str, str] = {}
+        self._verdicts: dict[str, tuple[dict[str, Sections], str | None]] = {}
+        linears = [name for name in trace.calls if self._may_split(name)]
+        self._linear_at = {trace.calls[name][0].output.grad_fn: name for name in linears}
+        # Last to first, so that of a chain of linear layers the last two are tried first.
+        for row in reversed(linears):
+            if f"{row}.weight" not in self.cuts and not patterns.keeps_whole(row):
+                self._try(row)
+        self.blocks.reverse()
+
+    def _may_split(self, name: str) -> bool:
+        module, around = self._model.get_submodule(name), set(parents(name))
+        if not isinstance(module, LINEAR) or around.isdisjoint(self._parts.layers):
+            return False
+        # A subclass may do more with its weight than multiply, unless a style vouches for it.
+        if type(module) not in LINEAR and self._patterns.styles.get(name) not in (*_COLUMN_STYLES, "row"):
+            self.reasons[name] = f"it is a {type(module).__name__}, and no style says that it is a plain linear layer"
+        elif len(self._trace.calls[name]) > 1:
+            self.reasons[name] = "it runs more than once"
+        elif around.intersection(self._parts.routed):
+            self.reasons[name] = "it is in an expert that gets only some of the tokens"
+        return name not in self.reasons
+
+    def _try(self, row: str) -> None:
+        styles, candidate = self._patterns.styles, self._propose(row)
+        if candidate is None or styles.get(row) in _COLUMN_STYLES or candidate.parameters & self.cuts.keys():
+            return
+        block, columns, parameters, objection = candidate
+        insisted = [name for name in columns if name in self._patterns.insisted and styles[name] in _COLUMN_STYLES]
+        overrules = bool(insisted) and row in self._patterns.insisted
+        sections: dict[str, Sections] = {}
+        is_probed = False
+        if objection is None:
+            sections, objection, is_probed = self._probe(candidate)
+        if overrules and not sections.keys() >= set(insisted):
+            ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
+            sections, is_probed = _chosen(ways, [options[0] for options in ways.values()]), False
+            if sections.keys().isdisjoint(columns):
+                return
+            self.overruled[block.home] = objection or f"it computes the same only with {insisted[0]} whole"
+        if not sections:
+            for name in (row, *columns):
+                self.reasons.setdefault(name, f"in {block.home}, {objection}")
+            return
+        self.blocks.append(replace(block, sections=sections, is_probed=is_probed))
+        self.cuts |= _cuts(self._model, self.blocks[-1], parameters)
+
+    def _propose(self, row: str) -> _Candidate | None:
+        """The block that ends in `row`, and begins where the linear layers that feed the row get their input."""
+        trace = self._trace
+        (layer,) = set(self._parts.layers).intersection(parents(row))
+        call, layer_input = trace.calls[row][0], trace.calls[layer][0].input
+        feeding = trace.graph.edge(call.input, self._linear_at.keys(), [layer_input])
+        columns = sorted(self._linear_at[node] for node in feeding)
+        home = _holder([*columns, row])
+        if not columns or not home or len(trace.calls.get(home, ())) != 1:
+            return None
+        candidates = [self._entered_at(entry, row, home, columns) for entry in dict.fromkeys((home, _holder(columns)))]
+        return next((candidate for candidate in candidates if candidate.objection is None), candidates[0])
+
+    def _entered_at(self, entry: str, row: str, home: str, columns: list[str]) -> _Candidate:
+        trace, holder = self._trace, self._model.get_submodule(home)
+        attending = [name for name in trace.attention if is_inside(name, entry)]
+        attention, width = attending[0] if attending else entry, trace.calls[row][0].input.shape[-1]  # type: ignore[union-attr]
+        heads = None
+        if attention in trace.calls:
+            module = self._model.get_submodule(attention)
+            heads = find_heads(module, trace.attention.get(attention), width, self._patterns)
+        fence = [trace.calls[name][0].input for name in (entry, home) if name in trace.calls]
+        inside = trace.graph.nodes(trace.calls[row][0].output, fence)
+        parameters = {name for name in trace.graph.parameters(inside) if is_inside(name, home)}
+        objection = None
+        if not _is_sealed(trace, entry, row, home):
+            objection = f"something comes in other than by the first argument, or goes out other than through {row}"
+        elif len(attending) > 1 or (attending and not heads):
+            objection = "attention runs more than once, or its heads do not divide the width"
+        elif any(is_hooked(module) for module in holder.modules() if module is not holder):
+            objection = "a hook would see a slice, or one rank's term of a sum"
+        block = ParallelBlock(entry, row, home, attention if heads else None, heads)
+        return _Candidate(block, columns, parameters, objection)
+
+    def _probe(self, candidate: _Candidate) -> tuple[dict[str, Sections], str | None, bool]:
+        """The first slicing that passes, or else why the likeliest one fails; and whether this block was tried."""
+        block, columns, parameters, _ = candidate
+        kind = self._kind(block, parameters)
+        is_new = kind not in self._verdicts
+        if is_new:
+            ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
+            sections, fault = self._first_that_passes(block, ways, columns)
+            relative = {name.removeprefix(block.home): one for name, one in sections.items()}
+            self._verdicts[kind] = relative, fault
+        relative, fault = self._verdicts[kind]
+        return {block.home + name: one for name, one in relative.items()}, fault, is_new
+
+    def _first_that_passes(
+        self, block: ParallelBlock, ways: dict[str, list[Sections | None]], columns: list[str]
+    ) -> tuple[dict[str, Sections], str | None]:
+        check, first_fault = SplitCheck(self._model, self._trace, block), None
+        for choice in islice(product(*ways.values()), _MOST_TRIES):
+            sections = _chosen(ways, choice)
+            if not sections.keys().isdisjoint(columns):
+                fault = check.fault(sections, min(2, sections[block.row][0]["units"]))
+                if fault is None:
+                    return sections, first_fault
+                first_fault = first_fault or fault
+        return {}, first_fault or f"no linear layer ahead of {block.row} has outputs that line up with its inputs"
+
+    def _kind(self, block: ParallelBlock, parameters: set[str]) -> str:
+        """Equal for blocks that differ in nothing but their place."""
+        settings = []
+        for name, module in self._model.get_submodule(block.home).named_modules(prefix=block.home):
+            simple = {key: one for key, one in vars(module).items() if isinstance(one, int | float | str | None)}
+            simple.pop("layer_idx", None)
+            shapes = [weight.shape for weight in module.parameters(recurse=False)]
+            settings.append((name, type(module), self._patterns.keeps_whole(name), shapes, simple))
+        arguments = [getattr(argument, "shape", type(argument)) for argument in self._trace.calls[block.home][0].args]
+        return repr((block, sorted(parameters), settings, arguments)).replace(block.home, "")
+
+
+def _chosen(ways: dict[str, Any], choice: Any) -> dict[str, Sections]:
+    return {name: way for name, way in zip(ways, choice, strict=True) if way}
+
+
+def _cuts(model: nn.Module, block: ParallelBlock, parameters: set[str]) -> dict[str, Cut]:
+    cuts = {name: Cut(in_block=True) for name in parameters}
+    for name, sections in block.sections.items():
+        if name in parameters:
+            cuts[name] = Cut(dim=0, sections=sections)
             continue
-        (layer,) = layers.intersection(parents(row))
-        if not (proposal := _propose(model, trace, plan, layer, row, linear_at)):
-            continue
-        block, columns, parameters = proposal
-        home = model.get_submodule(block.home)
-        if parameters & taken or any(is_hooked(module) for module in home.modules() if module is not home):
-            continue
-        kind = _kind(model, trace, plan, block, parameters)
-        if is_first := kind not in known:
-            chosen = _choose(model, trace, plan, block, columns, parameters)
-            known[kind] = chosen and {name.removeprefix(block.home): one for name, one in chosen.items()}
-        if sections := known[kind]:
-            taken |= parameters
-            found.append(
-                FoundBlock(block, {block.home + name: one for name, one in sections.items()}, parameters, is_first)
-            )
-    return found[::-1]
-
-
-def _propose(
-    model: nn.Module, trace: Trace, plan: PlanPatterns, layer: str, row: str, linear_at: dict[Any, str]
-) -> tuple[ParallelBlock, list[str], set[str]] | None:
-    """The block that ends in `row`, the linear layers that feed the row, and all the block's parameters."""
-    call = trace.calls[row][0]
-    layer_input = trace.calls[layer][0].input
-    columns = sorted(linear_at[node] for node in trace.graph.edge(call.input, linear_at.keys(), [layer_input]))
-    if not columns:
-        return None
-    home = _holder([*columns, row])
-    for entry in dict.fromkeys((home, _holder(columns))):
-        if home and (parameters := _sealed(trace, entry, row, home)):
-            attending = [name for name in trace.attention if is_inside(name, entry)]
-            attention = attending[0] if attending else entry
-            width = call.input.shape[-1]  # type: ignore[union-attr]
-            heads = find_heads(model.get_submodule(attention), trace.attention.get(attention), width, plan)
-            if len(attending) <= bool(heads):
-                return ParallelBlock(entry, row, home, attention if heads else None, heads), columns, parameters
-    return None
+        linear, is_row = model.get_submodule(name), name == block.row
+        # A Conv1D's weight is [in, out], and a Linear's is [out, in].
+        cuts[f"{name}.weight"] = Cut(dim=int(is_row != isinstance(linear, Conv1D)), sections=sections)
+        if linear.bias is not None:
+            cuts[f"{name}.bias"] = Cut(first_rank_only=True) if is_row else Cut(dim=0, sections=sections)
+    return cuts
 
 
 def _holder(names: list[str]) -> str:
@@ -104,93 +180,25 @@ def _holder(names: list[str]) -> str:
     return next((module for module in around if all(is_inside(name, module) for name in names)), "")
 
 
-def _sealed(trace: Trace, entry: str, row: str, home: str) -> set[str] | None:
-    """The parameters on the way, if all comes in by `entry`'s first argument and all goes out through `row`."""
-    if len(trace.calls.get(entry, ())) != 1 or len(trace.calls.get(home, ())) != 1:
-        return None
+def _is_sealed(trace: Trace, entry: str, row: str, home: str) -> bool:
+    """Whether all comes in by `entry`'s first argument, and all goes out through `row`."""
+    if len(trace.calls.get(entry, ())) != 1:
+        return False
     start, end, graph = trace.calls[entry][0], trace.calls[row][0].output, trace.graph
     others = [one for one in start.args if isinstance(one, Tensor)][1:]
     if start.input is None or start.input.grad_fn is None:
-        return None
+        return False
     fence = [start.input, trace.calls[home][0].input]
+    fence_nodes = {one.grad_fn for one in fence if one is not None}
     inside = graph.nodes(end, fence)
-    parameters = graph.parameters(inside)
     if is_inside(row, entry):
         bypassed = start.input.grad_fn in graph.edge(start.output, {start.input.grad_fn}, [end, *others])
     else:
-        bypassed = bool(graph.edge(end, {one.grad_fn for one in fence if one is not None}, [start.output]))
-    sealed = (
+        bypassed = bool(graph.edge(end, fence_nodes, [start.output]))
+    return (
         not bypassed
-        and graph.edge(end, {one.grad_fn for one in fence if one is not None}) == {start.input.grad_fn}
-        and all(is_inside(name, home) for name in parameters)
+        and graph.edge(end, fence_nodes) == {start.input.grad_fn}
+        and all(is_inside(name, home) for name in graph.parameters(inside))
         and not any(one is start.input or one.grad_fn in inside for one in others)
         and graph.exits(inside) == {end.grad_fn}
     )
-    return parameters if sealed else None
-
-
-def _kind(model: nn.Module, trace: Trace, plan: PlanPatterns, block: ParallelBlock, parameters: set[str]) -> str:
-    """Equal for blocks that differ in nothing but their place."""
-    home, simple = model.get_submodule(block.home), (bool, int, float, str, type(None))
-    settings = [
-        (
-            (name, type(module), plan.keeps_whole(name), [weight.shape for weight in module.parameters(False)]),
-            [item for item in vars(module).items() if isinstance(item[1], simple) and item[0] != "layer_idx"],
-        )
-        for name, module in home.named_modules(prefix=block.home)
-    ]
-    arguments = [getattr(argument, "shape", type(argument)) for argument in trace.calls[block.home][0].args]
-    return repr((block, sorted(parameters), settings, arguments)).replace(block.home, "")
-
-
-def _choose(
-    model: nn.Module, trace: Trace, plan: PlanPatterns, block: ParallelBlock, columns: list[str], parameters: set[str]
-) -> dict[str, Sections] | None:
-    heads, width = block.heads, trace.calls[block.row][0].input.shape[-1]  # type: ignore[union-attr]
-    units = heads.queries if heads else width
-    ways: dict[str, list[Sections | None]] = {block.row: [[Section(units=units, width=width // units)]]}
-    for name in columns:
-        length = trace.calls[name][0].output.shape[-1]
-        split = _by_heads(length, heads, width, _feeds(trace, block, name)) if heads else _by_width(length, width)
-        fitting = [way for way in split if sum(part["units"] * part["width"] for part in way) == length]
-        ways[name] = [None] if plan.keeps_whole(name) else [*fitting, None]
-    for name in sorted(parameters) if heads else ():
-        weight, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
-        if heads and not isinstance(module, LINEAR) and weight.ndim and len(weight) in (heads.queries, heads.keys):
-            ways[name] = [None, [Section(units=len(weight), width=1, queries=heads.queries)]]
-    check = SplitCheck(model, trace, block)
-    for choice in islice(product(*ways.values()), _MOST_TRIES):
-        sections = {name: way for name, way in zip(ways, choice, strict=True) if way}
-        if sections.keys() & set(columns) and check.passes(sections, min(2, units)):
-            return sections
-    return None
-
-
-def _by_width(length: int, width: int) -> list[Sections]:
-    """One projection; or several fused, end to end or interleaved."""
-    fused = length // width
-    return [[Section(units=width, width=1)] * fused] + [[Section(units=width, width=fused)]] * (fused > 1)
-
-
-def _feeds(trace: Trace, block: ParallelBlock, column: str) -> tuple[AttentionCall | None, bool, bool]:
-    """The block's attention call, and whether `column` may feed its queries, and its keys or values."""
-    if not (call := trace.attention.get(block.attention or "")):
-        return None, True, True
-    entry = [trace.calls[block.name][0].input]
-    query, key, value = (f"{column}.weight" in trace.sources(one, entry) for one in (call.query, call.key, call.value))
-    return call, query or not (key or value), key or value
-
-
-def _by_heads(length: int, heads: Heads, width: int, feeds: tuple[AttentionCall | None, bool, bool]) -> list[Sections]:
-    call, feeds_queries, feeds_keys = feeds
-    sizes = [one.shape[-1] for one in (call.query, call.key, call.value)] if call else [width // heads.queries] * 3
-
-    def queries(size: int) -> Section:
-        return Section(units=heads.queries, width=size)
-
-    def keys(size: int) -> Section:
-        return Section(units=heads.keys, width=size, queries=heads.queries)
-
-    ways = [[queries(sizes[0]), keys(sizes[1]), keys(sizes[2])]] * (feeds_queries and feeds_keys)
-    ways += [[queries(length // heads.queries)], [queries(sizes[0])] * 2] * feeds_queries
-    return ways + [[keys(length // heads.keys)], [keys(sizes[1]), keys(sizes[2])]] * feeds_keys

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from launcher.compat.patching import patched
 from launcher.models.analysis.trace import is_experts, one_thread
 from launcher.models.initialisation import derive_seed
 
@@ -51,7 +51,7 @@ def probing(module: nn.Module) -> Iterator[None]:
             stack.callback(setattr, part, "training", part.training)
             part.training = False
             if is_experts(part):
-                stack.enter_context(mock.patch.object(part, "forward", partial(_experts, part)))
+                stack.enter_context(patched(part, "forward", partial(_experts, part)))
         stack.enter_context(_LowRank())
         yield
 

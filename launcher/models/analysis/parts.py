@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from launcher.compat.torch import tree_leaves
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.trace import Trace, is_experts
-from launcher.models.patterns import PlanPatterns, is_inside, parents
-
-__all__ = ["Parts", "find_parts", "is_inside"]
+from launcher.models.patterns import PlanPatterns
+from launcher.shards.model_plan import is_inside, parents
 
 # How the trace makes a weight, which the head may share with the embedding.
 _OF_A_WEIGHT = ("ExpandBackward0", "torch::autograd::AccumulateGrad")
@@ -42,25 +41,29 @@ class Parts:
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
 
 
-def find_parts(model: Any, trace: Trace, plan: PlanPatterns) -> Parts:
+def find_parts(model: Any, trace: Trace, patterns: PlanPatterns) -> Parts:
     names = {module: name for name, module in model.named_modules()}
-    wanted = set(plan.layers or _largest_stack(model, trace))
+    wanted = set(patterns.layers or _largest_stack(model, trace))
     layers = tuple(name for name in trace.calls if name in wanted)
-    if plan.layers and not layers:
+    if patterns.layers and not layers:
         raise RequestError(Problem("model.plan.layers", "none of these modules is called", "end the pattern in `.*`"))
     order = {name: index for index, name in enumerate(trace.calls)}
-    beside = list(_beside(model, "", wanted, {name for layer in wanted for name in parents(layer)})) if layers else []
+    others = (
+        list(_modules_outside_layers(model, "", wanted, {name for layer in wanted for name in parents(layer)}))
+        if layers
+        else []
+    )
     ran = order.keys() | {parent for name in order for parent in parents(name)}
-    outside = _on_one_side(model, trace, layers, [name for name in beside if name in order])
+    outside = _on_one_side(model, trace, layers, [name for name in others if name in order])
     experts = tuple(name for module, name in names.items() if is_experts(module) and name in order)
     embedding, head = _ends(model, names, trace)
     return Parts(
         layers=layers,
         before=tuple(name for name in outside if order[name] < order[layers[0]] and _runs_once_alone(trace, name)),
         after=tuple(name for name in outside if order[name] > order[layers[-1]]),
-        idle=tuple(name for name in beside if name not in ran),
-        embedding=next(iter(plan.named("embedding")), embedding),
-        head=next(iter(plan.named("head")), head),
+        idle=tuple(name for name in others if name not in ran),
+        embedding=next(iter(patterns.named("embedding")), embedding),
+        head=next(iter(patterns.named("head")), head),
         body=_body(trace, layers),
         experts=experts,
         routers=tuple(router for name in experts if (router := _router(trace, name))),
@@ -84,10 +87,10 @@ def _largest_stack(model: nn.Module, trace: Trace) -> list[str]:
     )
 
 
-def _beside(module: nn.Module, prefix: str, layers: set[str], holders: set[str]) -> Iterator[str]:
+def _modules_outside_layers(module: nn.Module, prefix: str, layers: set[str], holders: set[str]) -> Iterator[str]:
     for key, child in module.named_children():
         if (name := prefix + key) in holders:
-            yield from _beside(child, name + ".", layers, holders)
+            yield from _modules_outside_layers(child, name + ".", layers, holders)
         elif name not in layers and any(True for _ in child.parameters()):
             yield name
 

@@ -1,43 +1,29 @@
 """The region in which sequence parallelism leaves each mp rank with only some of the tokens."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.trace import Call, Trace
-from launcher.models.patterns import SEQUENCE_BEGIN, SEQUENCE_END, PlanPatterns, is_inside, parents
+from launcher.models.patterns import SEQUENCE_BEGIN, SEQUENCE_END, PlanPatterns
+from launcher.shards.model_plan import Region, is_inside, parents
 
 
-@dataclass(frozen=True)
-class Region:
-    """From the first argument of the module `begin` to the result of `end`."""
+def find_region(parts: Parts, trace: Trace, patterns: PlanPatterns, splits: Splits) -> tuple[Region, set[str]]:
+    """All layers, unless a style moves an end; and the parameters beside the layers that the region uses.
 
-    begin: str
-    end: str
-    layers: tuple[str, ...]
-    modules: tuple[str, ...] = ()
-    """The modules beside the layers that run nowhere else."""
-    parameters: frozenset[str] = frozenset()
-    """The parameters beside the layers that it uses."""
-
-    def in_its_layers(self, name: str) -> bool:
-        return any(is_inside(name, layer) for layer in self.layers)
-
-
-def find_region(parts: Parts, trace: Trace, plan: PlanPatterns, splits: Splits) -> Region:
-    """All layers, unless the plan moves an end. Raises if the gradients of the plan's region would not be exact."""
-    if not plan.named(SEQUENCE_BEGIN) and not plan.named(SEQUENCE_END):
-        return Region(parts.layers[0], parts.layers[-1], parts.layers)
-    begin = _marked(parts, trace, plan, SEQUENCE_BEGIN) or parts.layers[0]
-    end = _marked(parts, trace, plan, SEQUENCE_END) or parts.layers[-1]
+    Raises if the gradients of the region that the styles ask for would not be exact.
+    """
+    if not patterns.named(SEQUENCE_BEGIN) and not patterns.named(SEQUENCE_END):
+        return Region(parts.layers[0], parts.layers[-1], list(parts.layers)), set()
+    begin = _marked(parts, trace, patterns, SEQUENCE_BEGIN) or parts.layers[0]
+    end = _marked(parts, trace, patterns, SEQUENCE_END) or parts.layers[-1]
     first, last, graph = trace.calls[begin][0], trace.calls[end][0], trace.graph
     _check_tensors(begin, first, end, last, trace)
 
     nodes = graph.nodes(last.output, [first.input])
-    layers = tuple(name for name in parts.layers if trace.calls[name][0].made_by in nodes)
+    layers = [name for name in parts.layers if trace.calls[name][0].made_by in nodes]
     if not layers or not graph.edge(last.output, {first.came_from}):
         raise _refusal(f"no layer runs from {begin} to {end}", "put the begin ahead of the end, around some layers")
     # Inside, a rank's gradient is a term of a sum. Outside it is whole. No tensor can have both.
@@ -53,18 +39,18 @@ def find_region(parts: Parts, trace: Trace, plan: PlanPatterns, splits: Splits) 
     def within(call: Call) -> bool:
         return call.made_by in nodes and (call.came_from in nodes or call.input is first.input)
 
-    modules = tuple(name for name, calls in trace.calls.items() if name and beside(name) and all(map(within, calls)))
-    parameters = frozenset(filter(beside, graph.parameters(nodes)))
-    region = Region(begin, end, layers, modules, parameters)
+    modules = [name for name, calls in trace.calls.items() if name and beside(name) and all(map(within, calls))]
+    parameters = set(filter(beside, graph.parameters(nodes)))
+    region = Region(begin, end, layers, modules)
     if by_word := parameters & splits.cuts.keys():
         raise _refusal(f"{min(by_word)} is split by word, and needs all tokens", "leave it outside the two")
     if left_out := [name for name in (*parts.experts, *parts.routers) if not region.in_its_layers(name)]:
         raise _refusal(f"{left_out[0]} is not between {begin} and {end}", "take in every layer that has experts")
-    return region
+    return region, parameters
 
 
-def _marked(parts: Parts, trace: Trace, plan: PlanPatterns, style: str) -> str | None:
-    if not (matched := plan.named(style)):
+def _marked(parts: Parts, trace: Trace, patterns: PlanPatterns, style: str) -> str | None:
+    if not (matched := patterns.named(style)):
         return None
     # `norm` may name the final norm, though each layer has one too.
     names = [name for name in matched if not set(parts.layers).intersection(parents(name))]

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from launcher.config.schema import Config
 from launcher.errors import Problem
-from launcher.models.analysis.behaviour import fixed_rope_length, has_odd_mask
 from launcher.models.blueprint import Blueprint
-from launcher.models.patterns import is_inside, parents
+from launcher.shards.model_plan import is_inside
 from launcher.topology import Degrees
 
 
@@ -24,35 +23,22 @@ def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -
         yield Problem("model", cause, fix)
     if config.data.pack and (reason := _cannot_pack(blueprint, config.data.seq_len)):
         yield Problem("data.pack", f"packed rows would see each other: {reason}", "use data.pack=false")
-    if config.engine.name == "deepspeed" and degrees.world > 1 and (uneven := _unevenly_used(blueprint)):
-        cause = f"DeepSpeed needs every rank to use the same parameters, and not every sample uses {uneven}"
-        yield Problem("engine", cause, "use engine=torch")
     yield from _unit_problems(blueprint)
 
 
 def _cannot_pack(blueprint: Blueprint, seq_len: int) -> str | None:
     if blueprint.mixes_tokens_itself:
         return blueprint.mixes_tokens_itself
-    if has_odd_mask(blueprint.trace, seq_len):
+    if blueprint.has_odd_mask(seq_len):
         return "its attention mask is neither causal nor a sliding window"
-    if seq_len > (limit := fixed_rope_length(blueprint.model)):
+    if seq_len > (limit := blueprint.fixed_rope_length):
         return f"past {limit} tokens its rotary frequencies depend on the longest row"
     return blueprint.behaviour.counts_positions_itself() or blueprint.behaviour.joins_documents()
 
 
-def _unevenly_used(blueprint: Blueprint) -> str | None:
-    if blueprint.parts.routed:
-        return f"all of {blueprint.parts.routed[0]}"
-    ran = blueprint.trace.calls.keys() | set(blueprint.parts.experts)
-    trained = (name for name in blueprint.shapes if name not in blueprint.frozen and name not in blueprint.buffers)
-    used = blueprint.trace.sources(blueprint.trace.logits)
-    adapted = set(blueprint.adapted) & ran
-    return next((name for name in trained if name not in used and not adapted.intersection(parents(name))), None)
-
-
 def _unit_problems(blueprint: Blueprint) -> Iterator[Problem]:
     parts, tied = blueprint.parts, [*blueprint.aliases, *blueprint.aliases.values()]
-    for unit in blueprint.plan.units:
+    for unit in blueprint.patterns.units:
         placed = any(is_inside(unit, holder) for holder in (*parts.before, *parts.layers))
         if not placed or len(blueprint.trace.calls.get(unit, ())) != 1 or any(is_inside(name, unit) for name in tied):
             fix = "name modules that are called once, ahead of the layers or inside them, and have no tied weight"

@@ -1,7 +1,6 @@
 """Trying a way to split a block: each rank's slices, run alone, must give that rank's part of what the whole gives."""
 
 import copy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,25 +9,12 @@ from torch import Tensor, nn
 
 from launcher.models.analysis.low_rank_probe import agree, made_up_weights, noise, probing
 from launcher.models.analysis.trace import Trace
-from launcher.models.heads import Heads
+from launcher.models.heads import keep_heads
 from launcher.models.hooks import map_input, map_output
-from launcher.models.layout import Cut, Section, cut_by_mp
-from launcher.shards import Shard
-from launcher.topology import Degrees
+from launcher.shards.heads import Section, share_of_sections
+from launcher.shards.model_plan import ParallelBlock
 
 Sections = list[Section]
-
-
-@dataclass(frozen=True)
-class ParallelBlock:
-    """From the first argument of the module `name` to the result of `row`, which sums over heads or over a width."""
-
-    name: str
-    row: str
-    home: str
-    """The smallest module that holds both."""
-    attention: str | None = None
-    heads: Heads | None = None
 
 
 class SplitCheck:
@@ -38,18 +24,19 @@ class SplitCheck:
         self._weights = made_up_weights(self._home)
         self._whole: tuple[Tensor, Tensor] | None = None
 
-    def passes(self, sections: dict[str, Sections], ranks: int) -> bool:
-        """`sections` has the row's input, the outputs of the split columns, and per-head weights."""
+    def fault(self, sections: dict[str, Sections], ranks: int) -> str | None:
+        """What goes wrong on `ranks` ranks, if anything. `sections` are as in a `ParallelBlock`."""
         try:
             self._whole = whole_input, whole_output = self._whole or self._run({}, 0, 1)
             for rank in range(ranks):
                 row_input, output = self._run(sections, rank, ranks)
                 expected = _part(sections[self._block.row], rank, ranks, -1, whole_input)
                 if not (agree(row_input, expected) and agree(output, whole_output)):
-                    return False
-        except Exception:  # Most code that cannot work on a slice fails on its shape.
-            return False
-        return True
+                    return "on a rank's slices its code gives other values than that rank's part of the whole"
+        except Exception as error:  # Most code that cannot work on a slice fails on its shape.
+            where = "on a rank's slices" if self._whole else "with made-up weights on a CPU"
+            return f"{where} its code raises {type(error).__name__}: {' '.join(str(error).split())}"
+        return None
 
     def _run(self, sections: dict[str, Sections], rank: int, ranks: int) -> tuple[Tensor, Tensor]:
         block, call, weights = self._block, self._call, dict(self._weights)
@@ -66,7 +53,7 @@ class SplitCheck:
             elif name != block.row:
                 map_output(home.get_submodule(local(name)), partial(_part, its_sections, rank, ranks, -1))
         if block.attention and block.heads and sections:
-            block.heads.keep_share(home.get_submodule(local(block.attention)), rank, ranks)
+            keep_heads(home.get_submodule(local(block.attention)), block.heads, rank, ranks)
         seen: list[Tensor] = []
 
         def row(hidden: Tensor) -> Tensor:
@@ -82,7 +69,5 @@ class SplitCheck:
 
 
 def _part(sections: Sections, rank: int, ranks: int, dim: int, tensor: Tensor) -> Tensor:
-    whole = Shard.whole("", [tensor.shape[dim]])
-    shard = cut_by_mp(whole, Cut(dim=0, sections=sections), Degrees(mp=ranks), rank, False)
-    assert shard
-    return torch.cat([tensor.narrow(dim, piece.box.offset[0], piece.box.size[0]) for piece in shard.pieces], dim)
+    spans = share_of_sections(sections, ranks, rank).spans
+    return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from launcher.compat.patching import patched
+from launcher.compat.torch import tree_leaves
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.graph import Graph
 from launcher.models.analysis.heap import trimming_heap
@@ -66,6 +66,11 @@ class AttentionCall:
     mask: dict[str, Any] | None
     """The arguments that its mask was made from; None if the model made or changed the mask itself."""
 
+    @property
+    def window(self) -> int | None:
+        """How many tokens a query sees, itself included; None for all before it."""
+        return (self.mask or {}).get("local_size")
+
 
 @dataclass
 class Trace:
@@ -88,6 +93,9 @@ class Trace:
     def sources(self, tensor: Tensor, until: Iterable[Tensor | None] = ()) -> set[str]:
         """The parameters that `tensor` depends on, other than through the tensors in `until`."""
         return self.graph.parameters(self.graph.nodes(tensor, until))
+
+    def experts_per_token(self, experts: str) -> int:
+        return self.calls[experts][0].args[1].shape[-1]
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -166,7 +174,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
             stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave))
             if is_experts(module):
-                stack.enter_context(mock.patch.object(module, "forward", partial(_skip_experts, module)))
+                stack.enter_context(patched(module, "forward", partial(_skip_experts, module)))
         weights = {name: numbers[name].expand(parameter.shape) for name, parameter in model.named_parameters()}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         floats = torch.ones(1, *input_shape, requires_grad=True).clone()

@@ -1,11 +1,12 @@
 """What a model's attention does, read from its trace, and which of that a split sequence cannot honour."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import torch
-
-from launcher.models.analysis.behaviour import fixed_rope_length, has_odd_mask
-from launcher.models.blueprint import Blueprint
+if TYPE_CHECKING:
+    from launcher import Blueprint
 
 # Options that say nothing which the mask, the scale and the positions do not.
 _HARMLESS = {"scaling", "sliding_window", "position_ids", "use_cache", "output_attentions", "output_router_logits"}
@@ -30,12 +31,12 @@ def unsupported(blueprint: Blueprint, axis: str, seq_len: int) -> Iterator[tuple
             elif option == "softcap":
                 if axis == "cp":
                     yield f"its attention has {_FEATURES[option]}", "use parallel.sep instead"
-            elif option in _FEATURES or isinstance(value, torch.Tensor) or value:
+            elif option in _FEATURES or hasattr(value, "shape") or value:
                 yield f"its attention has {_FEATURES.get(option, f'the option {option!r}')}", _OTHER_AXES
-    if has_odd_mask(blueprint.trace, seq_len):
+    if blueprint.has_odd_mask(seq_len):
         yield "its attention mask is neither causal nor a sliding window", _OTHER_AXES
     if counting := blueprint.behaviour.counts_positions_itself():
         yield counting, _OTHER_AXES
-    if seq_len > (limit := fixed_rope_length(blueprint.model)):
+    if seq_len > (limit := blueprint.fixed_rope_length):
         cause = f"past {limit} tokens its rotary frequencies depend on the largest position that a rank sees"
         yield cause, f"use data.seq_len={limit} or less"

@@ -1,35 +1,32 @@
 """Running this rank's stages in the order of a schedule. Each microbatch may have a length of its own."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from launcher.training.batch import Batch
-from launcher.training.engine import Deferred, GradientSync
-from launcher.training.job import Job
+from launcher import Job
+from launcher.toolkit.runtime import Batch, Deferred, GradientSync
 
 from .deferred import DeferredWeights
 from .neighbours import Neighbours
 from .order import Action, Kind, Pass, Receive, Send, actions_of, made_by, needed_by, passes_of
-from .stages import Stage
-
-_DEFERRING = ("zero_bubble", "dualpipe")
+from .schedules import Schedule
+from .stages import cut_into_stages
 
 
 class Pipeline:
-    def __init__(self, job: Job, stages: list[Stage], ranks: Sequence[int]) -> None:
-        """`ranks` has the rank of each stage."""
+    def __init__(self, job: Job, schedule: Schedule) -> None:
+        ranks, rank = job.layout.stage_ranks, job.groups.at["pp"]
         self._job, self._count = job, len(ranks)
-        self._stages = {stage.index: stage for stage in stages}
-        train, parallel, rank = job.config.train, job.config.parallel, job.groups.at["pp"]
-        passes = passes_of(parallel, train.global_batch // job.groups.degrees.data_parallel_size // train.micro_batch)
+        self._stages = {stage.index: stage for stage in cut_into_stages(job)}
+        passes = passes_of(schedule, job.layout.microbatches)
         self._training = actions_of(passes, ranks, rank)
         self._evaluating = actions_of([[one for one in row if one.kind is Kind.FORWARD] for row in passes], ranks, rank)
         self._neighbours = Neighbours(job.groups, ranks)
         self._deferred = None
-        if parallel.schedule in _DEFERRING:
+        if schedule.defers_weights:
             self._deferred = DeferredWeights(layer for layers in job.stages for layer in layers)
         self._in_flight: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
         """The input and the output of each stage and microbatch that waits for its backward pass."""
@@ -98,10 +95,5 @@ class Pipeline:
 
     def _activation(self, batch: Batch) -> Tensor:
         """The shape of what passes between stages. All stages read the same rows, so none need be told."""
-        job = self._job
-        shape = [len(batch.input_ids), *job.blueprint.trace.calls[job.blueprint.parts.layers[0]][0].output.shape[1:]]
-        if job.blueprint.trace.reads_tokens:
-            shape[1] = batch.input_ids.shape[1] // (
-                job.groups.degrees.mp if job.config.parallel.sequence_parallel else 1
-            )
-        return torch.empty(shape, dtype=job.dtype, device="meta")
+        shape = self._job.layout.activation_shape(len(batch.input_ids), batch.length)
+        return torch.empty(shape, dtype=self._job.dtype, device="meta")

@@ -1,44 +1,40 @@
 """Running the real training code with no memory and no ranks, and writing down what it would have cost.
 
 Whatever depends on a weight is a fake tensor. Token ids, positions and routing stay real, so code that reads them
-on the host still runs. Private torch names: `_subclasses`, `_python_dispatch`, `_pytree`, `_world`.
+on the host still runs.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
+
+from launcher.compat.torch import (
+    NEEDS_VALUES,
     FakeTensor,
     FakeTensorMode,
+    TorchDispatchMode,
+    cpu_attention,
+    cpu_attention_backward,
+    grouped_mm,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    unsafe_view,
 )
-from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _world
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
-from launcher.comm.interception import METHODS, sent_bytes
-from launcher.models.initialisation import storage_id
-from launcher.topology import Topology
+from launcher.planning.costs import Place
 
 aten = torch.ops.aten
-Place = int | str
 # Above these, a result of real tensors is fake too, as the mask of a long sequence must be.
 _REAL_FLOATS, _REAL_INTEGERS = 2**20, 2**24
-_MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten._grouped_mm: 0}
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
-_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+_MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, grouped_mm: 0}
 # They touch only as much as they return, or nothing.
 _GATHERS = {aten.embedding, aten.index, aten.index_select, aten.gather, aten.new_zeros, aten.nll_loss_forward}
-_FREE = {aten._unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
+_FREE = {unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
 
 
 @dataclass
@@ -110,14 +106,14 @@ class CostTracker(TorchDispatchMode):
 
     def _run(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
         all_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
-        if func._schema.is_mutable and not isinstance(args[0], FakeTensor | list):
+        if schema_of(func).is_mutable and not isinstance(args[0], FakeTensor | list):
             return func(*args, **kwargs) if all_real else args[0]
-        if func.overloadpacket is aten._grouped_mm:
+        if func.overloadpacket is grouped_mm:
             return _grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
         try:
             with self._fakes:
                 result = func(*args, **kwargs)
-        except (DataDependentOutputException, DynamicOutputShapeException, RuntimeError):
+        except (*NEEDS_VALUES, RuntimeError):
             if not all_real:
                 raise
             return func(*args, **kwargs)
@@ -137,10 +133,10 @@ class CostTracker(TorchDispatchMode):
         if kind in _MATMULS:
             left, right = args[_MATMULS[kind] :][:2]
             cost.matmul_flops += 2 * left.numel() * right.shape[-1]
-        elif kind in (_ATTENTION, _ATTENTION_BACKWARD):
-            named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        elif kind in (cpu_attention, cpu_attention_backward):
+            named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
             pairs = prod(named["query"].shape[:3]) * named["key"].shape[2] / (2 if named.get("is_causal") else 1)
-            cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is _ATTENTION else 10)
+            cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is cpu_attention else 10)
         elif kind is aten.convolution:
             # Its two gradients cost as much again each.
             cost.matmul_flops += 6 * outputs[0].numel() * prod(args[1].shape[1:])
@@ -154,70 +150,3 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
     groups = (len(offsets),) if left.ndim == right.ndim else ()
     fake = left if isinstance(left, FakeTensor) else right
     return fake.new_empty(*groups, left.shape[-2], right.shape[-1])
-
-
-class _Work:
-    def __init__(self, cost: Cost, kind: str, sent: float) -> None:
-        self._cost, self._kind, self._sent, self._flops_before = cost, kind, sent, cost.matmul_flops
-
-    def wait(self) -> None:
-        if self._cost.matmul_flops > self._flops_before:
-            self._cost.overlapped_bytes[self._kind] += self._sent
-
-
-class _SilentGroup(ProcessGroup):
-    """The first rank of a group whose peers all send what it sends."""
-
-    tracker: CostTracker
-    kind: str
-
-    def _get_backend(self, device: torch.device) -> Any:
-        """From 2.14 on, torch asks it whether sends can be coalesced."""
-        return None
-
-
-def _silent(method: str) -> Callable[..., _Work]:
-    def call(group: _SilentGroup, *args: Any, **kwargs: Any) -> _Work:
-        cost = group.tracker.costs[group.tracker.place]
-        cost.calls[group.kind] += method != "recv"
-        sent = sent_bytes(method, group, args)
-        cost.sent_bytes[group.kind] += sent
-        if method.endswith(("_single", "_base")) and not any(isinstance(tensor, FakeTensor) for tensor in args[:2]):
-            received, values = args[0].view(-1), args[1].flatten()
-            received.copy_(values[torch.arange(len(received)) % len(values)])
-        return _Work(cost, group.kind, sent)
-
-    return call
-
-
-for _method in METHODS:
-    setattr(_SilentGroup, _method, _silent(_method))
-
-
-class SilentGroups:
-    """Stands in for the `Groups` of rank 0."""
-
-    def __init__(self, topology: Topology, backend: str, tracker: CostTracker) -> None:
-        self.topology, self.degrees, self.backend = topology, topology.degrees, backend
-        self.rank, self.at, self.device = 0, topology.coordinates(0), torch.device("cpu")
-        self.made: dict[str, _SilentGroup] = {}
-        self._tracker = tracker
-
-    def __getitem__(self, kind: str) -> ProcessGroup:
-        if kind not in self.made:
-            size = self.topology.size(kind)
-            group = self.made[kind] = _SilentGroup(0, size)  # type: ignore[call-arg]
-            group.tracker, group.kind = self._tracker, kind
-            _world.pg_map[group] = (self.backend, None)  # type: ignore[assignment]
-            _world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
-        return self.made[kind]
-
-
-@contextmanager
-def silent_groups(topology: Topology, backend: str, tracker: CostTracker) -> Iterator[Any]:
-    groups = SilentGroups(topology, backend, tracker)
-    try:
-        yield groups
-    finally:
-        for group in groups.made.values():
-            del _world.pg_map[group], _world.pg_group_ranks[group]

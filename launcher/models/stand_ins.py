@@ -1,0 +1,53 @@
+"""Modules that take another's place while the model's own forward pass runs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class StandIn(nn.Module):
+    """Returns `result`, and answers for the attributes of the original, which the model's code may read."""
+
+    def __init__(self, original: nn.Module, result: Any) -> None:
+        super().__init__()
+        # In a list, so that it is no submodule.
+        self._original, self._result = [original], [result]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original[0], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._result[0]
+
+
+class SkippedLayer(StandIn):
+    """Hands its input on. `result` is what the original returned in the trace."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.like_original(first_tensor(args, kwargs))
+
+    def like_original(self, hidden: Tensor) -> Any:
+        traced = self._result[0]
+        return hidden if isinstance(traced, Tensor) else (hidden, *[None] * (len(traced) - 1))
+
+
+def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+
+
+def put_modules(model: nn.Module, modules: Mapping[str, nn.Module]) -> None:
+    for name, module in modules.items():
+        model.set_submodule(name, module)
+
+
+@contextmanager
+def replacing(model: nn.Module, stand_ins: Mapping[str, nn.Module]) -> Iterator[None]:
+    """The originals keep their hooks and their wrapped `forward`, none of which runs meanwhile."""
+    originals = {name: model.get_submodule(name) for name in stand_ins}
+    put_modules(model, stand_ins)
+    try:
+        yield
+    finally:
+        put_modules(model, originals)

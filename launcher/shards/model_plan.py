@@ -1,0 +1,154 @@
+"""Where a model can be cut, whatever the degrees. It is found once, before launch, and the ranks only read it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypedDict
+
+from launcher.shards.heads import Section
+
+FIRST, LAST = "first", "last"
+"""The places ahead of the layers and behind them."""
+# What a checkpoint keeps of a plan, for `launch reshard`.
+_IN_CHECKPOINTS = ("tensors", "layer_costs", "first_cost", "last_cost")
+
+
+class Cut(TypedDict, total=False):
+    """How one tensor is cut, whatever the degrees."""
+
+    place: list[int | str]
+    """Layer indices, `first` or `last`: the stages that hold it. Without a place, all do."""
+    dim: int
+    sections: list[Section]
+    """What tensor parallelism splits along `dim`."""
+    first_rank_only: bool
+    """The bias of a row-split linear, which must be added once."""
+    in_block: bool
+    """Whole on every rank of a split block, but used on that rank's heads or width only."""
+    by_sequence: bool
+    """Whether sequence parallelism uses it on a rank's tokens only. Default: if it is in a layer."""
+    expert: bool
+    buffer: bool
+    frozen: bool
+    fp32_under: list[str]
+    """The 16-bit types, by torch's names, under which the model's class keeps it in fp32."""
+    in_by_out: bool
+    """For a LoRA adapter: the weight that it adapts is stored [in, out]."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """An attention module's heads, and the names of its attributes that follow their number."""
+
+    queries: int
+    keys: int
+    counts: list[str]
+    widths: list[str]
+    by_interface: bool
+    """Whether it attends through transformers' interface, where key/value heads can be made to follow any share."""
+
+
+@dataclass(frozen=True)
+class ParallelBlock:
+    """Column-parallel linear layers and the row-parallel one that they feed (https://arxiv.org/abs/1909.08053).
+
+    It reaches from the first argument of the module `name` to the result of `row`.
+    """
+
+    name: str
+    row: str
+    home: str
+    """The smallest module that holds both."""
+    attention: str | None = None
+    heads: Heads | None = None
+    sections: dict[str, list[Section]] = field(default_factory=dict)
+    """How the row's input, each split column's output and each per-head weight are sliced."""
+    is_probed: bool = False
+    """False if the probe of a block that is built just like it stands for this one too, or the user overruled it."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where sequence parallelism splits the tokens: from the first argument of `begin` to the result of `end`."""
+
+    begin: str
+    end: str
+    layers: list[str]
+    modules: list[str] = field(default_factory=list)
+    """The modules beside the layers that run nowhere else."""
+
+    def in_its_layers(self, name: str) -> bool:
+        return any(is_inside(name, layer) for layer in self.layers)
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    shapes: dict[str, tuple[int, ...]]
+    """The shape of every saved tensor."""
+    tensors: dict[str, Cut]
+    layer_costs: list[int]
+    """The multiplications that a token takes in each layer, by which pipeline stages are balanced."""
+    first_cost: int
+    last_cost: int
+    reads_tokens: bool = True
+    hidden_shape: list[int] = field(default_factory=list)
+    """What a layer hands on for one token, or for one sample that is not text."""
+    units: dict[str, list[str]] = field(default_factory=dict)
+    """The modules whose tensors are gathered together, in the order in which they start to run, with those tensors."""
+    blocks: list[ParallelBlock] = field(default_factory=list)
+    experts: list[str] = field(default_factory=list)
+    """The stacked experts whose inner width can be split."""
+    splits_vocabulary: bool = False
+    region: Region | None = None
+    """None if the model's layers allow no sequence parallelism."""
+    whole: dict[str, str] = field(default_factory=dict)
+    """The matrices that tensor parallelism leaves whole, each with the reason."""
+    overruled: dict[str, str] = field(default_factory=dict)
+    """The modules that are split only because `model.plan.styles` says so, each with what speaks against it."""
+    unmet_styles: dict[str, str] = field(default_factory=dict)
+    """The modules that could not be given their style."""
+
+    @cached_property
+    def unit_of(self) -> dict[str, str]:
+        """The unit of each tensor that is in one."""
+        return {name: unit for unit, names in self.units.items() for name in names}
+
+    def cuts(self) -> dict[str, Any]:
+        """What a checkpoint keeps. `ModelPlan(shapes, **cuts)` is enough to lay its tensors out."""
+        return {key: getattr(self, key) for key in _IN_CHECKPOINTS}
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(values: Mapping[str, Any]) -> "ModelPlan":
+        parsed = {
+            "shapes": {name: tuple(shape) for name, shape in values["shapes"].items()},
+            "blocks": [_block_from_json(block) for block in values["blocks"]],
+            "region": Region(**values["region"]) if values["region"] else None,
+        }
+        return ModelPlan(**{**values, **parsed})
+
+
+def stays_fp32(cut: Mapping[str, Any], dtype: object) -> bool:
+    """Whether the tensor is kept in fp32 where the model has `dtype`, which is a torch type or its name."""
+    return str(dtype).removeprefix("torch.") in cut.get("fp32_under", ())
+
+
+def is_in_layers(cut: Cut) -> bool:
+    return any(isinstance(place, int) for place in cut.get("place", ()))
+
+
+def is_inside(name: str, module: str) -> bool:
+    return name == module or name.startswith(module + ".")
+
+
+def parents(name: str) -> Iterator[str]:
+    """The modules that hold `name`, innermost first, without the model itself."""
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def _block_from_json(values: dict[str, Any]) -> ParallelBlock:
+    block = ParallelBlock(**values)
+    return replace(block, heads=Heads(**values["heads"])) if values["heads"] else block

@@ -1,0 +1,69 @@
+"""What a plugin's cuts, checks and costs may use, beside the names of `launcher`. Nothing here needs torch.
+
+The built-in plugins use nothing else, and `launcher.toolkit.runtime` on the ranks.
+"""
+
+from launcher.config.keys import choose_from
+from launcher.errors import RequestError, RunError
+from launcher.planning.case import Case
+from launcher.planning.costs import (
+    FP32,
+    Activations,
+    Costs,
+    InFlight,
+    Moment,
+    RankLoad,
+    ScheduleCosts,
+    Sizes,
+    StateCosts,
+    Transfer,
+    UnitSizes,
+)
+from launcher.plugin import Options, Overrides, lay_out
+from launcher.shards import ShardedTensor, even_ranges
+from launcher.shards.heads import partition_heads, partition_section, share_of_sections
+from launcher.shards.layout import DataGroups, RankLayout, compute_dtype, microbatch_count
+from launcher.shards.model_plan import FIRST, LAST, Cut, ModelPlan, Region, is_in_layers, is_inside, parents, stays_fp32
+from launcher.topology import Degrees
+from launcher.topology.traffic import shares_memory
+
+__all__ = [
+    "FIRST",
+    "FP32",
+    "LAST",
+    "Activations",
+    "Case",
+    "Costs",
+    "Cut",
+    "DataGroups",
+    "Degrees",
+    "InFlight",
+    "ModelPlan",
+    "Moment",
+    "Options",
+    "Overrides",
+    "RankLayout",
+    "RankLoad",
+    "Region",
+    "RequestError",
+    "RunError",
+    "ScheduleCosts",
+    "ShardedTensor",
+    "Sizes",
+    "StateCosts",
+    "Transfer",
+    "UnitSizes",
+    "choose_from",
+    "compute_dtype",
+    "even_ranges",
+    "is_in_layers",
+    "is_inside",
+    "lay_out",
+    "microbatch_count",
+    "parents",
+    "partition_heads",
+    "partition_section",
+    "share_of_sections",
+    "shares_memory",
+    "stays_fp32",
+]
