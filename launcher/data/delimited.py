@@ -32,7 +32,7 @@ def csv_rows(
         if title.strip(_DELIMITERS + " \n") and not title.lower().startswith("sep="):
             findings.add("lines above the header are left out", f"{file}, line {number}")
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-    reader = csv.data_parallel_rank(
+    reader = csv.reader(
         chain(head[above:], lines),
         delimiter=delimiter,
         skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
@@ -106,16 +106,16 @@ def _find_header(head: list[str], file: Path, columns: Sequence[str], usual: str
     for number, line in enumerate(head, start=1):
         where = f"{file}, line {number}"
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
-            header = next(csv.data_parallel_rank([line], delimiter=delimiter), [])
+            header = next(csv.reader([line], delimiter=delimiter), [])
             # Under a line of several cells, a match is a value that happens to be spelt like the column.
-            titles = csv.data_parallel_rank(head[: number - 1], delimiter=delimiter)
+            titles = csv.reader(head[: number - 1], delimiter=delimiter)
             column = match_column(header, columns, where)
             if column is not None and all(_filled(title) < max(_filled(header), 2) for title in titles):
                 if twice := [name for name in header if name.strip() and header.count(name) > 1]:
                     _check_repeats(twice, columns, where)
                 return number, delimiter, header
     number, line = next((number, line) for number, line in enumerate(head, start=1) if line.strip())
-    header = next(csv.data_parallel_rank([line], delimiter=max(_DELIMITERS, key=line.count)))
+    header = next(csv.reader([line], delimiter=max(_DELIMITERS, key=line.count)))
     raise missing_column(f"{file}, line {number}", columns[0], header)
 
 
