@@ -35,7 +35,7 @@ def check_export(folder: Path, blueprint: Blueprint, weights: Mapping[str, LazyT
         limit = "--max-memory allows" if needed <= room else "this machine has free"
         return f"Not checked: loading the export takes about {needed / 2**30:.1f} GiB, which is more than {limit}"
     ids = torch.randint(blueprint.vocab_size, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
-    with quietly():
+    with quiet_transformers():
         try:
             expected = _logits(_checkpoint_model(blueprint, weights), ids)
         except Exception as error:  # The model's own code may raise anything.
@@ -75,7 +75,7 @@ def _failed(cause: str) -> RunError:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without the progress bar of transformers, or its report on the tensors that it passes over."""
     logging = transformers.logging
     verbosity, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -8,8 +8,8 @@ from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.export_check import check_export
 from launcher.checkpoint.export_files import copy_description, write_json
 from launcher.checkpoint.export_model import ExportedModel
-from launcher.checkpoint.export_options import Options
-from launcher.checkpoint.export_source import Base, find_base
+from launcher.checkpoint.export_options import ExportOptions
+from launcher.checkpoint.export_source import BaseModelFolder, find_base
 from launcher.checkpoint.export_tokenizer import chat_of, save_stops, save_template, save_tokenizer
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
@@ -22,7 +22,7 @@ from launcher.models import hub
 _FILE_BYTES = 5 * 10**9
 
 
-def export_hf(checkpoint: Checkpoint, folder: Path, options: Options, stream: Stream, warn: Warn) -> list[str]:
+def export_hf(checkpoint: Checkpoint, folder: Path, options: ExportOptions, stream: Stream, warn: Warn) -> list[str]:
     """Returns what there is to tell of the result."""
     metadata = checkpoint.metadata
     if not metadata.hf_config:
@@ -47,7 +47,7 @@ def export_hf(checkpoint: Checkpoint, folder: Path, options: Options, stream: St
     return said
 
 
-def export_chat(metadata: Metadata, folder: Path, options: Options, warn: Warn) -> None:
+def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: Warn) -> None:
     """For adapters, whose base model may have another chat template or none."""
     if metadata.chat or options.tokenizer:
         origin = origin_of(metadata)
@@ -58,7 +58,7 @@ def export_chat(metadata: Metadata, folder: Path, options: Options, warn: Warn) 
 
 
 def _describe(
-    metadata: Metadata, base: Base | None, folder: Path, named: str | None, is_hf: bool, warn: Warn
+    metadata: Metadata, base: BaseModelFolder | None, folder: Path, named: str | None, is_hf: bool, warn: Warn
 ) -> list[str]:
     """Write all the files beside the weights and the config."""
     origin, name, left_out = origin_of(metadata), named or metadata.tokenizer, []

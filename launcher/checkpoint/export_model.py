@@ -15,11 +15,11 @@ from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.describe import listed
 from launcher.checkpoint.dtypes import TORCH_NAME, is_float
 from launcher.checkpoint.export_lora import merged_weights
-from launcher.checkpoint.export_source import NAME_IT, Base
+from launcher.checkpoint.export_source import NAME_IT, BaseModelFolder
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.origin import origin_of
-from launcher.checkpoint.published.folder import Saved, vocab_size_in
+from launcher.checkpoint.published.folder import PretrainedFolder, vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
 from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
 from launcher.checkpoint.published.weights import parts_of, some
@@ -34,7 +34,13 @@ from launcher.models.lora import is_adapter, plain_name
 
 class ExportedModel:
     def __init__(
-        self, checkpoint: Checkpoint, base: Base | None, dtype: str | None, scratch: Path, stream: Stream, warn: Warn
+        self,
+        checkpoint: Checkpoint,
+        base: BaseModelFolder | None,
+        dtype: str | None,
+        scratch: Path,
+        stream: Stream,
+        warn: Warn,
     ) -> None:
         self._checkpoint, self._base, self._warn = checkpoint, base, warn
         metadata = checkpoint.metadata
@@ -81,7 +87,7 @@ class ExportedModel:
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         return Target(shapes, aliases, vocab_size=vocab_size_in(metadata.hf_config))
 
-    def _match(self, saved: Saved) -> Match | None:
+    def _match(self, saved: PretrainedFolder) -> Match | None:
         """None if the folder is not one that this model can have been loaded from."""
         assert self._base
         match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
@@ -112,7 +118,7 @@ class ExportedModel:
         return floats[max(floats, key=lambda name: (name not in untrained, floats[name].numel))].dtype
 
     def _like_source(
-        self, saved: Saved, match: Match, dtype: str | None
+        self, saved: PretrainedFolder, match: Match, dtype: str | None
     ) -> tuple[export_tensors.Tensors, dict[str, Any]]:
         tensors = export_tensors.as_in_source(self.weights, self._target, match, saved.tensors)
         tensors |= {name: self.weights[name] for name in match.missing(self._target)}
@@ -136,7 +142,7 @@ class ExportedModel:
             cause = f"it holds other weights than when the run began, and the export needs from it: {parts}"
             raise RequestError(Problem(path, cause, f"{NAME_IT}, which may be this same folder"))
 
-    def _config_and_dropped(self, saved: Saved, match: Match) -> tuple[dict[str, Any], Collection[str]]:
+    def _config_and_dropped(self, saved: PretrainedFolder, match: Match) -> tuple[dict[str, Any], Collection[str]]:
         """Dropped are the tensors that only the source's own config has a place for, such as later layers."""
         if self.blueprint is None:
             # Without the config's class, only the source's own file is known to be in the words of its code.

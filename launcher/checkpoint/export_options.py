@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     dtype: str | None = None
     tokenizer: str | None = None
     source: str | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Metadata
 from launcher.checkpoint.origin import Origin, origin_of
-from launcher.checkpoint.published.folder import Saved, read_folder
+from launcher.checkpoint.published.folder import PretrainedFolder, read_folder
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
 
@@ -15,12 +15,12 @@ NAME_IT = "name the model that the run started from with --source"
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseModelFolder:
     """The model that the run started from."""
 
     origin: Origin
     folder: Path
-    saved: Saved | None
+    saved: PretrainedFolder | None
     """None if the run did not start from its weights, or they cannot be had."""
     is_named: bool
     """Whether the user named it, and so vouches for it."""
@@ -29,7 +29,7 @@ class Base:
         return bool(self.saved and self.origin.fingerprint not in ("", self.saved.fingerprint()))
 
 
-def find_base(metadata: Metadata, named: str | None, warn: Warn) -> Base | None:
+def find_base(metadata: Metadata, named: str | None, warn: Warn) -> BaseModelFolder | None:
     """`named` is where the user says that it is now."""
     recorded = origin_of(metadata)
     if named:
@@ -50,10 +50,10 @@ def find_base(metadata: Metadata, named: str | None, warn: Warn) -> Base | None:
         lost += ", the tensors that the run did not load, and frozen weights unrounded" * recorded.has_weights
         warn(f"{error.problems[0].cause}. So the export lacks {lost}; {NAME_IT}")
     folder = hub.cached_folder(recorded.path, recorded.revision)
-    return Base(recorded, folder, None, is_named=False) if folder else None
+    return BaseModelFolder(recorded, folder, None, is_named=False) if folder else None
 
 
-def _where_it_was_resumed(metadata: Metadata, recorded: Origin) -> Base | None:
+def _where_it_was_resumed(metadata: Metadata, recorded: Origin) -> BaseModelFolder | None:
     """A run may have gone on with `model.path` at the source's new place, which is then its tokenizer's too."""
     for path in (metadata.tokenizer, metadata.config.get("model", {}).get("path")):
         if recorded.fingerprint and path and hub.is_folder(path):
@@ -64,7 +64,7 @@ def _where_it_was_resumed(metadata: Metadata, recorded: Origin) -> Base | None:
     return None
 
 
-def _open(origin: Origin, is_named: bool) -> Base:
+def _open(origin: Origin, is_named: bool) -> BaseModelFolder:
     if Path(origin.path).is_absolute() and not hub.is_folder(origin.path):
         raise RequestError(Problem("model.path", f"there is no folder {origin.path}", NAME_IT))
     commit = origin.revision
@@ -73,6 +73,6 @@ def _open(origin: Origin, is_named: bool) -> Base:
         cached = hub.cached_folder(origin.path, commit)
         commit = hub.find_commit(origin.path, cached.name if cached else commit) or commit
     if not origin.has_weights:
-        return Base(origin, hub.description_folder(origin.path, commit), None, is_named)
+        return BaseModelFolder(origin, hub.description_folder(origin.path, commit), None, is_named)
     folder = hub.weights_folder(origin.path, commit)
-    return Base(origin, folder, read_folder(folder), is_named)
+    return BaseModelFolder(origin, folder, read_folder(folder), is_named)

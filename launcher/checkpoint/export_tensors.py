@@ -8,9 +8,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.checkpoint.dtypes import is_float
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.checkpoint.published.folder import Saved
+from launcher.checkpoint.published.folder import PretrainedFolder
 from launcher.checkpoint.published.matching import Match, Target
-from launcher.checkpoint.published.tracing import Place, Tracer, Untraceable, gathered
+from launcher.checkpoint.published.tracing import SliceMapping, Tracer, Untraceable, gathered
 from launcher.checkpoint.published.weights import matched_tensor
 from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
@@ -54,7 +54,7 @@ def _is_rounding(held: LazyTensor, original: LazyTensor, stream: Stream) -> bool
 
 def as_in_source(weights: Tensors, target: Target, match: Match, saved: Tensors) -> Tensors:
     """The saved tensors that the model was loaded from, with the model's weights in their places."""
-    places: dict[str, list[Place]] = defaultdict(list)
+    places: dict[str, list[SliceMapping]] = defaultdict(list)
     tensors = {}
     for found_as, found_at in match.places.items():
         name = target.aliases.get(found_as, found_as)
@@ -91,7 +91,7 @@ def _without(box: Box, hole: Box) -> Iterator[Box]:
         box = box.along(dim, range(common.offset[dim], common.end[dim]))
 
 
-def carried(saved: Saved, names: Collection[str], dtype: str | None) -> Tensors:
+def carried(saved: PretrainedFolder, names: Collection[str], dtype: str | None) -> Tensors:
     """Tensors that the run never loaded. One that a 16-bit model stores in fp32 has a reason to, and stays so."""
     is_narrow = max(saved.stored.values(), key=lambda tensor: tensor.numel).dtype != "F32"
     kept_wide = {name for name, tensor in saved.stored.items() if is_narrow and tensor.dtype == "F32"}

@@ -2,7 +2,7 @@
 
 from launcher.checkpoint.describe import listed
 from launcher.checkpoint.destination import Destination
-from launcher.checkpoint.export_options import Options
+from launcher.checkpoint.export_options import ExportOptions
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.stream import Stream
@@ -13,7 +13,7 @@ def export(
     source: Checkpoint,
     destination: Destination,
     stream: Stream,
-    options: Options,
+    options: ExportOptions,
     kind: str = "hf",
     weights_only: bool = False,
     warn: Warn = lambda _: None,

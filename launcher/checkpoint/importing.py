@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.checkpoint.describe import describe_model, listed
 from launcher.checkpoint.destination import Destination
-from launcher.checkpoint.foreign import Source
+from launcher.checkpoint.foreign import ForeignCheckpoint
 from launcher.checkpoint.foreign.huggingface import PUBLISHED
 from launcher.checkpoint.manifest import Key, Metadata, ShardFile, chunks_of
 from launcher.checkpoint.mapping import Mapped, Slots, by_name
@@ -20,7 +20,7 @@ from launcher.shards import Box
 
 def import_checkpoint(
     path: Path,
-    source: Source,
+    source: ForeignCheckpoint,
     destination: Destination,
     stream: Stream,
     rules: Sequence[Rule] | None = None,
@@ -63,7 +63,7 @@ def _problems_without_model(
 
 def _for_model(
     path: Path,
-    source: Source,
+    source: ForeignCheckpoint,
     tensors: dict[str, Slots],
     rules: Sequence[Rule],
     model: ModelConfig,
@@ -105,7 +105,7 @@ def _for_model(
     )
 
 
-def _origin(path: Path, source: Source, model: ModelConfig, is_mapped: bool) -> dict[str, Any]:
+def _origin(path: Path, source: ForeignCheckpoint, model: ModelConfig, is_mapped: bool) -> dict[str, Any]:
     from launcher.checkpoint.origin import origin_at
 
     if source.config and not is_mapped:

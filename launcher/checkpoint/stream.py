@@ -25,7 +25,7 @@ _MOST_THREADS = 4
 # A blob that was just verified is in the page cache, where copying this much costs no more than another call.
 _CACHED_GAP_BYTES = 16 << 10
 
-Task = TypeVar("Task")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -117,7 +117,7 @@ class Stream:
             self._verified.add(blob)
         blob.verify()
 
-    def _in_threads(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    def _in_threads(self, work: Callable[[Item], Result], tasks: Sequence[Item]) -> list[Result]:
         results: list[Result] = []
         with ThreadPoolExecutor(self._threads) as pool:
             # In batches, because a pending future costs more memory than its task.

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 
 from launcher.checkpoint import open_checkpoint
 from launcher.checkpoint.dtypes import BY_NAME
-from launcher.checkpoint.export_options import Options
+from launcher.checkpoint.export_options import ExportOptions
 from launcher.checkpoint.exporting import export
 from launcher.cli.streaming import add_output_flags, destination, folder, streaming, warn
 
@@ -41,7 +41,7 @@ def run(argv: list[str]) -> int:
     dtype = flags.dtype and BY_NAME[flags.dtype]
     is_limited = any(word.startswith("--max-memory") for word in argv)
     most_memory = flags.max_memory if is_limited else None
-    options = Options(dtype, flags.tokenizer, flags.source, not flags.no_check, most_memory)
+    options = ExportOptions(dtype, flags.tokenizer, flags.source, not flags.no_check, most_memory)
     with streaming("Exporting", flags.max_memory) as stream:
         said = export(source, destination(flags), stream, options, flags.format, flags.weights_only, warn)
     print(f"Wrote step {source.step} to {flags.dest}", *said, sep="\n")

@@ -26,16 +26,18 @@ def config_problems(config: Config) -> Iterator[Problem]:
         yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
 
 
-def batch_problems(config: Config, readers: int) -> Iterator[Problem]:
-    """Whether the global batch is whole microbatches on each of `readers` ranks that read different samples."""
+def batch_problems(config: Config, data_parallel_size: int) -> Iterator[Problem]:
+    """Whether the global batch is whole microbatches on each of the ranks that read different samples."""
     batch, micro = config.train.global_batch, config.train.micro_batch
-    unit = readers * micro
+    unit = data_parallel_size * micro
     if batch % unit == 0 or config.bench.enabled:
         return
     below = batch // unit * unit
     fix = "use " + " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)
-    if batch % readers == 0:
-        share = batch // readers
+    if batch % data_parallel_size == 0:
+        share = batch // data_parallel_size
         fix += f", or train.micro_batch={max(n for n in range(1, min(micro, share) + 1) if share % n == 0)}"
-    cause = f"{batch} is not a multiple of {unit} = train.micro_batch ({micro}) x dp x sharding / cp ({readers})"
+    cause = (
+        f"{batch} is not a multiple of {unit} = train.micro_batch ({micro}) x dp x sharding / cp ({data_parallel_size})"
+    )
     yield Problem("train.global_batch", cause, fix)

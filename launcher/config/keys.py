@@ -35,7 +35,7 @@ _OTHER_NAMES = {
 
 
 @dataclass(frozen=True)
-class Key:
+class SchemaKey:
     """A leaf of the schema."""
 
     name: str
@@ -58,11 +58,11 @@ class Key:
 
 
 @cache
-def schema_keys() -> dict[str, Key]:
+def schema_keys() -> dict[str, SchemaKey]:
     return {key.name: key for key in _leaves(Config, "")}
 
 
-def _leaves(section: type, prefix: str) -> Iterator[Key]:
+def _leaves(section: type, prefix: str) -> Iterator[SchemaKey]:
     hints = get_type_hints(section)
     for field in fields(section):
         name, hint = prefix + field.name, hints[field.name]
@@ -72,7 +72,7 @@ def _leaves(section: type, prefix: str) -> Iterator[Key]:
             for entry in field.metadata["keys"]:
                 yield from _leaves(get_args(hint)[1], f"{name}.{entry}.")
         else:
-            yield Key(name, section, field, get_args(hint) if isinstance(hint, UnionType) else (hint,))
+            yield SchemaKey(name, section, field, get_args(hint) if isinstance(hint, UnionType) else (hint,))
 
 
 def canonical(name: str) -> str:

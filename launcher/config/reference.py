@@ -8,7 +8,7 @@ from dataclasses import is_dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from launcher.config.keys import Key, schema_keys
+from launcher.config.keys import SchemaKey, schema_keys
 from launcher.config.values import describe
 
 _BLOCK = re.compile(r"(<!-- keys: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -37,7 +37,7 @@ def _table(pattern: str) -> str:
     return "\n".join(["| Key | Default | Takes | Meaning |", "|---|---|---|---|", *rows, ""])
 
 
-def _row(key: Key) -> str:
+def _row(key: SchemaKey) -> str:
     default = key.default
     shown = "null" if default is None else str(default).lower() if isinstance(default, bool) else str(default)
     shown = shown.replace("'", "").replace(", ", ",")

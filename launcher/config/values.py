@@ -7,7 +7,7 @@ from functools import reduce
 from types import NoneType
 from typing import Any, get_args, get_origin
 
-from launcher.config.keys import Key, canonical, children, choose_from, schema_keys, unknown_key
+from launcher.config.keys import SchemaKey, canonical, children, choose_from, schema_keys, unknown_key
 from launcher.config.schema import Config
 from launcher.config.schema.nccl import NcclSettings
 from launcher.errors import Problem, RequestError, collect
@@ -27,7 +27,7 @@ def build_config(tree: Mapping[Any, Any], problems: list[Problem]) -> Config:
     return config
 
 
-def describe(key: Key) -> str:
+def describe(key: SchemaKey) -> str:
     """The values that a key takes, in words."""
     limits = key.field.metadata
     if "choices" in limits:
@@ -45,7 +45,7 @@ def describe(key: Key) -> str:
     return ", ".join(filter(None, [words, bounds, *specials]))
 
 
-def _entries(tree: Mapping[Any, Any], prefix: str, problems: list[Problem]) -> Iterator[tuple[Key, Any]]:
+def _entries(tree: Mapping[Any, Any], prefix: str, problems: list[Problem]) -> Iterator[tuple[SchemaKey, Any]]:
     for leaf, value in tree.items():
         name = canonical(f"{prefix}{leaf}")
         if name in schema_keys():
@@ -59,7 +59,7 @@ def _entries(tree: Mapping[Any, Any], prefix: str, problems: list[Problem]) -> I
             problems.append(Problem(name, f"is a section, and cannot be {value!r}", fix))
 
 
-def _assign(config: Config, key: Key, value: Any) -> None:
+def _assign(config: Config, key: SchemaKey, value: Any) -> None:
     *sections, leaf = key.name.split(".")
     if key.section is not NcclSettings:
         setattr(reduce(getattr, sections, config), leaf, value)
@@ -67,7 +67,7 @@ def _assign(config: Config, key: Key, value: Any) -> None:
         setattr(config.nccl.setdefault(sections[1], NcclSettings()), leaf, value)
 
 
-def _checked(key: Key, given: Any) -> Any:
+def _checked(key: SchemaKey, given: Any) -> Any:
     if (given is None and NoneType in key.types) or (given == "auto" and _takes_auto(key)):
         return given
     if key.section is NcclSettings and given in (-1, ""):  # PaddlePaddle's way to leave a setting out.
@@ -85,7 +85,7 @@ def _checked(key: Key, given: Any) -> Any:
     raise RequestError(Problem(key.name, f"cannot be {'null' if given is None else repr(given)}", fix))
 
 
-def _takes_auto(key: Key) -> bool:
+def _takes_auto(key: SchemaKey) -> bool:
     return str in key.types and not key.is_text and "words" not in key.field.metadata
 
 

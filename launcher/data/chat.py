@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from launcher.config.schema.data import SourceConfig
 from launcher.data.arrays import Ints
 from launcher.data.conversations import Conversation, ConversationReader
-from launcher.data.corpus import Piece, Shape
+from launcher.data.corpus import CorpusShape, EncodedRow
 from launcher.data.dataset import IGNORED, Chat
 from launcher.data.encoders import Encoder, check_tokenizer_fits
 from launcher.data.findings import Findings
@@ -29,7 +29,7 @@ _MOST_REMEMBERED_KEYS = 1000
 
 
 class ChatEncoder(Encoder):
-    shape: Shape = "rows"
+    shape: CorpusShape = "rows"
 
     def __init__(self, tokenizer: Tokenizer, source: SourceConfig, vocab_size: int) -> None:
         self.findings = Findings()
@@ -47,18 +47,18 @@ class ChatEncoder(Encoder):
         settings = [self._reader.columns.chosen, self._own_template, self._learn, self._today]
         return ["chat", settings, self._tokenizer.identity(), self._vocab_size]
 
-    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
         for row in rows:
             conversation = self._reader.read(row)
             if conversation is None:
                 continue
             if not conversation.turns:
-                yield Piece(np.empty(0, np.int64))
+                yield EncodedRow(np.empty(0, np.int64))
                 continue
             encode = self._as_bytes if self._tokenizer.is_bytes else self._through_template
-            input_ids, taught = encode(conversation)
+            input_ids, loss_mask = encode(conversation)
             check_tokenizer_fits(input_ids, self._vocab_size, row, self._tokenizer)
-            yield Piece(input_ids, np.where(taught, input_ids, IGNORED))
+            yield EncodedRow(input_ids, np.where(loss_mask, input_ids, IGNORED))
 
     def finish(self) -> None:
         self._reader.columns.check_all_seen("role", "content")
@@ -88,10 +88,10 @@ class ChatEncoder(Encoder):
         rendering = render(self._template_for(conversation), conversation)
         rendering.check_replies_are_written()
         self._note_omissions(rendering)
-        finder = ReplyFinder(rendering.template, rendering.places, rendering.render)
+        finder = ReplyFinder(rendering.template, rendering.spans, rendering.render)
         if rendering.template.has_generation_tags and self._learn != "all":
             return self._by_tags(rendering, finder)
-        learnt, text = conversation.learnt, rendering.places.text
+        learnt, text = conversation.learnt, rendering.spans.text
         everything = self._learn == "all"
         replies = list(finder.replies(frozenset(range(len(conversation.turns))) - learnt if everything else learnt))
         if replies and replies[-1].lacks and replies[-1].turn in learnt:
@@ -107,21 +107,21 @@ class ChatEncoder(Encoder):
         self._count_stops(stops, conversation.row)
         if everything:
             unwanted = _covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
-            barred = [(p.start, p.end) for p in rendering.places.in_order if p.part.turn in conversation.barred]
-            return input_ids, ~(unwanted | _covered(offsets, barred))
+            masked = [(p.start, p.end) for p in rendering.spans.in_order if p.part.turn in conversation.masked]
+            return input_ids, ~(unwanted | _covered(offsets, masked))
         return input_ids, _covered(offsets, [(r.start, r.end) for r in replies if r.turn in learnt])
 
     def _by_tags(self, rendering: Rendering, finder: ReplyFinder) -> tuple[Ints, Mask]:
         """The template's `{% generation %}` tags say what is learnt, in the turns that the row wants learnt."""
         conversation = rendering.conversation
-        input_ids, offsets = self._tokenised(rendering.places.text)
+        input_ids, offsets = self._tokenised(rendering.spans.text)
         replies = list(finder.replies(frozenset()))
         unwanted = [(reply.floor, reply.ceiling) for reply in replies if reply.turn not in conversation.learnt]
-        taught = _covered(offsets, rendering.tagged, empty_tokens=False) & ~_covered(offsets, unwanted)
-        self._note_untagged(rendering, offsets, taught)
-        stops = [_tagged_stop(reply, offsets, taught) for reply in replies if reply.turn in conversation.learnt]
+        loss_mask = _covered(offsets, rendering.tagged, empty_tokens=False) & ~_covered(offsets, unwanted)
+        self._note_untagged(rendering, offsets, loss_mask)
+        stops = [_tagged_stop(reply, offsets, loss_mask) for reply in replies if reply.turn in conversation.learnt]
         self._count_stops(stops, conversation.row)
-        return input_ids, taught
+        return input_ids, loss_mask
 
     def _tokenised(self, text: str) -> tuple[Ints, Ints]:
         """The tokens, and the characters at which each starts and ends."""
@@ -131,13 +131,13 @@ class ChatEncoder(Encoder):
             raise RequestError(Problem("model.tokenizer", "it cannot say which characters a token covers", fix))
         return np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)
 
-    def _note_untagged(self, rendering: Rendering, offsets: Ints, taught: Mask) -> None:
+    def _note_untagged(self, rendering: Rendering, offsets: Ints, loss_mask: Mask) -> None:
         conversation, token_ends = rendering.conversation, np.ascontiguousarray(offsets[:, 1])
-        for start, end, part in rendering.places.in_order:
+        for start, end, part in rendering.spans.in_order:
             if part.turn not in conversation.learnt:
                 continue
             first, last = np.searchsorted(token_ends, [start, end], side="right")
-            if first < last and not taught[first:last].any():
+            if first < last and not loss_mask[first:last].any():
                 what = f"a reply's {part.kind} is not learnt, as it is outside the template's {{% generation %}} tags"
                 self.findings.add(what, conversation.row.where)
 
@@ -161,7 +161,7 @@ class ChatEncoder(Encoder):
     def _as_bytes(self, conversation: Conversation) -> tuple[Ints, Mask]:
         """The `bytes` tokenizer writes a turn as its role, a colon, a space, its content and a line end."""
         row, everything = conversation.row, self._learn == "all"
-        data, taught = bytearray(), bytearray()
+        data, loss_mask = bytearray(), bytearray()
         unwritten = [key for _, key in conversation.other_keys] + list(conversation.variables)
         if conversation.tools:
             unwritten.append("tools")
@@ -171,12 +171,12 @@ class ChatEncoder(Encoder):
             if turn.get("reasoning_content"):
                 unwritten.append("reasoning")
             role, content = f"{turn['role']}: ".encode(), f"{turn['content']}\n".encode()
-            is_learnt = number in conversation.learnt or (everything and number not in conversation.barred)
+            is_learnt = number in conversation.learnt or (everything and number not in conversation.masked)
             data += role + content
-            taught += bytes([everything]) * len(role) + bytes([is_learnt]) * len(content)
+            loss_mask += bytes([everything]) * len(role) + bytes([is_learnt]) * len(content)
         for name in unwritten:
             self.findings.add(f"the `bytes` tokenizer leaves out {name!r}", row.where, "set model.tokenizer")
-        return np.frombuffer(data, np.uint8).astype(np.int64), np.frombuffer(taught, bool)
+        return np.frombuffer(data, np.uint8).astype(np.int64), np.frombuffer(loss_mask, bool)
 
 
 def _covered(offsets: Ints, spans: Sequence[tuple[int, int]], empty_tokens: bool = True) -> Mask:
@@ -194,9 +194,9 @@ def _covered(offsets: Ints, spans: Sequence[tuple[int, int]], empty_tokens: bool
     return (starts < span_ends[nearest]) & reaches_in
 
 
-def _tagged_stop(reply: Reply, offsets: Ints, taught: Mask) -> str | None:
+def _tagged_stop(reply: Reply, offsets: Ints, loss_mask: Mask) -> str | None:
     last_token = np.searchsorted(offsets[:, 0], reply.end) - 1
-    return reply.stop if taught[last_token] else None
+    return reply.stop if loss_mask[last_token] else None
 
 
 def _read_template(file: str, tokenizer: Tokenizer) -> str:

@@ -46,7 +46,7 @@ class Conversation:
     """For the template, such as `enable_thinking`."""
     learnt: frozenset[int]
     """The numbers of the assistant's turns that get labels, from 0."""
-    barred: frozenset[int] = frozenset()
+    masked: frozenset[int] = frozenset()
     """The numbers of the turns, of any speaker, that the file says not to learn."""
     converted: bool = False
     """Whether the file wrote its tool calls in a form that no template reads."""
@@ -104,8 +104,8 @@ class ConversationReader:
             turns=[*system, *(each.turn for each in read)],
             tools=read_tools(fields.take("tools"), row),
             variables=self._variables(fields),
-            learnt=frozenset(number + shift for number in replies if not read[number].barred),
-            barred=frozenset(number + shift for number, each in enumerate(read) if each.barred),
+            learnt=frozenset(number + shift for number in replies if not read[number].masked),
+            masked=frozenset(number + shift for number, each in enumerate(read) if each.masked),
             converted=any(each.converted for each in read),
             other_keys=tuple((number + shift, key) for number, each in enumerate(read) for key in each.other_keys),
         )

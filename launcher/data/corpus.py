@@ -11,13 +11,13 @@ import numpy as np
 from launcher.data.arrays import DiskArray, Extent, Ints
 from launcher.data.dataset import IGNORED, Chat, Tokens
 
-Shape = Literal["rows", "documents", "stream"]
+CorpusShape = Literal["rows", "documents", "stream"]
 """Rows stay whole, or are truncated. Documents go on in the next sample. A stream is cut wherever a sample is full."""
 
 NEVER = np.iinfo(np.int32).max
 
 
-class Piece(NamedTuple):
+class EncodedRow(NamedTuple):
     """A row, or the next stretch of a document. With no tokens, it stands for a row that is skipped."""
 
     input_ids: Ints
@@ -30,7 +30,7 @@ class Corpus:
 
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
         self.folder = folder
-        self.shape: Shape = facts["shape"]
+        self.shape: CorpusShape = facts["shape"]
         self.fingerprint: str = facts["fingerprint"]
         self.skipped: int = facts.get("skipped", 0)
         self.files: int = facts.get("files", 0)
@@ -56,8 +56,8 @@ class Corpus:
         return Tokens(input_ids, input_ids if self._labels is None else self._labels.read(start, stop))
 
 
-def write_corpus(folder: Path, pieces: Iterable[Piece], shape: Shape, vocab_size: int) -> dict[str, Any]:
-    """Stream `pieces` into `folder`, and return the facts that `Corpus` takes."""
+def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, vocab_size: int) -> dict[str, Any]:
+    """Stream `rows` into `folder`, and return the facts that `Corpus` takes."""
     dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<").str
     labelled = shape == "rows"
     content = hashlib.sha256()
@@ -71,7 +71,7 @@ def write_corpus(folder: Path, pieces: Iterable[Piece], shape: Shape, vocab_size
 
         write("offsets", bytes(8))
         start = end = skipped = 0
-        for input_ids, labels, ends in pieces:
+        for input_ids, labels, ends in rows:
             end += len(input_ids)
             if end == start:
                 skipped += ends

@@ -12,7 +12,7 @@ from launcher.config.schema import Config
 from launcher.config.targets import blaming, find_target
 from launcher.data.cache import digest
 from launcher.data.corpus import first_target
-from launcher.data.dataset import Report, Tokens
+from launcher.data.dataset import SourceReport, Tokens
 from launcher.data.rows import Row
 from launcher.data.sources import make_encoder, unused_chat_keys
 from launcher.errors import Problem, RequestError
@@ -21,7 +21,7 @@ _CHECKED_ROWS = 256
 
 
 class CustomSource:
-    """A `Source` with one sample for each row of an object that has `__len__` and `__getitem__`."""
+    """A `DataSource` with one sample for each row of an object that has `__len__` and `__getitem__`."""
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         data = config.data
@@ -53,7 +53,7 @@ class CustomSource:
             warnings.append(f"of {len(checked)} rows checked, {truncated} truncated to data.seq_len={self._seq_len}")
         if idle:
             warnings.append(f"of {len(checked)} rows checked, {idle} with nothing to learn from")
-        self.report = Report(self._name, f"{len(self):,} samples an epoch", warnings)
+        self.report = SourceReport(self._name, f"{len(self):,} samples an epoch", warnings)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -64,10 +64,10 @@ class CustomSource:
 
     def _whole(self, index: int, epoch: int) -> Tokens:
         row = self._row(index, epoch)
-        pieces = list(self._encoder.encode([row]))
-        if not pieces:
+        encoded = list(self._encoder.encode([row]))
+        if not encoded:
             raise row.error("says that it is not to be learnt", "leave such rows out")
-        input_ids, labels = np.concatenate([piece.input_ids for piece in pieces]), pieces[0].labels
+        input_ids, labels = np.concatenate([each.input_ids for each in encoded]), encoded[0].labels
         if not len(input_ids):
             raise row.error("is empty", "leave empty rows out")
         return Tokens(input_ids, input_ids if labels is None else labels)

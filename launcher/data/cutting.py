@@ -11,13 +11,13 @@ import numpy as np
 from launcher.data.arrays import DiskArray, Ints
 from launcher.data.cache import cached
 from launcher.data.corpus import Corpus
-from launcher.data.dataset import Report, Tokens
+from launcher.data.dataset import SourceReport, Tokens
 from launcher.data.findings import plural
 from launcher.errors import Problem, RequestError
 
 
-class CutCorpus:
-    """A `Source` in which sample i lies between tokens `starts[i]` and `starts[i + 1]` of the corpus."""
+class CorpusSamples:
+    """A `DataSource` in which sample i lies between tokens `starts[i]` and `starts[i + 1]` of the corpus."""
 
     def __init__(self, corpus: Corpus, name: str, seq_len: int, pack: bool) -> None:
         self.corpus, self._seq_len, self._pack = corpus, seq_len, pack
@@ -28,7 +28,7 @@ class CutCorpus:
         self.chat = corpus.chat
         self._check_for_targets(name, counts)
         warnings = [*corpus.notes, *self._losses(counts)]
-        self.report = Report(name, self._sizes(counts), warnings, list(self._hints(counts)))
+        self.report = SourceReport(name, self._sizes(counts), warnings, list(self._hints(counts)))
 
     def __len__(self) -> int:
         return len(self._starts) - 1

@@ -48,7 +48,7 @@ class Tokens(NamedTuple):
     labels: Ints
 
 
-class Report(NamedTuple):
+class SourceReport(NamedTuple):
     """What to tell the user about one source."""
 
     name: str
@@ -57,21 +57,21 @@ class Report(NamedTuple):
     """Each thing that was dropped, changed or left out."""
     hints: Sequence[str] = ()
 
-    def with_warning(self, warning: str) -> "Report":
+    def with_warning(self, warning: str) -> "SourceReport":
         return self._replace(warnings=[*self.warnings, warning])
 
     def named(self, lines: Sequence[str]) -> list[str]:
         return [f"{self.name}: {line}" for line in lines]
 
 
-class Source(Protocol):
+class DataSource(Protocol):
     """One epoch's samples, in the order of their files."""
 
     @property
     def fingerprint(self) -> str: ...
 
     @property
-    def report(self) -> Report: ...
+    def report(self) -> SourceReport: ...
 
     @property
     def chat(self) -> Chat | None: ...
@@ -88,11 +88,11 @@ class Dataset:
 
     chat: Chat | None = None
     """None unless some source holds conversations that went through a chat template."""
-    sources: Sequence[Source] = ()
+    sources: Sequence[DataSource] = ()
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[DataSource],
         *,
         seq_len: int,
         pack: bool,
@@ -128,7 +128,7 @@ class Dataset:
         Any thread may call this, one at a time, unless the rows come from `data._target_`, which seeds the global
         generators.
         """
-        numbers, places = order.deal(np.arange(start, start + count), self._weights)
+        numbers, places = order.blend(np.arange(start, start + count), self._weights)
         samples = Samples(
             input_ids=np.zeros((count, self._seq_len), np.int64),
             labels=np.full((count, self._seq_len), IGNORED, np.int64),
@@ -145,7 +145,7 @@ class Dataset:
         return samples
 
 
-def _main_chat(sources: Sequence[Source], weights: Sequence[float]) -> Chat | None:
+def _main_chat(sources: Sequence[DataSource], weights: Sequence[float]) -> Chat | None:
     """A model is served with one template: the one that has the largest share of the samples."""
     chats = [(source.chat, weight) for source, weight in zip(sources, weights, strict=True) if source.chat]
     if not chats:

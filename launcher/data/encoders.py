@@ -8,7 +8,7 @@ import numpy as np
 from launcher.config.schema.data import SourceConfig
 from launcher.data.arrays import Ints
 from launcher.data.columns import Columns, Fields
-from launcher.data.corpus import Piece, Shape
+from launcher.data.corpus import CorpusShape, EncodedRow
 from launcher.data.dataset import IGNORED, Chat
 from launcher.data.findings import Findings
 from launcher.data.readers import stretches
@@ -33,7 +33,7 @@ _TOKEN_COLUMNS = {
 class Encoder(Protocol):
     """What one `data=KIND` makes of rows."""
 
-    shape: Shape
+    shape: CorpusShape
     columns: tuple[str, ...]
     """A row needs one of these."""
     findings: Findings
@@ -42,7 +42,7 @@ class Encoder(Protocol):
         """All that the tokens depend on, apart from the rows."""
         ...
 
-    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]: ...
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]: ...
 
     def finish(self) -> None:
         """After the last row: refuse what only all rows together can show."""
@@ -54,7 +54,7 @@ class Encoder(Protocol):
 
 
 class TextEncoder(Encoder):
-    shape: Shape = "documents"
+    shape: CorpusShape = "documents"
 
     def __init__(self, tokenizer: Tokenizer, source: SourceConfig, vocab_size: int) -> None:
         self.findings = Findings()
@@ -65,7 +65,7 @@ class TextEncoder(Encoder):
     def identity(self) -> object:
         return ["text", self.columns, self._tokenizer.identity(), self._vocab_size]
 
-    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
         for batch in self._batches(rows):
             encoded = self._tokenizer.encode([context + text for _, context, text in batch])
             for (row, context, text), ids in zip(batch, encoded, strict=True):
@@ -74,7 +74,7 @@ class TextEncoder(Encoder):
                 if context or len(ids):
                     ids = self._marked(ids, opens=not context, closes=row.ends)
                     check_tokenizer_fits(ids, self._vocab_size, row, self._tokenizer)
-                yield Piece(ids, ends=row.ends)
+                yield EncodedRow(ids, ends=row.ends)
 
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[tuple[Row, str, str]]]:
         """Each row with its text, and the end of the stretch before it in the same document."""
@@ -113,7 +113,7 @@ class TextEncoder(Encoder):
 
 
 class TokenEncoder(Encoder):
-    shape: Shape = "rows"
+    shape: CorpusShape = "rows"
 
     def __init__(self, source: SourceConfig, vocab_size: int) -> None:
         self.findings = Findings()
@@ -124,24 +124,24 @@ class TokenEncoder(Encoder):
     def identity(self) -> object:
         return ["tokens", self._columns.chosen, self._vocab_size]
 
-    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
         return map(self._encode, rows)
 
     def finish(self) -> None:
         self._columns.check_all_seen()
 
-    def _encode(self, row: Row) -> Piece:
+    def _encode(self, row: Row) -> EncodedRow:
         name, fields = self.columns[0], self._columns.of(row)
         input_ids = _integers(fields.require("input_ids"), row, name)
-        labels = self._beside(input_ids, fields, "labels")
+        labels = self._per_token(input_ids, fields, "labels")
         for part in _LOSS_MASKS:
-            if (mask := self._beside(input_ids, fields, part)) is not None:
+            if (mask := self._per_token(input_ids, fields, part)) is not None:
                 if ((mask != 0) & (mask != 1)).any():
                     raise row.error(
                         f"'{fields.column(part)}' holds other values than 0 and 1", "mark with 1 what is learnt"
                     )
                 labels = np.where(mask, input_ids if labels is None else labels, IGNORED)
-        if (mask := self._beside(input_ids, fields, "attention_mask")) is not None:
+        if (mask := self._per_token(input_ids, fields, "attention_mask")) is not None:
             kept = np.flatnonzero(mask)
             if (mask[kept] != 1).any() or (np.diff(kept) != 1).any():
                 raise row.error("'attention_mask' is not one run of 1s with 0s round it", "mask only the padding")
@@ -150,9 +150,9 @@ class TokenEncoder(Encoder):
         self._check_range(input_ids, row, name)
         if labels is not None:
             self._check_range(labels[labels != IGNORED], row, "labels")
-        return Piece(input_ids, labels)
+        return EncodedRow(input_ids, labels)
 
-    def _beside(self, input_ids: Ints, fields: Fields, part: str) -> Ints | None:
+    def _per_token(self, input_ids: Ints, fields: Fields, part: str) -> Ints | None:
         if (column := fields.column(part)) is None:
             return None
         value = fields.take_column(column)

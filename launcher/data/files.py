@@ -20,13 +20,13 @@ _LFS_POINTER = re.compile(rb"version https://(git-lfs\.github\.com|hawser\.githu
 _MOST_POINTER_BYTES = 1024
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     files: list[Path]
     notes: list[str]
     """What was left out, and what looks wrong among the rest."""
 
 
-def find_files(source: SourceConfig, key: str) -> Found:
+def find_files(source: SourceConfig, key: str) -> FoundFiles:
     """The files that a file name, a folder, a glob or a Megatron prefix names, in a fixed order."""
     path = Path(os.path.expanduser(source.path or ""))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     is_training = key != "data.validation_path"
@@ -49,7 +49,7 @@ def find_files(source: SourceConfig, key: str) -> Found:
             notes += _about_unused_keys(source)
         if not (is_folder and splits.looks_held_out(source.split)):
             notes += _about_held_out_files(files, root)
-    return Found(files, notes)
+    return FoundFiles(files, notes)
 
 
 def not_found(typed: str, key: str, detail: str = "") -> RequestError:

@@ -9,7 +9,7 @@ _MOST_NAMED = 5
 
 
 @dataclass
-class _Finding:
+class _Occurrences:
     first: str
     latest: str
     advice: str
@@ -20,7 +20,7 @@ class Findings:
     """For each thing found: in how many rows, and where first."""
 
     def __init__(self) -> None:
-        self._found: dict[str, _Finding] = {}
+        self._found: dict[str, _Occurrences] = {}
 
     def add(self, what: str, where: str, advice: str = "") -> None:
         """Count the row at `where`, once however often it is added."""
@@ -28,7 +28,7 @@ class Findings:
             what, advice = "more is left out than can be listed", ""
         found = self._found.get(what)
         if found is None:
-            self._found[what] = _Finding(where, where, advice)
+            self._found[what] = _Occurrences(where, where, advice)
         elif found.latest != where:
             found.latest = where
             found.rows += 1

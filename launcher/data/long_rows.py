@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from launcher.data.cache import cached
-from launcher.data.corpus import Corpus, Piece, write_corpus
+from launcher.data.corpus import Corpus, EncodedRow, write_corpus
 from launcher.data.findings import plural
 from launcher.errors import Problem, RequestError
 
@@ -36,8 +36,8 @@ def without_long_rows(corpus: Corpus, name: str, seq_len: int, vocab_size: int) 
     return kept
 
 
-def _short_rows(corpus: Corpus, seq_len: int) -> Iterator[Piece]:
+def _short_rows(corpus: Corpus, seq_len: int) -> Iterator[EncodedRow]:
     for _, offsets in corpus.offsets.blocks(overlap=1):
         for start, stop in pairwise(offsets.tolist()):
             if stop - start <= seq_len:
-                yield Piece(*corpus.read(start, stop))
+                yield EncodedRow(*corpus.read(start, stop))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launcher.data.arrays import BLOCK, DiskArray, Extent, Ints
-from launcher.data.corpus import Shape
+from launcher.data.corpus import CorpusShape
 from launcher.data.encoders import first_outside
 from launcher.data.formats import format_of
 from launcher.data.progress import progress
@@ -24,7 +24,7 @@ _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 class _TokenFile(NamedTuple):
     tokens: Extent
-    shape: Shape
+    shape: CorpusShape
     ends: Iterator[Ints]
     """Where its documents end."""
 

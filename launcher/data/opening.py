@@ -7,8 +7,8 @@ from launcher.config.schema import Config
 from launcher.config.schema.data import DataConfig, SourceConfig
 from launcher.data.cache import cache_root
 from launcher.data.custom import CustomSource
-from launcher.data.cutting import CutCorpus
-from launcher.data.dataset import Dataset, Source
+from launcher.data.cutting import CorpusSamples
+from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
 from launcher.data.findings import plural
 from launcher.data.long_rows import without_long_rows
@@ -61,7 +61,7 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
             raise RequestError(Problem("data.validation_path", cause, "name the held-out files themselves"))
     cut = _open(config, source, "data.validation_path", vocab_size)
     if training is not None:
-        corpora = [each.corpus for each in training.sources if isinstance(each, CutCorpus)]
+        corpora = [each.corpus for each in training.sources if isinstance(each, CorpusSamples)]
         shared, first = shared_rows(cut.corpus, corpora)
         if shared:
             count = f"{shared:,} of {plural(len(cut.corpus), 'validation row')}"
@@ -69,22 +69,22 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
     return Dataset([cut], seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)
 
 
-def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> CutCorpus:
+def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> CorpusSamples:
     data, name = config.data, source.path or DEFAULT_NAME
     corpus = open_corpus(source, key, config.model, vocab_size, cache_root(data.cache_dir))
     if data.long_rows == "drop" and corpus.shape == "rows":
         corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
     elif data.long_rows == "drop":
         corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
-    cut = CutCorpus(corpus, name, data.seq_len, data.pack)
+    cut = CorpusSamples(corpus, name, data.seq_len, data.pack)
     if corpus.chat and corpus.chat.writes_date:
         hint = f"the chat template writes a date: data.chat_date={source.chat_date} on every day"
         cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
     return cut
 
 
-def _open_mixture(config: Config, vocab_size: int) -> tuple[list[Source], list[float]]:
-    sources: list[Source] = []
+def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], list[float]]:
+    sources: list[DataSource] = []
     weights = []
     problems: list[Problem] = []
     for number, part in enumerate(config.data.mixture):

@@ -26,7 +26,7 @@ def shuffled(indices: Ints, epochs: Ints, size: int, seed: str) -> Ints:
     return values.astype(np.int64)
 
 
-def deal(places: Ints, weights: Sequence[float]) -> tuple[Ints, Ints]:
+def blend(places: Ints, weights: Sequence[float]) -> tuple[Ints, Ints]:
     """For each place of a mixture, its source and its place in that source's own stream.
 
     The first source takes evenly spaced places, and the others share out the rest in the same way.

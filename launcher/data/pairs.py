@@ -9,7 +9,7 @@ from launcher.config.targets import blaming
 from launcher.data import order
 from launcher.data.cache import digest
 from launcher.data.custom import instantiate, seeded
-from launcher.data.dataset import Dataset, Report, Samples
+from launcher.data.dataset import Dataset, Samples, SourceReport
 from launcher.errors import Problem, RequestError
 
 _CHECKED_ROWS = 64
@@ -35,7 +35,7 @@ class Pairs(Dataset):
             cause = f"{self._name} gives another row 0 each time, so the ranks would not see the same batch"
             raise RequestError(Problem("data._target_", cause, fix))
         self.fingerprint = digest([len(self), checked, self._shuffle and [self._row_seed]])
-        self.reports = [Report(self._name, f"{len(self):,} samples an epoch")]
+        self.reports = [SourceReport(self._name, f"{len(self):,} samples an epoch")]
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from launcher.config.schema import Config
-from launcher.data.cutting import CutCorpus
+from launcher.data.cutting import CorpusSamples
 from launcher.data.dataset import IGNORED, Dataset
 from launcher.data.lengths import learnt_tokens, row_lengths
 from launcher.data.tokenizer import Tokenizer
@@ -60,7 +60,7 @@ def figures(dataset: Dataset, seq_len: int) -> list[dict[str, Any]]:
     found = []
     for source in dataset.sources:
         own: dict[str, Any] = {"name": source.report.name, "samples": len(source)}
-        if isinstance(source, CutCorpus):
+        if isinstance(source, CorpusSamples):
             corpus = source.corpus
             own |= {"rows": len(corpus), "tokens": len(corpus.tokens), "lengths": row_lengths(corpus)}
             own["learnt_tokens"] = learnt_tokens(corpus, seq_len)

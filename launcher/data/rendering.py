@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.data.conversations import Conversation
 from launcher.data.encoders import checked_text
-from launcher.data.places import Part, Places
+from launcher.data.spans import Spans, TurnPart
 from launcher.data.template import Template, TemplateError
 from launcher.data.tool_calls import Turn, as_mapping, as_text, spelt_out, spelt_out_tools, with_arguments
 from launcher.data.turns import RESULT_ROLES
@@ -26,8 +26,8 @@ class Rendering:
         else:
             text = self.render(conversation.turns)
         checked_text(text, conversation.row, "the conversation")
-        self.places = Places(conversation.turns, text, self.render)
-        self.left_out = list(self.places.left_out())
+        self.spans = Spans(conversation.turns, text, self.render)
+        self.left_out = list(self.spans.left_out())
 
     def render(self, turns: list[Turn], **options: Any) -> str:
         return self.template.render(turns, self.conversation.tools, **self._variables, **options)
@@ -40,7 +40,7 @@ class Rendering:
                 yield ("" if wholly else "some words of ") + _name_of(part, conversation.turns[part.turn]["role"])
         if conversation.tools and not template.writes_tools:
             yield "'tools'"
-        if any(part.kind == "call" for part in self.places.parts) and template.arguments_form == "neither":
+        if any(part.kind == "call" for part in self.spans.parts) and template.arguments_form == "neither":
             yield "the arguments of tool calls"
         for name in conversation.variables:
             if name not in self._variables:
@@ -50,14 +50,14 @@ class Rendering:
         turns = list(self.conversation.turns)
         turns[number] = {name: value for name, value in turns[number].items() if name != key}
         try:
-            return self.render(turns) != self.places.text
+            return self.render(turns) != self.spans.text
         except TemplateError:
             return True
 
     def check_replies_are_written(self) -> None:
         row, missing = self.conversation.row, [part for part, wholly in self.left_out if wholly]
-        calls = [part for part in self.places.parts if part.kind == "call"]
-        if calls and not any(place.part.kind == "call" for place in self.places.in_order):
+        calls = [part for part in self.spans.parts if part.kind == "call"]
+        if calls and not any(span.part.kind == "call" for span in self.spans.in_order):
             fix = "write the calls into 'content', or use a template that knows them (data.chat_template=FILE)"
             raise row.error("the chat template leaves out 'tool_calls', so the model would learn to say nothing", fix)
         for part in missing:
@@ -105,7 +105,7 @@ def _with_fitting_arguments(template: Template, conversation: Conversation) -> l
     return with_arguments(turns, as_text if template.arguments_form == "text" else lambda given: given)
 
 
-def _name_of(part: Part, role: str) -> str:
+def _name_of(part: TurnPart, role: str) -> str:
     if part.kind != "text":
         return "a tool call" if part.kind == "call" else "the reasoning of a turn"
     if role in RESULT_ROLES:

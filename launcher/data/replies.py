@@ -5,7 +5,7 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import NamedTuple
 
-from launcher.data.places import Place, Places
+from launcher.data.spans import Span, Spans
 from launcher.data.template import Template, TemplateError
 from launcher.data.tool_calls import Turn
 
@@ -28,14 +28,14 @@ class Reply(NamedTuple):
 
 
 class ReplyFinder:
-    def __init__(self, template: Template, places: Places, render: Callable[..., str]) -> None:
+    def __init__(self, template: Template, spans: Spans, render: Callable[..., str]) -> None:
         """`render` takes turns and `add_generation_prompt`."""
-        self._template, self._places, self._render = template, places, render
-        self._text, self._turns = places.text, places.marked
+        self._template, self._spans, self._render = template, spans, render
+        self._text, self._turns = spans.text, spans.marked
 
     def replies(self, learnt: frozenset[int]) -> Iterator[Reply]:
         """Every reply. Finding a start takes renderings, so only the starts of the `learnt` turns are exact."""
-        runs = [list(run) for _, run in groupby(self._places.in_order, lambda place: place.part.turn)]
+        runs = [list(run) for _, run in groupby(self._spans.in_order, lambda span: span.part.turn)]
         floor, begun = 0, set()
         for index, run in enumerate(runs):
             number = run[0].part.turn
@@ -54,14 +54,14 @@ class ReplyFinder:
             floor = end
             begun.add(number)
 
-    def _start(self, run: list[Place]) -> int:
+    def _start(self, run: list[Span]) -> int:
         """At inference the model writes all that follows the generation prompt, such as an opening <think>."""
         first, own = run[0], self._own_start(run[0])
         if not first.part.turn:
             return own
         before = self._before(first.part.turn)
         prompt = self._try(before, add_generation_prompt=True)
-        at, tail = self._places.after_last_part(prompt)
+        at, tail = self._spans.after_last_part(prompt)
         end = at + len(tail)
         matches = prompt and self._text.startswith(tail, at) and end <= run[-1].end
         if matches and (end >= own or prompt != self._try(before)):
@@ -72,7 +72,7 @@ class ReplyFinder:
             return max(own, prompted) if prompt and first.part.lead.isspace() else own
         # Calls and reasoning have an opening of their own. It starts where a plain answer would differ.
         answered = self._try([*before, {"role": "assistant", "content": _STAND_IN}])
-        at, tail = self._places.after_last_part(answered)
+        at, tail = self._spans.after_last_part(answered)
         if _STAND_IN not in tail:
             return own
         end = at + len(commonprefix([tail, self._text[at : first.start]]))  # noqa: RUF071 (characters are what is compared)
@@ -81,7 +81,7 @@ class ReplyFinder:
         # Reasoning that the content itself opens has nothing of its own ahead of that.
         return max(start, own) if own < first.start and first.part.lead.strip() else start
 
-    def _own_start(self, first: Place) -> int:
+    def _own_start(self, first: Span) -> int:
         lead = first.part.lead
         return first.start - len(lead) if self._text.endswith(lead, 0, first.start) else first.start
 
@@ -97,7 +97,7 @@ class ReplyFinder:
             since = number - 1 - roles[::-1].index("assistant")
         return [*self._turns[:opening], self._turns[question], *self._turns[since:number]]
 
-    def _end(self, last: Place, ceiling: int) -> tuple[int, str | None, str]:
+    def _end(self, last: Span, ceiling: int) -> tuple[int, str | None, str]:
         """Where the reply ends, the token that stops it, and what it lacks if nothing does."""
         template, text, part = self._template, self._text, last.part
         has_calls = bool(self._turns[part.turn].get("tool_calls"))
@@ -111,7 +111,7 @@ class ReplyFinder:
         rest = text[last.end : ceiling]
         if part.kind == "call":
             alone = self._try([*self._before(part.turn), self._turns[part.turn]])
-            written = commonprefix([self._places.after_last_part(alone)[1], rest]) if alone else rest  # noqa: RUF071
+            written = commonprefix([self._spans.after_last_part(alone)[1], rest]) if alone else rest  # noqa: RUF071
             return last.end + len(written), None, ending.missing
         if mark := template.mark.match(rest, len(rest) - len(rest.lstrip())):
             return last.end + mark.end(), mark.group(), ""

@@ -14,7 +14,7 @@ from launcher.data.cache import cached, digest, identify
 from launcher.data.chat import ChatEncoder
 from launcher.data.corpus import Corpus, write_corpus
 from launcher.data.encoders import Encoder, TextEncoder, TokenEncoder
-from launcher.data.files import Found, find_files, not_found
+from launcher.data.files import FoundFiles, find_files, not_found
 from launcher.data.formats import format_of, suffix_of
 from launcher.data.progress import progress
 from launcher.data.rows import Row
@@ -102,10 +102,10 @@ def _unused_file_keys(source: SourceConfig, files: Sequence[Path]) -> Iterator[s
         yield f"data.{'column' if source.column else 'columns'} is not used, since these files have no columns"
 
 
-def _find(source: SourceConfig, key: str) -> Found:
+def _find(source: SourceConfig, key: str) -> FoundFiles:
     """The source's files; none for the default data and for a hub dataset."""
     if source.path is None and source.kind == "text":
-        return Found([], [])
+        return FoundFiles([], [])
     if not source.path:
         raise RequestError(Problem(key, f"data={source.kind} needs a path", f"add {key}=FILE"))
     if source.encoding is not None:
@@ -125,7 +125,7 @@ def _find(source: SourceConfig, key: str) -> Found:
         other = next(file for file in files if format_of(file) not in _IN_PLACE)
         fix = f"name one kind with a glob such as '{in_place[0].parent}/*{in_place[0].suffix}'"
         raise RequestError(Problem(key, f"{in_place[0]} and {other} cannot be read together", fix))
-    return Found(mapped.with_partners(files), notes)
+    return FoundFiles(mapped.with_partners(files), notes)
 
 
 def _read_all(files: Sequence[Path], source: SourceConfig, encoder: Encoder) -> Generator[Row, None, None]:

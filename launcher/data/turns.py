@@ -25,7 +25,7 @@ _READ_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", 
 
 class ReadTurn(NamedTuple):
     turn: Turn
-    barred: bool
+    masked: bool
     """Whether the file says not to learn it."""
     converted: bool
     """Whether it has calls that the file wrote in another form than `tool_calls`."""
@@ -35,7 +35,7 @@ class ReadTurn(NamedTuple):
 
 def read_turn(given: Row, names: Names) -> ReadTurn:
     if plain := _plain_turn(given, names):
-        return ReadTurn(plain, barred=False, converted=False, other_keys=[])
+        return ReadTurn(plain, masked=False, converted=False, other_keys=[])
     role_key = match_column(given.value, names["role"], given.where) if isinstance(given.value, Mapping) else None
     if role_key is None or given.value[role_key] is None:
         raise given.error(f"{shown(given.value, 80)} has no role", f"{TURN_FIX}, or set data.columns.role=KEY")
@@ -68,7 +68,7 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
         raise given.error(f"'content' is {shown(content)}, not text", TURN_FIX)
 
     read = {role_key, content_key, *(["name"] if role in RESULT_ROLES else [])}
-    # Another speaker's turn can be barred, but no weight makes it learnt.
+    # Another speaker's turn can be masked, but no weight makes it learnt.
     weighed = [key for key in _WEIGHT_KEYS if key in turn and (role == "assistant" or truth(turn[key]) is False)]
     weights = [_weight(turn, key, given) for key in weighed]
     read.update(weighed)

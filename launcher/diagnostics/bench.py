@@ -28,7 +28,7 @@ _MOST_CALLS = 50
 _MAX_BYTES = {"cuda": 2**28, "cpu": 2**24}
 # The side of the matmul, the tokens of the attention, and the elements of the sum.
 _KERNEL_SIZES = {"cuda": (8192, 8192, 2**27), "cpu": (1024, 512, 2**23)}
-Run = Callable[[], Any]
+Workload = Callable[[], Any]
 
 
 def bench_rank(config: Config, placement: Placement, on_progress: Callable[[], None] = lambda: None) -> None:
@@ -61,7 +61,7 @@ def message_sizes(bench: BenchConfig, device: str, ranks: int) -> list[int]:
     return sorted({max(1, size // unit) * unit for size in sizes})
 
 
-def _collectives(group: ProcessGroup, size: int, device: torch.device) -> dict[str, Run]:
+def _collectives(group: ProcessGroup, size: int, device: torch.device) -> dict[str, Workload]:
     whole = torch.zeros(size // 4, device=device)
     other, part = torch.zeros_like(whole), whole.new_zeros(len(whole) // group.size())
     ahead, behind = ((group.rank() + step) % group.size() for step in (1, -1))
@@ -109,7 +109,7 @@ def _kernel_rates(config: Config, groups: Groups) -> Iterator[tuple[str, float]]
         yield "host_gbps", terms.nbytes / _time(lambda: host.copy_(terms, non_blocking=True), groups, repeats) / 1e9
 
 
-def _time(run: Run, groups: Groups, repeats: int) -> float:
+def _time(run: Workload, groups: Groups, repeats: int) -> float:
     """Seconds a call: the median of several rounds, each long enough to time, which all ranks begin together."""
 
     def one_round(calls: int) -> float:

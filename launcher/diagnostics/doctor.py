@@ -54,7 +54,7 @@ _SLOWING = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """`status` is `ok`, `warning`, or `error` for what would stop the run that the config describes."""
 
     status: str
@@ -62,9 +62,9 @@ class Finding:
     fix: str | None = None
 
 
-def examine(config: Config) -> Iterator[tuple[str, Finding]]:
+def examine(config: Config) -> Iterator[tuple[str, Diagnosis]]:
     """Each finding, with its topic."""
-    topics: dict[str, Callable[[Config], Iterator[Finding]]] = {
+    topics: dict[str, Callable[[Config], Iterator[Diagnosis]]] = {
         "versions": _versions,
         "devices": _devices,
         "nccl": _nccl,
@@ -79,17 +79,17 @@ def examine(config: Config) -> Iterator[tuple[str, Finding]]:
         yield from ((topic, finding) for finding in check(config))
 
 
-def _versions(config: Config) -> Iterator[Finding]:
+def _versions(config: Config) -> Iterator[Diagnosis]:
     names = (_PACKAGE, "torch", "transformers", "hydra-core")
-    yield Finding("ok", ", ".join([f"Python {platform.python_version()}", *(f"{n} {_version(n)}" for n in names)]))
+    yield Diagnosis("ok", ", ".join([f"Python {platform.python_version()}", *(f"{n} {_version(n)}" for n in names)]))
     for needed in map(Requirement, metadata.requires(_PACKAGE) or ()):
         found = _version(needed.name)
         optional = needed.marker is not None
         if (not found and not optional) or (found and not needed.specifier.contains(found, prereleases=True)):
             text = f"{needed.name} is {found or 'missing'}, and {needed.specifier or 'it'} is needed"
-            yield Finding("warning" if optional else "error", text, f"pip install '{needed.name}{needed.specifier}'")
+            yield Diagnosis("warning" if optional else "error", text, f"pip install '{needed.name}{needed.specifier}'")
     if not metadata.entry_points(group="launcher.plugins"):
-        yield Finding(
+        yield Diagnosis(
             "error", "no plugin is registered, so only dp works", f"pip install --force-reinstall --no-deps {_PACKAGE}"
         )
 
@@ -101,52 +101,52 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _devices(config: Config) -> Iterator[Finding]:
-    yield Finding("ok", f"{count_cores()} CPU cores, {format_size(host_memory())} of memory")
+def _devices(config: Config) -> Iterator[Diagnosis]:
+    yield Diagnosis("ok", f"{count_cores()} CPU cores, {format_size(host_memory())} of memory")
     gpus, visible = list_gpus(), torch.cuda.device_count()
     needed = config.cluster.name == "local" and (config.cluster.device == "cuda" or config.cluster.backend == "nccl")
     status = "error" if needed else "warning"
     if visible:
         kinds = sorted({f"{name} ({format_size(size)})" for name, size in gpus})
-        yield Finding("ok", f"{visible} GPUs visible, CUDA {torch.version.cuda}: {', '.join(kinds)}")
+        yield Diagnosis("ok", f"{visible} GPUs visible, CUDA {torch.version.cuda}: {', '.join(kinds)}")
         if len(kinds) > 1:
-            yield Finding(
+            yield Diagnosis(
                 "warning", "the GPUs differ, and the slowest sets the pace", "choose some with CUDA_VISIBLE_DEVICES"
             )
     elif gpus and not torch.version.cuda:
         text = f"there are {len(gpus)} GPUs, and torch {torch.__version__} is built without CUDA"
-        yield Finding(status, text, "install a CUDA build of torch")
+        yield Diagnosis(status, text, "install a CUDA build of torch")
     elif gpus:
         text = f"nvidia-smi shows {len(gpus)} GPUs, and torch sees none"
-        yield Finding(
+        yield Diagnosis(
             status, text, f"check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
         )
     elif needed:
-        yield Finding(
+        yield Diagnosis(
             "error", "the config asks for GPUs, and there is none", "use cluster.device=cpu, or cluster=slurm"
         )
     else:
-        yield Finding("ok", "no GPU here, so local runs use CPUs and gloo")
+        yield Diagnosis("ok", "no GPU here, so local runs use CPUs and gloo")
 
 
-def _nccl(config: Config) -> Iterator[Finding]:
+def _nccl(config: Config) -> Iterator[Diagnosis]:
     if not dist.is_nccl_available():
         if torch.cuda.device_count():
-            yield Finding(
+            yield Diagnosis(
                 "error", "this torch has no NCCL", "install a CUDA build for Linux, or use cluster.backend=gloo"
             )
         else:
-            yield Finding("ok", "not in this build of torch; nccl.* settings have no effect on gloo")
+            yield Diagnosis("ok", "not in this build of torch; nccl.* settings have no effect on gloo")
         return
     version = tuple(torch.cuda.nccl.version()[:3])
     said = "NCCL " + ".".join(map(str, version))
     if version < _NCCL_FOR_ALL_SETTINGS and config.nccl:
-        yield Finding("warning", f"{said} cannot apply every setting to each group", "use NCCL 2.29.7 or later")
+        yield Diagnosis("warning", f"{said} cannot apply every setting to each group", "use NCCL 2.29.7 or later")
     else:
-        yield Finding("ok", said)
+        yield Diagnosis("ok", said)
 
 
-def _interfaces(config: Config) -> Iterator[Finding]:
+def _interfaces(config: Config) -> Iterator[Diagnosis]:
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
     addresses = psutil.net_if_addrs()
     usable = [
@@ -156,20 +156,20 @@ def _interfaces(config: Config) -> Iterator[Finding]:
         and any(a.family in (socket.AF_INET, socket.AF_INET6) for a in addresses.get(name, ()))
     ]
     cards = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
-    yield Finding("ok", f"up: {', '.join(up) or 'none'}; RDMA cards: {', '.join(cards) or 'none'}")
+    yield Diagnosis("ok", f"up: {', '.join(up) or 'none'}; RDMA cards: {', '.join(cards) or 'none'}")
     if config.cluster.nodes > 1 and config.cluster.name == "local" and not usable:
-        yield Finding("error", "no interface could reach another node", "bring one up, or use cluster.nodes=1")
+        yield Diagnosis("error", "no interface could reach another node", "bring one up, or use cluster.nodes=1")
     if config.cluster.nodes > 1 and torch.cuda.device_count() and not cards:
-        yield Finding(
+        yield Diagnosis(
             "warning",
             "NCCL will cross nodes over TCP, which is slow",
             "load the RDMA drivers, or pass /dev/infiniband in",
         )
     choose = f"unset it, or choose from {', '.join(usable or up)}"
     if missing := [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name and name not in up]:
-        yield Finding("error", f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
+        yield Diagnosis("error", f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
     if (wanted := os.environ.get("NCCL_SOCKET_IFNAME")) and not any(_nccl_would_use(wanted, name) for name in up):
-        yield Finding("error", f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
+        yield Diagnosis("error", f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
 
 
 def _nccl_would_use(wanted: str, interface: str) -> bool:
@@ -181,68 +181,70 @@ def _nccl_would_use(wanted: str, interface: str) -> bool:
     return listed != wanted.startswith("^")
 
 
-def _shared_memory(config: Config) -> Iterator[Finding]:
+def _shared_memory(config: Config) -> Iterator[Diagnosis]:
     if not Path("/dev/shm").is_dir():
-        yield Finding("ok", "this system has no /dev/shm")
+        yield Diagnosis("ok", "this system has no /dev/shm")
     elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
         text = f"/dev/shm has {format_size(free)} free, and ranks of one node talk through it"
-        yield Finding("warning", text, "start the container with --shm-size=8g or --ipc=host, or clear /dev/shm")
+        yield Diagnosis("warning", text, "start the container with --shm-size=8g or --ipc=host, or clear /dev/shm")
     else:
-        yield Finding("ok", f"/dev/shm has {format_size(free)} free")
+        yield Diagnosis("ok", f"/dev/shm has {format_size(free)} free")
 
 
-def _limits(config: Config) -> Iterator[Finding]:
+def _limits(config: Config) -> Iterator[Diagnosis]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _LEAST_FILES:
         fix = f"run `ulimit -n {min(hard, 65536) if hard > 0 else 65536}` first"
         text = f"only {soft} open files, and a rank keeps a socket to each peer of each group"
-        yield Finding(
+        yield Diagnosis(
             "warning", text, fix if not 0 <= hard < _LEAST_FILES else "raise nofile in /etc/security/limits.conf"
         )
     else:
-        yield Finding("ok", f"{'unlimited' if soft < 0 else f'{soft:,}'} open files")
+        yield Diagnosis("ok", f"{'unlimited' if soft < 0 else f'{soft:,}'} open files")
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if locked != resource.RLIM_INFINITY and any(Path("/sys/class/infiniband").glob("*")):
         text = f"only {format_size(locked)} can be locked, and RDMA locks its buffers"
-        yield Finding("warning", text, "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1")
+        yield Diagnosis("warning", text, "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1")
 
 
-def _slurm(config: Config) -> Iterator[Finding]:
+def _slurm(config: Config) -> Iterator[Diagnosis]:
     missing = [name for name in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(name)]
     if not missing:
         job = os.environ.get("SLURM_JOB_ID")
-        yield Finding(
+        yield Diagnosis(
             "ok", f"{shutil.which('sbatch')}" + f"; inside job {job}, whose nodes a launch will use" * bool(job)
         )
     elif config.cluster.name == "slurm" or len(missing) < 4:
         status = "error" if config.cluster.name == "slurm" else "warning"
-        yield Finding(status, f"{', '.join(missing)} not on PATH", "run on a login node, or `module load slurm`")
+        yield Diagnosis(status, f"{', '.join(missing)} not on PATH", "run on a login node, or `module load slurm`")
     else:
-        yield Finding("ok", "not installed; only cluster=slurm needs it")
+        yield Diagnosis("ok", "not installed; only cluster=slurm needs it")
 
 
-def _deepspeed(config: Config) -> Iterator[Finding]:
+def _deepspeed(config: Config) -> Iterator[Diagnosis]:
     if not (version := _version("deepspeed")):
         wanted = config.engine.name == "deepspeed"
         fix = f"pip install '{_PACKAGE}[deepspeed]'"
         yield (
-            Finding("error", "not installed", fix)
+            Diagnosis("error", "not installed", fix)
             if wanted
-            else Finding("ok", "not installed; only engine=deepspeed needs it")
+            else Diagnosis("ok", "not installed; only engine=deepspeed needs it")
         )
         return
-    yield Finding("ok", f"DeepSpeed {version}")
+    yield Diagnosis("ok", f"DeepSpeed {version}")
     path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     if config.engine.compile_ops and (missing := [n for n in ("c++", "ninja") if not shutil.which(n, path=path)]):
-        yield Finding("error", f"engine.compile_ops needs {' and '.join(missing)}", "install it, or leave the key out")
+        yield Diagnosis(
+            "error", f"engine.compile_ops needs {' and '.join(missing)}", "install it, or leave the key out"
+        )
     builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions")
     for lock in (*builds.glob("*/lock"), *builds.glob("*/*/lock")):
-        yield Finding(
+        yield Diagnosis(
             "warning", f"{lock} makes the next compile wait for ever", "delete it, unless a compile is running"
         )
 
 
-def environment_findings(environ: Mapping[str, str]) -> Iterator[Finding]:
+def environment_findings(environ: Mapping[str, str]) -> Iterator[Diagnosis]:
     findings = []
     for name, value in sorted(environ.items()):
         if setting := _NCCL_VARIABLES.get(name):
@@ -259,6 +261,8 @@ def environment_findings(environ: Mapping[str, str]) -> Iterator[Finding]:
             findings.append(
                 (name, "makes a launch one rank of torchrun's, whatever cluster.* says", "outside torchrun")
             )
-    yield from (Finding("warning", f"{n}={environ[n]} {effect}", f"`unset {n}` {then}") for n, effect, then in findings)
+    yield from (
+        Diagnosis("warning", f"{n}={environ[n]} {effect}", f"`unset {n}` {then}") for n, effect, then in findings
+    )
     if not findings:
-        yield Finding("ok", "no variable overrides the config")
+        yield Diagnosis("ok", "no variable overrides the config")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from launcher.reporting.runs import Run
+from launcher.reporting.runs import ReportedRun
 
 GIB = 2**30
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
@@ -61,7 +61,7 @@ def memory_of_sweep(names: Sequence[str], measured: Sequence[int], planned: Sequ
     return figure.update_layout(height=max(280, 90 + 30 * len(names)))
 
 
-def rank_times(run: Run) -> Any:
+def rank_times(run: ReportedRun) -> Any:
     """Of many ranks, those that compute longest and shortest: the first hold all others up."""
     assert run.measured and run.topology
     ranks, topology = run.measured["ranks"], run.topology

@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 from launcher.config.schema.planning import HardwareConfig
 from launcher.errors import RequestError
 from launcher.reporting import charts
-from launcher.reporting.runs import Json, Run
+from launcher.reporting.runs import Json, ReportedRun
 from launcher.tables import format_seconds, format_size
 from launcher.topology import Degrees
 
@@ -36,7 +36,7 @@ class Card:
 
 
 @dataclass
-class Section:
+class PageSection:
     title: str
     cards: list[Card]
     figures: dict[str, str] = field(default_factory=dict)
@@ -44,11 +44,11 @@ class Section:
     config: str = ""
 
 
-def render(title: str, runs: Sequence[Run], is_sweep: bool) -> str:
+def render(title: str, runs: Sequence[ReportedRun], is_sweep: bool) -> str:
     plans = _plans(runs)
     if is_sweep:
         details = [_section(run, plan, curves=False) for run, plan in zip(runs, plans, strict=True) if run.metrics]
-        sections = [Section(title, list(_sweep_cards(runs, plans))), *details[:_MOST_DETAILED]]
+        sections = [PageSection(title, list(_sweep_cards(runs, plans))), *details[:_MOST_DETAILED]]
     else:
         sections = [_section(runs[0], plans[0], curves=True)]
     template = (files("launcher.reporting") / "page.html").read_text(encoding="utf-8")
@@ -56,7 +56,7 @@ def render(title: str, runs: Sequence[Run], is_sweep: bool) -> str:
     return page.render(title=title, sections=sections, plotly=get_plotlyjs())
 
 
-def _plans(runs: Sequence[Run]) -> list[Json | None]:
+def _plans(runs: Sequence[ReportedRun]) -> list[Json | None]:
     """For the ranks and the device that each run had. A model that is not on this machine cannot be planned."""
     if not any(run.topology for run in runs):
         return [None] * len(runs)
@@ -85,7 +85,7 @@ def _plans(runs: Sequence[Run]) -> list[Json | None]:
     return plans
 
 
-def _figures(run: Run) -> dict[str, str]:
+def _figures(run: ReportedRun) -> dict[str, str]:
     figures = {"status": run.status}
     if run.config and run.config.script:
         figures["script"] = run.config.script
@@ -105,7 +105,7 @@ def _figures(run: Run) -> dict[str, str]:
     return figures | {name: show(values) for name, key, show in shown if (values := run.series(key)[1])}
 
 
-def _section(run: Run, plan: Json | None, curves: bool) -> Section:
+def _section(run: ReportedRun, plan: Json | None, curves: bool) -> PageSection:
     cards = list(_curves(run)) if curves else []
     if peaks := run.series("peak_memory_bytes")[1]:
         note = "No plan could be made for this run here."
@@ -122,10 +122,10 @@ def _section(run: Run, plan: Json | None, curves: bool) -> Section:
         cards.append(Card("Traffic of the mean rank in a step", rows=rows))
     if run.starts:
         cards.append(_restarts(run))
-    return Section(run.name, cards, _figures(run), run.error, run.config_text)
+    return PageSection(run.name, cards, _figures(run), run.error, run.config_text)
 
 
-def _curves(run: Run) -> Iterator[Card]:
+def _curves(run: ReportedRun) -> Iterator[Card]:
     restarts = [start["step"] for start in run.starts[1:]]
     keys = dict.fromkeys(key for line in run.metrics for key in line)
     for key, title in _CURVES.items():
@@ -138,7 +138,7 @@ def _curves(run: Run) -> Iterator[Card]:
             yield Card(title, charts.lines(series, restarts, from_zero=key != "loss"))
 
 
-def _sweep_cards(runs: Sequence[Run], plans: Sequence[Json | None]) -> Iterator[Card]:
+def _sweep_cards(runs: Sequence[ReportedRun], plans: Sequence[Json | None]) -> Iterator[Card]:
     figures = [_figures(run) | ({"error": run.error.partition("\n")[0]} if run.error else {}) for run in runs]
     columns = list(dict.fromkeys(name for one in sorted(figures, key=len, reverse=True) for name in one))
     rows = [[run.name, *(one.get(name, "") for name in columns)] for run, one in zip(runs, figures, strict=True)]
@@ -153,7 +153,7 @@ def _sweep_cards(runs: Sequence[Run], plans: Sequence[Json | None]) -> Iterator[
         yield Card("Memory against the plan", charts.memory_of_sweep([run.name for run, _ in ran], measured, planned))
 
 
-def _grid(run: Run) -> Card:
+def _grid(run: ReportedRun) -> Card:
     topology, per_node = run.topology, run.starts[-1]["ranks_per_node"]
     assert topology is not None
     axes = [axis for axis, size in vars(topology.degrees).items() if size > 1]
@@ -180,7 +180,7 @@ def _traffic(ranks: Sequence[Json], plan: Json | None) -> list[list[str]]:
     return rows
 
 
-def _restarts(run: Run) -> Card:
+def _restarts(run: ReportedRun) -> Card:
     rows = [["start", "time (UTC)", "after step", "layout"]]
     for number, start in enumerate(run.starts, start=1):
         when = datetime.fromtimestamp(start["time"], UTC).strftime("%Y-%m-%d %H:%M:%S")

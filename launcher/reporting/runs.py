@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Run:
+class ReportedRun:
     name: str
     status: str
     error: str | None = None
@@ -46,7 +46,7 @@ class Run:
         return [line["step"] for line in known], [line[key] for line in known]
 
 
-def read_runs(folder: Path) -> tuple[list[Run], bool]:
+def read_runs(folder: Path) -> tuple[list[ReportedRun], bool]:
     """The runs, and whether they are a sweep's."""
     if (folder / "sweep.json").is_file():
         return _sweep(folder), True
@@ -60,7 +60,7 @@ def read_runs(folder: Path) -> tuple[list[Run], bool]:
     raise RequestError(Problem(str(folder), cause, "name a run's folder, a sweep's, or one with run folders in it"))
 
 
-def _sweep(folder: Path) -> list[Run]:
+def _sweep(folder: Path) -> list[ReportedRun]:
     try:
         rows = json.loads((folder / "sweep.json").read_text(encoding="utf-8"))
         points = [(dict(row["overrides"]), row["run_dir"], row["status"], row["error"]) for row in rows]
@@ -75,13 +75,13 @@ def _sweep(folder: Path) -> list[Run]:
         name = " ".join(f"{key}={value}" for key, value in (varying or overrides).items())
         # The sweep may have been copied from the cluster.
         found = [path for path in (folder / Path(run_dir).name, Path(run_dir)) if path.is_dir()] if run_dir else []
-        runs.append(_run(found[0], name or found[0].name) if found else Run(name, status, said))
+        runs.append(_run(found[0], name or found[0].name) if found else ReportedRun(name, status, said))
     return runs
 
 
-def _run(folder: Path, name: str) -> Run:
+def _run(folder: Path, name: str) -> ReportedRun:
     status = read_status(folder)
-    run = Run(
+    run = ReportedRun(
         name,
         status.state if (folder / STATUS).exists() else "unknown",
         status.error,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from launcher.checkpoint.export_check import quietly
+from launcher.checkpoint.export_check import quiet_transformers
 from launcher.checkpoint.published.folder import vocab_size_in
 from launcher.checkpoint.published.quantised import quantisation_of
 from launcher.checkpoint.published.weights import PretrainedWeights
@@ -32,7 +32,7 @@ def load_published(trial: Trial) -> tuple[Any, set[str]] | None:
         text_config.vocab_size = saved_rows
     options = {"trust_remote_code": model.trust_remote_code, **experts_option(blueprint.model)}
     try:
-        with quietly():
+        with quiet_transformers():
             loaded, report = auto_class_of(model, config).from_pretrained(
                 folder, config=config, dtype=torch.float32, output_loading_info=True, **options
             )

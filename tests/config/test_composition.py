@@ -213,10 +213,10 @@ def test_keys_that_a_config_leaves_out_take_their_defaults():
 def test_a_batch_that_does_not_fit_is_offered_the_nearest_that_do():
     config = Config()
     config.train.global_batch, config.train.micro_batch = 18, 4
-    (problem,) = batch_problems(config, readers=3)
+    (problem,) = batch_problems(config, data_parallel_size=3)
     assert problem.key == "train.global_batch"
     assert problem.fix == "use train.global_batch=12 or train.global_batch=24, or train.micro_batch=3"
-    (problem,) = batch_problems(config, readers=5)
+    (problem,) = batch_problems(config, data_parallel_size=5)
     assert problem.fix == "use train.global_batch=20"
     config.train.global_batch = 24
-    assert not list(batch_problems(config, readers=3))
+    assert not list(batch_problems(config, data_parallel_size=3))

@@ -38,7 +38,7 @@ def test_neighbours_part():
 
 @pytest.mark.parametrize("weights", [[1], [3, 1], [0.1, 0.7, 0.2], [1, 1, 1, 1, 1], [1000, 1]])
 def test_a_mixture_keeps_its_shares_at_every_moment_and_skips_nothing(weights):
-    sources, places = order.deal(np.arange(3000), weights)
+    sources, places = order.blend(np.arange(3000), weights)
     for number, weight in enumerate(weights):
         taken = sources == number
         assert places[taken].tolist() == list(range(taken.sum()))

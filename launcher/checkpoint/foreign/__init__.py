@@ -4,14 +4,14 @@ from pathlib import Path
 
 from launcher.checkpoint.blobs import reading
 from launcher.checkpoint.foreign import dcp, deepspeed, huggingface, paddle
-from launcher.checkpoint.foreign.source import Source, interpreting
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, interpreting
 from launcher.checkpoint.manifest import MANIFEST
 from launcher.errors import Problem, RequestError
 
-__all__ = ["Source", "read_source"]
+__all__ = ["ForeignCheckpoint", "read_source"]
 
 
-def read_source(path: Path, weights_only: bool = False) -> Source:
+def read_source(path: Path, weights_only: bool = False) -> ForeignCheckpoint:
     """Detect the format of a folder or file, and find its tensors."""
     for reader in (dcp, deepspeed, paddle, huggingface):
         if index := reader.detect(path):

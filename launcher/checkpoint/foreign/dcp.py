@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.checkpoint.blobs import damaged, file_in, reading
 from launcher.checkpoint.foreign.pickles import read_pickle, read_torch_file
-from launcher.checkpoint.foreign.source import Source, assemble, common_step
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, assemble, common_step
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.checkpoint.safetensors_file import read_safetensors
@@ -21,7 +21,7 @@ def detect(path: Path) -> Path | None:
     return path / ".metadata" if (path / ".metadata").is_file() else None
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     metadata = read_pickle(index).state
     stored = _read_tensors(index, metadata)
     paths = metadata.get("planner_data") or {}
@@ -35,7 +35,7 @@ def read(index: Path, weights_only: bool) -> Source:
     if len(set(names.values())) < len(names):
         names = {key: key for key in names}
     tensors = {Key(WEIGHT, name): stored[key] for key, name in names.items()}
-    source = Source("DCP", tensors)
+    source = ForeignCheckpoint("DCP", tensors)
     if others := metadata["state_dict_metadata"].keys() - stored.keys():
         source.notes.append(f"{len(others)} entries are not tensors, such as {min(others)}, and were left out")
     if weights_only or not state:

@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.checkpoint.blobs import damaged, file_in, reading
 from launcher.checkpoint.foreign.pickles import read_torch_file
-from launcher.checkpoint.foreign.source import Source, common_step
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, common_step
 from launcher.checkpoint.lazy import LazyTensor, concatenate
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.errors import Problem, RequestError
@@ -28,7 +28,7 @@ def detect(path: Path) -> Path | None:
     return found and _of_rank(found, 0)
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     folder = index.parent
     if other := [
         *folder.glob("*expert_*"),
@@ -57,15 +57,15 @@ def read(index: Path, weights_only: bool) -> Source:
     tensors: dict[Key, LazyTensor] = {}
     for slot, partitions in slots.items():
         if stage_3:
-            found = _dealt_by_parameter(partitions, model["param_shapes"])
+            found = _partitioned_by_parameter(partitions, model["param_shapes"])
         else:
-            found = _dealt_by_group(partitions, model["param_shapes"], first.get("param_alignment_paddings"))
+            found = _partitioned_by_group(partitions, model["param_shapes"], first.get("param_alignment_paddings"))
         tensors |= {Key(slot, name): tensor for name, tensor in found}
     aliases = dict(model.get("shared_params") or {})
     for name, tensor in _untrained(model_file, model, world if stage_3 else None):
         if name not in aliases:
             tensors.setdefault(Key(WEIGHT, name), tensor)
-    source = Source("DeepSpeed ZeRO", tensors, aliases=aliases)
+    source = ForeignCheckpoint("DeepSpeed ZeRO", tensors, aliases=aliases)
     if states:
         updates = model["global_steps"] - model.get("skipped_steps", 0)
         step = common_step(index, (state.get("step", updates) for state in states[0]))
@@ -86,7 +86,7 @@ def _group_states(rank: dict[str, Any]) -> list[dict[str, Any]]:
     return [saved["state"][index] for index in sorted(saved["state"])]
 
 
-def _dealt_by_group(
+def _partitioned_by_group(
     partitions: list[list[LazyTensor]], groups: list[Shapes], paddings: list[list[int]] | None
 ) -> Iterator[tuple[str, LazyTensor]]:
     """Stages 1 and 2 lay a group's parameters end to end, and give each rank a run of the whole."""
@@ -99,7 +99,9 @@ def _dealt_by_group(
             raise ValueError(f"group {group} holds {flat.numel} elements, and its parameters have {start}")
 
 
-def _dealt_by_parameter(partitions: list[list[LazyTensor]], groups: list[Shapes]) -> Iterator[tuple[str, LazyTensor]]:
+def _partitioned_by_parameter(
+    partitions: list[list[LazyTensor]], groups: list[Shapes]
+) -> Iterator[tuple[str, LazyTensor]]:
     """Stage 3 gives each rank an equal run of every parameter, and lays those end to end."""
     flats, start = [concatenate(runs, 0) for runs in partitions], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):

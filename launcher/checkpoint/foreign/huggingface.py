@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.checkpoint.blobs import damaged, file_in
 from launcher.checkpoint.foreign.pickles import read_torch_file
-from launcher.checkpoint.foreign.source import Source
+from launcher.checkpoint.foreign.source import ForeignCheckpoint
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.checkpoint.safetensors_file import read_safetensors
@@ -20,7 +20,7 @@ def detect(path: Path) -> Path | None:
     return next((path / name for name in _INDEXES if (path / name).is_file()), None)
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     if index.suffix != ".json":
         tensors = read_file(index)
     else:
@@ -30,7 +30,7 @@ def read(index: Path, weights_only: bool) -> Source:
             if name not in files[file]:
                 raise damaged(index.parent / file, f"it lacks {name}, which {index.name} places there")
         tensors = {name: files[file][name] for name, file in file_of.items()}
-    source = Source(PUBLISHED if index.name in _INDEXES else "state dict", {})
+    source = ForeignCheckpoint(PUBLISHED if index.name in _INDEXES else "state dict", {})
     if source.kind == PUBLISHED and (index.parent / "config.json").is_file():
         # Late, since an import without a model needs no torch.
         from launcher.checkpoint.published.quantised import dequantised

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.checkpoint.blobs import damaged, file_in, reading
 from launcher.checkpoint.dtypes import BY_NAME, ITEMSIZE
 from launcher.checkpoint.foreign.pickles import read_arrays, read_pickle
-from launcher.checkpoint.foreign.source import Source, assemble
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, assemble
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.checkpoint.safetensors_file import read_safetensors
@@ -22,7 +22,7 @@ def detect(path: Path) -> Path | None:
     return max(numbered, key=lambda index: int(index.stem), default=None)
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     metadata = read_pickle(index).state
     files = {(at.state["tensor_key"], _place(at.state)): name for at, name in metadata["storage_metadata"].items()}
     read_file = cache(_read_file)
@@ -40,7 +40,7 @@ def read(index: Path, weights_only: bool) -> Source:
         ends = [Box(tuple(shard["global_offset"]), tuple(shard["local_shape"])).end for shard in shards.values()]
         shape = first.get("global_shape") or [max(along) for along in zip(*ends, strict=True)]
         tensors[Key(WEIGHT, name)] = assemble(index, name, shape, dtype, parts)
-    return Source("PaddlePaddle", tensors)
+    return ForeignCheckpoint("PaddlePaddle", tensors)
 
 
 def _place(record: dict[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -15,7 +15,7 @@ from launcher.errors import Problem, RequestError
 
 
 @dataclass
-class Source:
+class ForeignCheckpoint:
     kind: str
     tensors: dict[Key, LazyTensor]
     counters: dict[str, Any] = field(default_factory=lambda: {"step": 0})

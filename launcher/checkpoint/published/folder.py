@@ -18,7 +18,7 @@ _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 64, 256
 
 
 @dataclass(frozen=True)
-class Saved:
+class PretrainedFolder:
     folder: Path
     config: dict[str, Any]
     """What config.json holds."""
@@ -46,7 +46,7 @@ class Saved:
         return checksum(b"".join(samples))
 
 
-def read_folder(folder: Path) -> Saved:
+def read_folder(folder: Path) -> PretrainedFolder:
     if (folder / "adapter_config.json").is_file():
         cause = f"{folder} holds a peft adapter, which from_pretrained would add to the weights"
         fix = "merge it with peft's merge_and_unload(), save the result to a new folder, and name that"
@@ -55,7 +55,7 @@ def read_folder(folder: Path) -> Saved:
     for name in hub.weight_files(folder) or _refuse_without_weights(folder):
         stored |= _read(file_in(folder, name, folder))
     config = hub.stored_config(folder)
-    return Saved(folder, config, stored, *dequantised(folder, config, stored))
+    return PretrainedFolder(folder, config, stored, *dequantised(folder, config, stored))
 
 
 def vocab_size_in(config: dict[str, Any]) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from launcher.checkpoint.published.tracing import Place, Tracer, Untraceable, as_is
+from launcher.checkpoint.published.tracing import SliceMapping, Tracer, Untraceable, as_is
 from launcher.models.blueprint import Blueprint
 from launcher.models.lora import plain_name
 
@@ -49,7 +49,7 @@ class Target:
 
 @dataclass
 class Match:
-    places: dict[str, list[Place]] = field(default_factory=dict)
+    places: dict[str, list[SliceMapping]] = field(default_factory=dict)
     """Where each of the model's tensors lies in the saved ones. A tied one is here by each name that was saved."""
     grown: set[str] = field(default_factory=set)
     """Those that have more rows than were saved, since the vocabulary has grown."""
@@ -127,7 +127,7 @@ def _sort(
 
 def _convert(
     target: Target, first_name: str, converter: Any, sources: list[tuple[str, str]], saved: Mapping[str, Shape]
-) -> Iterator[tuple[str, tuple[Shape, list[Place]]]]:
+) -> Iterator[tuple[str, tuple[Shape, list[SliceMapping]]]]:
     converter, tracer = deepcopy(converter), Tracer()
     for source, pattern in sources:
         converter.add_tensor(first_name, source, pattern, tracer.blank(source, saved[source]))

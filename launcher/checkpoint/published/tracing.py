@@ -29,26 +29,27 @@ class Untraceable(Exception):
 
 
 @dataclass(frozen=True)
-class Place:
-    """`box` of a tensor holds `source_box` of the tensor `source`. `dims` gives the source's dim behind each dim."""
+class SliceMapping:
+    """Says that `box` of one tensor holds the elements in `source_box` of the tensor named `source`."""
 
     box: Box
     source: str
     source_box: Box
     dims: tuple[int | None, ...]
+    """For each dim of `box`, the source's dim that it runs along, or None if it has length 1."""
 
-    def reversed(self, name: str) -> "Place":
-        """The same elements as a place in the source. `name` is the tensor that this place is in."""
+    def reversed(self, name: str) -> "SliceMapping":
+        """The mapping in the other direction. `name` is the tensor that `box` is in."""
         dims = tuple(self.dims.index(dim) if dim in self.dims else None for dim in range(len(self.source_box.size)))
-        return Place(self.source_box, name, self.box, dims)
+        return SliceMapping(self.source_box, name, self.box, dims)
 
 
-def as_is(source: str, shape: Sequence[int]) -> Place:
-    return Place(Box.whole(shape), source, Box.whole(shape), tuple(range(len(shape))))
+def as_is(source: str, shape: Sequence[int]) -> SliceMapping:
+    return SliceMapping(Box.whole(shape), source, Box.whole(shape), tuple(range(len(shape))))
 
 
-def gathered(shape: Sequence[int], places: Sequence[Place], sources: Mapping[str, LazyTensor]) -> LazyTensor:
-    """The tensor that the places make up."""
+def gathered(shape: Sequence[int], places: Sequence[SliceMapping], sources: Mapping[str, LazyTensor]) -> LazyTensor:
+    """The tensor that the mappings put together from slices of `sources`."""
     windows = in_one_type([sources[place.source].window(place.source_box) for place in places])
     parts: list[Part] = []
     for place, window in zip(places, windows, strict=True):
@@ -69,7 +70,7 @@ class Tracer(TorchDispatchMode):
         self._layouts[tensor] = LazyTensor.stored(blob, "U8", shape)
         return tensor
 
-    def places(self, tensor: Tensor) -> list[Place]:
+    def places(self, tensor: Tensor) -> list[SliceMapping]:
         """Where the elements of a result came from."""
         return [place for part in self._layout(tensor).parts for place in _locate(part, *self._sources[part.blob])]
 
@@ -122,8 +123,8 @@ class Tracer(TorchDispatchMode):
         return self._layouts[tensor]
 
 
-def _locate(part: Part, source: str, shape: tuple[int, ...]) -> Iterator[Place]:
-    """A part that steps over rows of its source is no box of it, and so becomes a place for each row."""
+def _locate(part: Part, source: str, shape: tuple[int, ...]) -> Iterator[SliceMapping]:
+    """A part that skips rows of its source is not one box of that source, so each row gets its own mapping."""
     corner = tuple(int(index) for index in np.unravel_index(part.at, shape)) if shape else ()
     free = {stride: dim for dim, stride in enumerate(row_major(shape, 1)) if shape[dim] > 1}
     size, dims = [1] * len(shape), []
@@ -138,4 +139,4 @@ def _locate(part: Part, source: str, shape: tuple[int, ...]) -> Iterator[Place]:
         dims.append(dim)
         if dim is not None:
             size[dim] = length
-    yield Place(part.box, source, Box(corner, tuple(size)), tuple(dims))
+    yield SliceMapping(part.box, source, Box(corner, tuple(size)), tuple(dims))

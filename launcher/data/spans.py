@@ -20,14 +20,14 @@ _MARKER = re.compile("[\U00100000-\U0010fffd]")
 _WORD = re.compile(r"\w+")
 
 Render = Callable[[list[Turn]], str]
-Kind = Literal["text", "reasoning", "call"]
+PartKind = Literal["text", "reasoning", "call"]
 
 
-class Part(NamedTuple):
+class TurnPart(NamedTuple):
     """A turn's text or its reasoning, without the blanks round it, or the name in one of its calls."""
 
     turn: int
-    kind: Kind
+    kind: PartKind
     text: str
     lead: str = ""
     """What the turn's content has ahead of it: blanks, or `<think>`."""
@@ -35,38 +35,38 @@ class Part(NamedTuple):
     """The blanks after a text, or a call's arguments."""
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
     start: int
     end: int
-    part: Part
+    part: TurnPart
 
 
-class Places:
+class Spans:
     def __init__(self, turns: list[Turn], text: str, render: Render) -> None:
         """`text` is `render(turns)`."""
         self.text, self._turns, self._render = text, turns, render
         self.marked, self.parts = _rewritten(turns, _wrapped)
-        self._places = self._from_markers()
-        self.in_order = sorted(self._places.values())
+        self._spans = self._from_markers()
+        self.in_order = sorted(self._spans.values())
 
-    def left_out(self) -> Iterator[tuple[Part, bool]]:
+    def left_out(self) -> Iterator[tuple[TurnPart, bool]]:
         """Each part that the text lacks, and whether it lacks all of it."""
         for number, part in enumerate(self.parts):
-            place = self._places.get(number)
-            if place is None:
+            span = self._spans.get(number)
+            if span is None:
                 yield part, True
-            elif not _has_all_words(self.text[place.start : place.end], part.text):
+            elif not _has_all_words(self.text[span.start : span.end], part.text):
                 yield part, False
 
     def after_last_part(self, rendered: str) -> tuple[int, str]:
         """Of a rendering of some marked turns: where its last part ends in the real text, and what follows it."""
         for found in reversed(list(_MARKER.finditer(rendered))):
             number, closes = divmod(ord(found.group()) - _FIRST_MARKER, 2)
-            if closes and number in self._places:
-                return self._places[number].end, rendered[found.end() :]
+            if closes and number in self._spans:
+                return self._spans[number].end, rendered[found.end() :]
         return 0, rendered
 
-    def _from_markers(self) -> dict[int, Place]:
+    def _from_markers(self) -> dict[int, Span]:
         try:
             rendered = self._render(self.marked)
         except TemplateError:
@@ -77,20 +77,20 @@ class Places:
         if is_faithful:
             for earlier, found in enumerate(_MARKER.finditer(rendered or "")):
                 positions.setdefault(ord(found.group()) - _FIRST_MARKER, found.start() - earlier)
-        places: dict[int, Place] = {}
+        spans: dict[int, Span] = {}
         end_of_last = 0
         for number, part in enumerate(self.parts):
             start, end = positions.get(2 * number), positions.get(2 * number + 1)
             if start is not None and end is not None:
-                places[number] = Place(start, end, part)
+                spans[number] = Span(start, end, part)
             elif is_faithful and start is None and end is None and number < _MOST_PARTS:
                 continue
-            elif place := self._by_difference(number, end_of_last):
-                places[number] = place
-            end_of_last = places[number].end if number in places else end_of_last
-        return places
+            elif span := self._by_difference(number, end_of_last):
+                spans[number] = span
+            end_of_last = spans[number].end if number in spans else end_of_last
+        return spans
 
-    def _by_difference(self, number: int, after: int) -> Place | None:
+    def _by_difference(self, number: int, after: int) -> Span | None:
         """The characters that change when a stand-in takes the place of this one part."""
         part, text = self.parts[number], self.text
         # No template escapes these, so the two renderings differ from the part's very first character.
@@ -100,14 +100,14 @@ class Places:
             other = self._render(turns)
         except TemplateError:
             start = text.find(part.text, after)
-            return None if start < 0 else Place(start, start + len(part.text), part)
+            return None if start < 0 else Span(start, start + len(part.text), part)
         if other == text:
             return None
         start = _in_common(other, text)
         end = len(text) - _in_common(other[start:][::-1], text[start:][::-1])
         if (exact := text.find(part.text, max(start, after), end)) >= 0:
             start, end = exact, exact + len(part.text)
-        return Place(start, end, part)
+        return Span(start, end, part)
 
 
 def _wrapped(number: int, text: str) -> str:
@@ -116,17 +116,17 @@ def _wrapped(number: int, text: str) -> str:
     return chr(_FIRST_MARKER + 2 * number) + text + chr(_FIRST_MARKER + 2 * number + 1)
 
 
-def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[list[Turn], list[Part]]:
+def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[list[Turn], list[TurnPart]]:
     """`turns` with each part rewritten, given its number and its text; and the parts."""
-    parts: list[Part] = []
+    parts: list[TurnPart] = []
 
-    def through(turn: int, kind: Kind, whole: str, opening: str = "", keep_empty: bool = False) -> str:
+    def through(turn: int, kind: PartKind, whole: str, opening: str = "", keep_empty: bool = False) -> str:
         text = whole.strip()
         if not text and not keep_empty:
             return opening + whole
         lead = whole[: len(whole) - len(whole.lstrip())]
         trail = whole[len(lead) + len(text) :]
-        parts.append(Part(turn, kind, text, opening + lead, trail))
+        parts.append(TurnPart(turn, kind, text, opening + lead, trail))
         return opening + lead + rewrite(len(parts) - 1, text) + trail
 
     copies = []
@@ -140,7 +140,7 @@ def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[l
             thought, tag, content = content.rpartition("</think>")
             opening = thought[: thought.index("<think>") + len("<think>")] if _opens_thought(thought) else ""
             thinking = through(number, "reasoning", thought[len(opening) :], opening) + tag
-        # An empty text has a place too, unless templates take its emptiness to mean that there is none.
+        # An empty text has a span too, unless templates take its emptiness to mean that there is none.
         keep_empty = not calls and turn["role"] not in ("system", "developer")
         if thinking and not (parts and parts[-1].turn == number):
             copy["content"] = through(number, "text", content, thinking, keep_empty)
@@ -150,7 +150,7 @@ def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[l
             copy["tool_calls"] = []
         for call in calls:
             function = function_of(call)
-            parts.append(Part(number, "call", function["name"], trail=as_text(function.get("arguments", ""))))
+            parts.append(TurnPart(number, "call", function["name"], trail=as_text(function.get("arguments", ""))))
             copy["tool_calls"].append(changed(call, name=rewrite(len(parts) - 1, function["name"])))
         copies.append(copy)
     return copies, parts
