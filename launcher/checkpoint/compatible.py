@@ -34,7 +34,7 @@ def resume_problems(
     yield from _tuning_problems(checkpoint, config, blueprint)
     name = f"step_{checkpoint.step}"
     if config.run.dir and checkpoint.path.parent == Path(config.run.dir, CHECKPOINTS) and checkpoint.path.name != name:
-        # Under a higher number it would win over every checkpoint that the run goes on to save.
+        # A resume picks the highest number in a name, so a wrong name could hide the checkpoints saved later.
         yield Problem(str(checkpoint.path), f"it holds step {checkpoint.step}", f"rename it to {name}")
     if checkpoint.step > config.train.steps:
         cause = f"{config.train.steps} is less than the {checkpoint.step} steps that {checkpoint.path} has done"
@@ -68,7 +68,8 @@ def _tensor_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[P
             faults.append(f"{name} is not in the model")
     if faults:
         fix = "use the model that was saved"
-        fix += ", or import again with model=... and --map" if metadata.imported_from else ""
+        if metadata.imported_from:
+            fix += ", or import again with model=... and --map"
         yield Problem("model", f"its tensors differ from those of {checkpoint.path}: {listed(faults, 5)}", fix)
 
 

@@ -11,7 +11,7 @@ from launcher.checkpoint.folders import UNFINISHED, sync
 from launcher.checkpoint.manifest import MANIFEST
 from launcher.errors import Problem, RequestError, RunError
 
-# Each takes two files to tell, since other programs write a manifest.json or a .metadata too.
+# An output is recognised by its index and its data files, since other programs write a manifest.json too.
 _OUR_OUTPUTS = (
     (MANIFEST, "rank_*.safetensors"),
     ("model.safetensors.index.json", "model*.safetensors"),

@@ -38,7 +38,7 @@ def copy_description(source: Path, folder: Path, with_tokenizer: bool) -> list[s
         elif path.is_file() and not matches(name, (*hub.WEIGHT_PATTERNS, *_OUTDATED)) and _is_small(path):
             shutil.copyfile(path, folder / name)
         else:
-            left_out.append(name + "/" * path.is_dir())
+            left_out.append(f"{name}/" if path.is_dir() else name)
     return left_out
 
 

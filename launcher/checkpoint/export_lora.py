@@ -21,7 +21,8 @@ _SLAB_ELEMENTS = 2**18
 
 
 def export_adapter(source: Checkpoint, folder: Path, dtype: str | None, stream: Stream) -> None:
-    if not (targets := _targets(source)):
+    targets = _targets(source)
+    if not targets:
         raise RequestError(Problem("--format", f"{source.path} has no LoRA adapters", "use --format hf"))
     cuts, model, lora = source.metadata.cuts["tensors"], source.metadata.config["model"], _lora(source)
     if others := [name for name, cut in cuts.items() if not (is_adapter(name) or cut.keys() & {"frozen", "buffer"})]:

@@ -47,7 +47,8 @@ def find_base(metadata: Metadata, named: str | None, warn: Warn) -> BaseModelFol
         if moved := _where_it_was_resumed(metadata, recorded):
             return moved
         lost = "its other files"
-        lost += ", the tensors that the run did not load, and frozen weights unrounded" * recorded.has_weights
+        if recorded.has_weights:
+            lost += ", the tensors that the run did not load, and frozen weights unrounded"
         warn(f"{error.problems[0].cause}. So the export lacks {lost}; {NAME_IT}")
     folder = hub.cached_folder(recorded.path, recorded.revision)
     return BaseModelFolder(recorded, folder, None, is_named=False) if folder else None

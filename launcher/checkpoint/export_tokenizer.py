@@ -58,7 +58,9 @@ def _folder_of(name: str) -> Path | None:
 def _add_original_files(name: str, folder: Path) -> None:
     """Converters read files that `save_pretrained` no longer writes, such as tokenizer.model."""
     source = _folder_of(name)
-    for file in source.iterdir() if source else ():
+    if source is None:
+        return
+    for file in source.iterdir():
         is_lacking = matches(file.name, TOKENIZER_FILES) and not (folder / file.name).exists()
         # The generation settings name this tokenizer's tokens.
         if file.is_file() and (is_lacking or file.name == _GENERATION):
@@ -113,7 +115,8 @@ def save_stops(stops: list[int], template: str, tokenizer: Any, folder: Path) ->
     defaults = {key: one[key] for one in (text_config, config) for key in keys if one.get(key) is not None}
     generation = read_json(folder / _GENERATION) or defaults
     known = generation.get("eos_token_id")
-    known = known if isinstance(known, list) else [] if known is None else [known]
+    if not isinstance(known, list):
+        known = [] if known is None else [known]
     if set(stops) <= set(known):
         return
     # With this mark, transformers would make the settings anew from config.json.

@@ -95,7 +95,8 @@ def lock(run_dir: Path, patience: float = 0) -> IO[str]:
         except OSError as error:
             _log.warning("%s has no file locks (%s), so nothing keeps a second run out", run_dir, error.strerror)
         else:
-            if _is_removed(file):  # A run that is refused takes its file with it, and a lock on that keeps nobody out.
+            # A run that is refused deletes its lock file. Others would create a new one and lock that, so start over.
+            if _is_removed(file):
                 file.close()
                 return lock(run_dir, deadline - time.monotonic())
         return file
@@ -127,7 +128,10 @@ def publish(unfinished: Path, step: int, keep: int | None, damaged: set[Path]) -
     unfinished.rename(folder / f"step_{step}")
     sync(folder)
     sync(folder.parent)
-    for path in [path for path in published(folder) if step_of(path) <= step][keep:] if keep else ():
+    if not keep:
+        return
+    up_to_now = [path for path in published(folder) if step_of(path) <= step]
+    for path in up_to_now[keep:]:
         try:
             _remove(path)
         except OSError as error:

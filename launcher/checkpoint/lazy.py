@@ -122,7 +122,8 @@ class LazyTensor:
         def spliced(values: tuple[int, ...], middle: tuple[int, ...]) -> tuple[int, ...]:
             return (*values[: old.start], *middle, *values[old.stop :])
 
-        # Each run along the last of the dims that change is a stretch of the new dims, and so a few boxes of them.
+        # Only the dims in `old` change. In a part, each row along the last of them is contiguous in row-major order,
+        # so `flat_boxes` can say which boxes it fills in the new dims.
         parts = []
         for part in self.parts:
             corner, size, strides = part.box.offset[old], part.box.size[old], part.strides[old]
@@ -172,6 +173,6 @@ def concatenate(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
     parts: list[Part] = []
     length = 0
     for tensor in tensors:
-        parts += tensor.placed([length * (d == dim) for d in range(len(first.shape))])
+        parts += tensor.placed([length if d == dim else 0 for d in range(len(first.shape))])
         length += tensor.shape[dim]
     return LazyTensor(first.dtype, Box.whole(first.shape).along(dim, range(length)).size, tuple(parts))

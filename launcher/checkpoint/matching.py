@@ -49,7 +49,10 @@ def match_model(
         if name in fresh:
             continue
         if plain_name(name) in missing:
-            (result.new_adapters if is_adapter(name) and not has_adapters else result.missing).append(name)
+            if is_adapter(name) and not has_adapters:
+                result.new_adapters.append(name)
+            else:
+                result.missing.append(name)
         elif found := match.names_of(plain_name(name), target):
             try:
                 first, *copies = (_with_state(one, target, match, tensors) for one in found)
@@ -64,7 +67,10 @@ def match_model(
     result.misfits += [why for name, why in match.misfits.items() if target.aliases.get(name, name) not in replaced]
     result.grown = sorted(match.grown - replaced)
     for name in match.unused:
-        (result.ignored if _is_passed_over(name, blueprint, is_published) else result.unused).append(name)
+        if _is_passed_over(name, blueprint, is_published):
+            result.ignored.append(name)
+        else:
+            result.unused.append(name)
     return result
 
 

@@ -39,7 +39,7 @@ class Saver:
         self._shapes: dict[Key, tuple[str, tuple[int, ...]]] = {}
         self._files: list[ShardFile] = []
         self._file = self._plan(state)
-        # Ranks that outlive a killed attempt then cannot write into this attempt's folders.
+        # The folder names hold a random id, so that ranks left over from a killed attempt cannot write into ours.
         self._attempt = from_first(lambda: token_hex(4), group)
         self._snapshot: dict[Chunk, Tensor] = {}
         self._pending: Future[None] | None = None
@@ -146,7 +146,8 @@ class Saver:
                     raise OSError(
                         f"rank 0 cannot see {file.name}; run.dir must be on a file system that all nodes share"
                     )
-                files += [(file, outcome)] if file.chunks else []
+                if file.chunks:
+                    files.append((file, outcome))
             write_manifest(unfinished, metadata, self._shapes, files)
             publish(unfinished, step, self._keep, self._damaged)
         except OSError as error:

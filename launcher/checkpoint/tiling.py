@@ -27,18 +27,19 @@ def tiling_fault(shape: Sequence[int], boxes: Sequence[Box]) -> str | None:
         if len(box.offset) != len(shape) or len(box.size) != len(shape) or box.intersect(whole) != box:
             return f"the box of size {list(box.size)} at {list(box.offset)} is not inside the shape {list(shape)}"
     surplus = sum(box.numel for box in boxes) - whole.numel
-    if surplus:
-        return (
-            f"the boxes overlap in {surplus} elements"
-            if surplus > 0
-            else f"the boxes leave a gap of {-surplus} elements"
-        )
-    # A box is a signed sum of the orthants at its corners, so boxes add up to the whole exactly when their
-    # corners do. That takes linear time, where comparing pairs would not.
+    if surplus > 0:
+        return f"the boxes overlap in {surplus} elements"
+    if surplus < 0:
+        return f"the boxes leave a gap of {-surplus} elements"
+    if not boxes:
+        return None
+    # An overlap and a gap of equal size would pass so far, and comparing all pairs of boxes takes quadratic time.
+    # So mark each box's corners with +1 and -1, as in a difference array: the prefix sums of the marks count the boxes
+    # that hold an element. That count is 1 everywhere exactly when the marks equal those of the whole tensor.
     cut = [dim for dim, length in enumerate(shape) if any(box.size[dim] != length for box in boxes)]
     corners: Counter[tuple[int, ...]] = Counter()
     signs = [prod(choice) for choice in product((1, -1), repeat=len(cut))]
-    for weight, box in [(-1, whole), *((1, box) for box in boxes)] if boxes else ():
+    for weight, box in [(-1, whole), *((1, box) for box in boxes)]:
         edges = [(box.offset[dim], box.offset[dim] + box.size[dim]) for dim in cut]
         for corner, sign in zip(product(*edges), signs, strict=True):
             corners[corner] += weight * sign

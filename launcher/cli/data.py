@@ -49,7 +49,9 @@ def run(argv: list[str]) -> int:
         samples = first_samples(config, dataset, flags.samples)
     sources = figures(dataset, config.data.seq_len)
     held_out = figures(validation, config.data.seq_len) if validation else []
-    notes = [*dataset.warnings, *(f"validation: {note}" for note in (validation.warnings if validation else []))]
+    notes = dataset.warnings
+    if validation:
+        notes += [f"validation: {note}" for note in validation.warnings]
     if flags.json:
         document = {
             "samples": list(map(_as_document, samples)),

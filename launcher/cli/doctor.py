@@ -23,8 +23,9 @@ def run(argv: list[str]) -> int:
         print(json.dumps({"ok": ok, "findings": findings}))
     else:
         for one in findings:
-            fix = f"\n{'':<24}fix: {one['fix']}" * bool(one["fix"])
-            print(f"{one['status']:<8} {one['topic']:<14} {one['text']}{fix}")
+            print(f"{one['status']:<8} {one['topic']:<14} {one['text']}")
+            if one["fix"]:
+                print(f"{'':<24}fix: {one['fix']}")
     return 0 if ok else 1
 
 

@@ -75,7 +75,8 @@ def main(argv: list[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     word = argv[0] if argv else ""
     if word in COMMANDS:
-        return import_module(f"launcher.cli.{word}{'_' * iskeyword(word)}").run(argv[1:])
+        module = f"{word}_" if iskeyword(word) else word
+        return import_module(f"launcher.cli.{module}").run(argv[1:])
     if word == "help" or {"-h", "--help"} & set(argv):
         print(_help())
         return 0

@@ -170,7 +170,9 @@ def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
     for name in (name.removesuffix(".yaml") for name in names):
         theirs, ours = folder / f"{name}.yaml", files("launcher.conf") / f"{name}.yaml"
         if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
-            fix = "rename the file" + f", or start from it with --config-path {folder}" * (name == CONFIG_NAME)
+            fix = "rename the file"
+            if name == CONFIG_NAME:
+                fix += f", or start from it with --config-path {folder}"
             yield Problem(str(theirs), f"would be ignored, because {name} is also built in", fix)
 
 

@@ -25,7 +25,8 @@ def algorithms_by_collective(text: str, key: str = "algo") -> dict[str, list[str
     """
     chosen = {}
     for collective, names in _entries(text, ALGORITHMS, key):
-        for target in [collective] if collective else _CAN_RUN:
+        targets = [collective] if collective else list(_CAN_RUN)
+        for target in targets:
             if usable := [name for name in names if name in _CAN_RUN[target]]:
                 chosen[target] = usable
             elif collective:
@@ -44,11 +45,13 @@ def choice_problems(algo: str | None, algo_key: str, proto: str | None, proto_ke
     problems: list[Problem] = []
     algorithms: dict[str, list[str]] = {}
     protocols: dict[str, list[str]] = {}
-    with collect(problems):
-        algorithms = algorithms_by_collective(algo, algo_key) if algo else {}
-    with collect(problems):
-        for collective, names in _entries(proto, PROTOCOLS, proto_key) if proto else ():
-            protocols |= dict.fromkeys([collective] if collective else _CAN_RUN, names)
+    if algo:
+        with collect(problems):
+            algorithms = algorithms_by_collective(algo, algo_key)
+    if proto:
+        with collect(problems):
+            for collective, names in _entries(proto, PROTOCOLS, proto_key):
+                protocols |= dict.fromkeys([collective] if collective else _CAN_RUN, names)
     for target, names in algorithms.items():
         if "Simple" not in protocols.get(target, PROTOCOLS) and not _WITH_EVERY_PROTOCOL.intersection(names):
             cause = f"{','.join(names)} has only the Simple protocol, which {proto_key}={proto} rules out"

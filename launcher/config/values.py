@@ -41,8 +41,13 @@ def describe(key: SchemaKey) -> str:
     else:
         words = _TYPE_NAMES[get_origin(hint) or hint]
     bounds = " and ".join(f"{said} {limits[bound]}" for bound, said in _BOUNDS.items() if limits.get(bound) is not None)
-    specials = ["or auto"] * _takes_auto(key) + ["or null"] * (NoneType in key.types)
-    return ", ".join(filter(None, [words, bounds, *specials]))
+    if bounds:
+        words += f", {bounds}"
+    if _takes_auto(key):
+        words += ", or auto"
+    if NoneType in key.types:
+        words += ", or null"
+    return words
 
 
 def _entries(tree: Mapping[Any, Any], prefix: str, problems: list[Problem]) -> Iterator[tuple[SchemaKey, Any]]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from launcher.data.rows import as_list
+
 
 class Subset(NamedTuple):
     splits: dict[str | None, list[Path]]
@@ -44,16 +46,12 @@ def _patterns(data_files: Any) -> dict[str | None, list[Any]]:
     if isinstance(data_files, dict):
         data_files = [{"split": split, "path": path} for split, path in data_files.items()]
     patterns: dict[str | None, list[Any]] = {}
-    for entry in _as_list(data_files):
+    for entry in as_list(data_files):
         split, paths = (str(entry.get("split")), entry.get("path")) if isinstance(entry, dict) else (None, entry)
-        patterns.setdefault(split, []).extend(_as_list(paths))
+        patterns.setdefault(split, []).extend(as_list(paths))
     return patterns
 
 
 def _matches(root: Path, patterns: list[Any]) -> set[Path]:
     found = (glob.glob(str(pattern), root_dir=root, recursive=True) for pattern in patterns)  # noqa: PTH207
     return {root / name for names in found for name in names}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

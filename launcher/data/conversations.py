@@ -9,7 +9,7 @@ from launcher.config.schema.data import SourceConfig
 from launcher.data.columns import Columns, Fields, is_empty
 from launcher.data.encoders import checked_text
 from launcher.data.findings import Findings
-from launcher.data.rows import Row, match_column, missing_column, shown, truth
+from launcher.data.rows import Row, as_list, match_column, missing_column, shown, truth
 from launcher.data.tool_calls import Turn, read_tools
 from launcher.data.turns import REASONING_KEYS, ROLES, TURN_FIX, read_turn
 
@@ -215,12 +215,11 @@ class ConversationReader:
         return [{names["role"][0]: role, names["content"][0]: value}]
 
     def _history(self, fields: Fields) -> list[Any]:
-        if is_empty(history := fields.take("history")):
-            return []
-        if (history := fields.row.unquoted(history, "history")) is None:
+        history = _parsed(fields, "history")
+        if history is None:
             return []
         turns = []
-        for item in history if isinstance(history, list) else [history]:
+        for item in as_list(history):
             if isinstance(item, Mapping):
                 turns.append(item)
             elif isinstance(item, list | tuple) and len(item) == 2:
@@ -248,9 +247,8 @@ class ConversationReader:
             answer |= dict.fromkeys(REASONING_KEYS, checked_text(fields.take("reasoning"), fields.row, "'reasoning'"))
 
     def _variables(self, fields: Fields) -> dict[str, Any]:
-        if is_empty(given := fields.take("chat_template_kwargs")):
-            return {}
-        if (variables := fields.row.unquoted(given, "chat_template_kwargs")) is None:
+        variables = _parsed(fields, "chat_template_kwargs")
+        if variables is None:
             return {}
         if not isinstance(variables, Mapping):
             fix = 'write it as {"enable_thinking": false}'
@@ -267,6 +265,12 @@ class ConversationReader:
             elif number in conversation.learnt:
                 advice = "remove those rows unless that is meant"
                 self._findings.add("an answer is empty, which teaches the model to say nothing", where, advice)
+
+
+def _parsed(fields: Fields, part: str) -> Any:
+    """The value of an optional column that a table holds as JSON text, or None if it is empty."""
+    value = fields.take(part)
+    return None if is_empty(value) else fields.row.unquoted(value, part)
 
 
 def _spells_turns(text: str) -> bool:

@@ -62,7 +62,7 @@ def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, v
     labelled = shape == "rows"
     content = hashlib.sha256()
     with ExitStack() as stack:
-        names = ["tokens", "offsets", *(["labels", "first_targets"] if labelled else [])]
+        names = ["tokens", "offsets", "labels", "first_targets"] if labelled else ["tokens", "offsets"]
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
 
         def write(name: str, data: bytes) -> None:
@@ -74,7 +74,8 @@ def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, v
         for input_ids, labels, ends in rows:
             end += len(input_ids)
             if end == start:
-                skipped += ends
+                if ends:
+                    skipped += 1
                 continue
             write("tokens", input_ids.astype(dtype).tobytes())
             if labelled:

@@ -12,8 +12,8 @@ from launcher.data.arrays import DiskArray, Ints
 from launcher.data.cache import cached
 from launcher.data.corpus import Corpus
 from launcher.data.dataset import SourceReport, Tokens
-from launcher.data.findings import plural
 from launcher.errors import Problem, RequestError
+from launcher.tables import plural
 
 
 class CorpusSamples:

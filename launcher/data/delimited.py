@@ -92,7 +92,7 @@ def _is_header(cells: list[str], header: list[str], names: list[str]) -> bool:
 
 
 def _holds_rows(cell: str, separator: re.Pattern[str], width: int) -> bool:
-    """A stray quote runs to the next one. The first and the last line that it takes in are together one row wide."""
+    """Whether the cell looks like rows that a stray quote swallowed. Its first and last line make up one row."""
     first, line_end, rest = cell.partition("\n")
     whole, _, last = rest.rpartition("\n")
     if width == 1 or not line_end or len(separator.findall(f"{last} {first}")) < width - 1:

@@ -95,7 +95,10 @@ class TextEncoder(Encoder):
             value = fields.require("text")
             fields.note_unused()
             text = "" if value is None else checked_text(value, row, f"'{self.columns[0]}'")
-            for stretch, is_last in stretches(text) if row.ends else [(text, True)]:
+            if not row.ends:  # The reader of a text file has cut it already.
+                yield row, text
+                continue
+            for stretch, is_last in stretches(text):
                 yield row if is_last else row._replace(ends=False), stretch
 
     def _after(self, context: str, text: str, ids: Ints) -> Ints:

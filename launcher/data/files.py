@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from launcher.config.schema.data import SourceConfig
 from launcher.data import splits
-from launcher.data.findings import listed, plural
+from launcher.data.findings import listed
 from launcher.data.folders import Unread, data_files
 from launcher.data.formats import FORMATS, format_of
 from launcher.errors import Problem, RequestError
+from launcher.tables import plural
 
 _LFS_POINTER = re.compile(rb"version https://(git-lfs\.github\.com|hawser\.github\.com)/spec/")
 _MOST_POINTER_BYTES = 1024
@@ -32,7 +33,12 @@ def find_files(source: SourceConfig, key: str) -> FoundFiles:
     is_training = key != "data.validation_path"
     is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
     named = [file for file in (path, Path(f"{path}.idx")) if os.path.isfile(file)]  # noqa: PTH113
-    root = path if is_folder else path.parent if named else _folder_of_glob(path)
+    if is_folder:
+        root = path
+    elif named:
+        root = path.parent
+    else:
+        root = _folder_of_glob(path)
     unread = Unread(root)
     selection = splits.Selection(root, key, unread)
     if is_folder:
@@ -94,7 +100,8 @@ def _about_mixed_files(files: list[Path]) -> Iterator[str]:
     texts = [file.name for file in files if format_of(file) == "text"]
     if 0 < len(texts) < len(files):
         yield f"{plural(len(texts), 'text file')} read beside the files of rows: {listed(texts)}"
-    if len(folders := splits.shard_folders(files)) > 1:
+    folders = splits.shard_folders(files)
+    if len(folders) > 1:
         yield f"several subsets are read together: {listed(folders)}; data.subset=NAME chooses one"
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from launcher.tables import plural
+
 # Rows with ever new column names must not fill the memory, or the screen.
 _MOST_KINDS = 50
 _MOST_NAMED = 5
@@ -39,10 +41,6 @@ class Findings:
             line = f"{what} ({plural(found.rows, 'row')}, first at {found.first})"
             lines.append(f"{line}; {found.advice}" if found.advice else line)
         return lines
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[object], most: int = _MOST_NAMED) -> str:

@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from launcher.data.findings import listed, plural
+from launcher.data.findings import listed
 from launcher.data.formats import format_of
+from launcher.tables import plural
 
 _ABOUT_THE_FOLDER = {"readme", "license", "licence"}
 _ABOUT_THE_ROWS = {"changelog", "changes", "contributing", "citation", "notice", "authors"}

@@ -9,8 +9,8 @@ import numpy as np
 
 from launcher.data.cache import cached
 from launcher.data.corpus import Corpus, EncodedRow, write_corpus
-from launcher.data.findings import plural
 from launcher.errors import Problem, RequestError
+from launcher.tables import plural
 
 
 def without_long_rows(corpus: Corpus, name: str, seq_len: int, vocab_size: int) -> Corpus:

@@ -54,7 +54,8 @@ def index_token_files(folder: Path, files: Sequence[Path], vocab_size: int) -> d
                 cause = f"it and {parts[0].tokens.path} are not both rows, or both a flat stream of tokens"
                 raise _error(part.tokens.path, cause, "combine them through data.mixture")
             for ends in part.ends:
-                offsets.write(data := (start + ends).astype("<i8").tobytes())
+                data = (start + ends).astype("<i8").tobytes()
+                offsets.write(data)
                 content.update(data)
             for at, ids in DiskArray([part.tokens]).blocks():
                 if (found := first_outside(ids, vocab_size)) is not None:

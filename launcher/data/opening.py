@@ -10,19 +10,20 @@ from launcher.data.custom import CustomSource
 from launcher.data.cutting import CorpusSamples
 from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
-from launcher.data.findings import plural
 from launcher.data.long_rows import without_long_rows
 from launcher.data.mixture import read_part
 from launcher.data.overlap import shared_rows
 from launcher.data.pairs import Pairs
 from launcher.data.sources import DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.tables import plural
 
 
 def open_dataset(config: Config, vocab_size: int) -> Dataset:
     """The training stream. The first call tokenises into the cache, and later ones, in any process, only open it."""
     data = config.data
-    if len(named := [key for key in ("path", "mixture", "_target_") if getattr(data, key)]) > 1:
+    named = [key for key in ("path", "mixture", "_target_") if getattr(data, key)]
+    if len(named) > 1:
         cause = f"data.{named[0]} and data.{named[1]} both say where the data is"
         raise RequestError(Problem(f"data.{named[1]}", cause, "set only one of them"))
     if config.model.input_shape:

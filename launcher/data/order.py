@@ -19,7 +19,8 @@ def shuffled(indices: Ints, epochs: Ints, size: int, seed: str) -> Ints:
     key = np.frombuffer(hashlib.sha256(seed.encode()).digest()[:8], "<u8")
     keys = _scramble(_scramble(epochs.astype(np.uint64)) ^ key)
     half_bits = max(((size - 1).bit_length() + 1) // 2, _LEAST_HALF_BITS)
-    # The network permutes a power of four. Repeating it until a value falls below `size` permutes `size`.
+    # The Feistel network permutes range(4**half_bits). Applying it again to each value that is not below `size` gives
+    # a permutation of range(size). This is known as cycle walking.
     values = _feistel(indices.astype(np.uint64), keys, half_bits)
     while (outside := values >= size).any():
         values[outside] = _feistel(values[outside], keys[outside], half_bits)
@@ -27,7 +28,7 @@ def shuffled(indices: Ints, epochs: Ints, size: int, seed: str) -> Ints:
 
 
 def blend(places: Ints, weights: Sequence[float]) -> tuple[Ints, Ints]:
-    """For each place of a mixture, its source and its place in that source's own stream.
+    """For each place of a mixture, its source and its place in that source's own stream (Megatron calls this blending).
 
     The first source takes evenly spaced places, and the others share out the rest in the same way.
     """

@@ -21,7 +21,7 @@ from launcher.data.streams import check_text
 from launcher.errors import Problem, RequestError
 
 _STRETCH = 1 << 16
-# Tokenizers break at a lone line end, and failing that before a lone space.
+# Where a long text is cut so that no token spans the cut: after a single line end, or else before a single space.
 _BREAKS = [
     re.compile(r".*\S\n(?=\S)", re.DOTALL),
     re.compile(r".*\S(?= \S)", re.DOTALL),
@@ -146,7 +146,8 @@ class _JsonReader:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         seen: set[str] = set()
         for key, _ in pairs:
             if key in seen:

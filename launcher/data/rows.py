@@ -95,3 +95,7 @@ def shown(value: Any, most: int = 40) -> str:
 
 def folded(name: object) -> str:
     return str(name).strip().casefold().replace(" ", "_")
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""A chat template, and its habits. They are found by showing it a few made-up conversations."""
+"""A chat template, and how it writes replies and tool calls, found by rendering a few made-up conversations."""
 
 import json
 import re
@@ -102,7 +102,9 @@ class Template:
             return "either"
         if _VALUE in mapping and f"{{'{_KEY}'" not in mapping:
             return "mapping"
-        return "text" if _VALUE in text else "mapping" if _VALUE in mapping else "neither"
+        if _VALUE in text:
+            return "text"
+        return "mapping" if _VALUE in mapping else "neither"
 
     @cached_property
     def answer_ending(self) -> Ending:
@@ -117,7 +119,9 @@ class Template:
             likeliest = [mark for mark in (self._tokenizer.eos_token, *ends_questions) if mark in marks]
             return Ending(stops=((likeliest or marks)[0],))
         opener = self.mark.match(inner, len(inner) - len(inner.lstrip()))
-        stops = (*self.mark.findall(last)[:1], *([opener.group()] if opener else []))
+        stops = tuple(self.mark.findall(last)[:1])
+        if opener:
+            stops += (opener.group(),)
         if opener and not last.strip():
             return Ending(stops, missing=inner[len(closing) : opener.end()])
         return Ending(stops, text=closing.rstrip())

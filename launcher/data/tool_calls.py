@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from launcher.data.columns import is_empty
-from launcher.data.rows import Row, shown
+from launcher.data.rows import Row, as_list, shown
 
 Turn = dict[str, Any]
 Call = dict[str, Any]
@@ -107,9 +107,10 @@ def _arguments_of(call: Call) -> Any:
 
 
 def _mappings(value: Any, row: Row, name: str) -> list[dict[str, Any]]:
-    if (value := row.unquoted(value, name)) is None:
+    value = row.unquoted(value, name)
+    if value is None:
         return []
-    items = [row.unquoted(item, name) for item in (value if isinstance(value, list) else [value])]
+    items = [row.unquoted(item, name) for item in as_list(value)]
     for item in items:
         if not isinstance(item, Mapping):
             raise row.error(f"'{name}' holds {shown(item)}, which describes no function", _CALL_FIX)

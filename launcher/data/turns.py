@@ -67,8 +67,10 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     if not isinstance(content, str):
         raise given.error(f"'content' is {shown(content)}, not text", TURN_FIX)
 
-    read = {role_key, content_key, *(["name"] if role in RESULT_ROLES else [])}
-    # Another speaker's turn can be masked, but no weight makes it learnt.
+    read = {role_key, content_key}
+    if role in RESULT_ROLES:
+        read.add("name")
+    # A weight of 0 masks any speaker's turn out of the loss. A weight of 1 counts only on the assistant's.
     weighed = [key for key in _WEIGHT_KEYS if key in turn and (role == "assistant" or truth(turn[key]) is False)]
     weights = [_weight(turn, key, given) for key in weighed]
     read.update(weighed)

@@ -38,7 +38,9 @@ def bench_rank(config: Config, placement: Placement, on_progress: Callable[[], N
     with connect(config, placement, kinds) as groups:
         seconds: dict[tuple[str, str, int], float] = {}
         for kind, group in ({kind: groups[kind] for kind in kinds} | {"world": groups.world}).items():
-            for size in message_sizes(config.bench, groups.device.type, group.size()) if group.size() > 1 else ():
+            if group.size() == 1:
+                continue
+            for size in message_sizes(config.bench, groups.device.type, group.size()):
                 for operation, run in _collectives(group, size, groups.device).items():
                     seconds[kind, operation, size] = _time(run, groups, config.bench.repeats)
                 on_progress()

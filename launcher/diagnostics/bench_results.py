@@ -16,7 +16,7 @@ from launcher.topology import Topology
 
 BENCH_FILE = "bench.json"
 PROFILE = Path("presets", "hardware", "measured.yaml")
-# In between, a message's time is partly the one and partly the other.
+# Messages up to the first size measure latency, and those from the second size measure bandwidth.
 _SHOWS_LATENCY, _SHOWS_BANDWIDTH = 2**16, 2**23
 Json = dict[str, Any]
 
@@ -26,9 +26,10 @@ def summarise(ranks: Sequence[Json], bench: BenchConfig, topology: Topology, ran
     groups: Json = {}
     for kind, operation, size in ranks[0]["seconds"]:
         if kind not in groups:
-            count, together = (
-                (len(ranks), ranks_per_node) if kind == "world" else spread(topology, kind, ranks_per_node)
-            )
+            if kind == "world":
+                count, together = len(ranks), ranks_per_node
+            else:
+                count, together = spread(topology, kind, ranks_per_node)
             link = "intra_node" if together == count else "inter_node"
             groups[kind] = {"ranks": count, "ranks_on_a_node": together, "link": link, "operations": {}}
         # As nccl-tests does by default, the mean over the ranks.
@@ -67,10 +68,8 @@ def _slow(ranks: Sequence[Json], groups: Json, topology: Topology, ratio: float)
         for rank, times in _outliers([1 / one["rates"][name] for one in ranks], ratio):
             yield f"{topology.describe(rank)} on {ranks[rank]['host']} takes {times:.1f}x the others' time for {what}"
     for kind in sorted(groups.keys() - {"world"}):
-        key, members = (
-            (kind, "all_reduce", groups[kind]["operations"]["all_reduce"][-1]["bytes"]),
-            topology.groups(kind),
-        )
+        key = (kind, "all_reduce", groups[kind]["operations"]["all_reduce"][-1]["bytes"])
+        members = topology.groups(kind)
         for index, times in _outliers([fmean(ranks[r]["seconds"][key] for r in group) for group in members], ratio):
             hosts = ", ".join(dict.fromkeys(ranks[rank]["host"] for rank in members[index]))
             yield f"the {kind} group {members[index]} on {hosts} takes {times:.1f}x the others' time to all-reduce"
@@ -88,18 +87,19 @@ def save_profile(results: Json, hardware: Hardware, ranks_per_node: int, folder:
     measured = {name: rate / share for name, rate in results["rates"].items()}
     measured["op_microseconds"] = results["rates"]["op_microseconds"] * min(1, share)
     for link in ("intra_node", "inter_node"):
-        # The group with the fewest ranks on a node shows what one network card does.
-        groups = sorted(
-            (g for g in results["groups"].values() if g["link"] == link), key=lambda g: g["ranks_on_a_node"]
-        )
-        for group in groups[-1:] if link == "intra_node" else groups[:1]:
-            rows = group["operations"]["all_reduce"]
-            cores = min(1, share) if hardware.device == "cpu" else 1
-            if rows[-1]["bytes"] >= _SHOWS_BANDWIDTH:
-                users = cores if link == "intra_node" else group["ranks_on_a_node"]
-                measured[f"{link}_gbps"] = rows[-1]["bus_gbps"] / users
-            if rows[0]["bytes"] <= _SHOWS_LATENCY:
-                measured[f"{link}_microseconds"] = rows[0]["microseconds"] / latency_steps(group["ranks"])
+        groups = [group for group in results["groups"].values() if group["link"] == link]
+        if not groups:
+            continue
+        # Between nodes, the group with the fewest ranks on a node shows what one network card does.
+        groups.sort(key=lambda group: group["ranks_on_a_node"])
+        group = groups[-1] if link == "intra_node" else groups[0]
+        rows = group["operations"]["all_reduce"]
+        cores = min(1, share) if hardware.device == "cpu" else 1
+        if rows[-1]["bytes"] >= _SHOWS_BANDWIDTH:
+            users = cores if link == "intra_node" else group["ranks_on_a_node"]
+            measured[f"{link}_gbps"] = rows[-1]["bus_gbps"] / users
+        if rows[0]["bytes"] <= _SHOWS_LATENCY:
+            measured[f"{link}_microseconds"] = rows[0]["microseconds"] / latency_steps(group["ranks"])
     profile = asdict(hardware) | measured | {"name": "measured"}
     rounded = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in profile.items()}
     path = folder / PROFILE

@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -62,6 +63,9 @@ class Diagnosis:
     fix: str | None = None
 
 
+_ok, _warning, _error = (partial(Diagnosis, status) for status in ("ok", "warning", "error"))
+
+
 def examine(config: Config) -> Iterator[tuple[str, Diagnosis]]:
     """Each finding, with its topic."""
     topics: dict[str, Callable[[Config], Iterator[Diagnosis]]] = {
@@ -81,7 +85,7 @@ def examine(config: Config) -> Iterator[tuple[str, Diagnosis]]:
 
 def _versions(config: Config) -> Iterator[Diagnosis]:
     names = (_PACKAGE, "torch", "transformers", "hydra-core")
-    yield Diagnosis("ok", ", ".join([f"Python {platform.python_version()}", *(f"{n} {_version(n)}" for n in names)]))
+    yield _ok(", ".join([f"Python {platform.python_version()}", *(f"{n} {_version(n)}" for n in names)]))
     for needed in map(Requirement, metadata.requires(_PACKAGE) or ()):
         found = _version(needed.name)
         optional = needed.marker is not None
@@ -89,9 +93,7 @@ def _versions(config: Config) -> Iterator[Diagnosis]:
             text = f"{needed.name} is {found or 'missing'}, and {needed.specifier or 'it'} is needed"
             yield Diagnosis("warning" if optional else "error", text, f"pip install '{needed.name}{needed.specifier}'")
     if not metadata.entry_points(group="launcher.plugins"):
-        yield Diagnosis(
-            "error", "no plugin is registered, so only dp works", f"pip install --force-reinstall --no-deps {_PACKAGE}"
-        )
+        yield _error("no plugin is registered, so only dp works", f"pip install --force-reinstall --no-deps {_PACKAGE}")
 
 
 def _version(name: str) -> str | None:
@@ -102,48 +104,41 @@ def _version(name: str) -> str | None:
 
 
 def _devices(config: Config) -> Iterator[Diagnosis]:
-    yield Diagnosis("ok", f"{count_cores()} CPU cores, {format_size(host_memory())} of memory")
+    yield _ok(f"{count_cores()} CPU cores, {format_size(host_memory())} of memory")
     gpus, visible = list_gpus(), torch.cuda.device_count()
     needed = config.cluster.name == "local" and (config.cluster.device == "cuda" or config.cluster.backend == "nccl")
     status = "error" if needed else "warning"
     if visible:
         kinds = sorted({f"{name} ({format_size(size)})" for name, size in gpus})
-        yield Diagnosis("ok", f"{visible} GPUs visible, CUDA {torch.version.cuda}: {', '.join(kinds)}")
+        yield _ok(f"{visible} GPUs visible, CUDA {torch.version.cuda}: {', '.join(kinds)}")
         if len(kinds) > 1:
-            yield Diagnosis(
-                "warning", "the GPUs differ, and the slowest sets the pace", "choose some with CUDA_VISIBLE_DEVICES"
-            )
+            yield _warning("the GPUs differ, and the slowest sets the pace", "choose some with CUDA_VISIBLE_DEVICES")
     elif gpus and not torch.version.cuda:
         text = f"there are {len(gpus)} GPUs, and torch {torch.__version__} is built without CUDA"
         yield Diagnosis(status, text, "install a CUDA build of torch")
     elif gpus:
         text = f"nvidia-smi shows {len(gpus)} GPUs, and torch sees none"
-        yield Diagnosis(
-            status, text, f"check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
-        )
+        fix = f"check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
+        yield Diagnosis(status, text, fix)
     elif needed:
-        yield Diagnosis(
-            "error", "the config asks for GPUs, and there is none", "use cluster.device=cpu, or cluster=slurm"
-        )
+        yield _error("the config asks for GPUs, and there is none", "use cluster.device=cpu, or cluster=slurm")
     else:
-        yield Diagnosis("ok", "no GPU here, so local runs use CPUs and gloo")
+        yield _ok("no GPU here, so local runs use CPUs and gloo")
 
 
 def _nccl(config: Config) -> Iterator[Diagnosis]:
     if not dist.is_nccl_available():
         if torch.cuda.device_count():
-            yield Diagnosis(
-                "error", "this torch has no NCCL", "install a CUDA build for Linux, or use cluster.backend=gloo"
-            )
+            yield _error("this torch has no NCCL", "install a CUDA build for Linux, or use cluster.backend=gloo")
         else:
-            yield Diagnosis("ok", "not in this build of torch; nccl.* settings have no effect on gloo")
+            yield _ok("not in this build of torch; nccl.* settings have no effect on gloo")
         return
     version = tuple(torch.cuda.nccl.version()[:3])
     said = "NCCL " + ".".join(map(str, version))
     if version < _NCCL_FOR_ALL_SETTINGS and config.nccl:
-        yield Diagnosis("warning", f"{said} cannot apply every setting to each group", "use NCCL 2.29.7 or later")
+        yield _warning(f"{said} cannot apply every setting to each group", "use NCCL 2.29.7 or later")
     else:
-        yield Diagnosis("ok", said)
+        yield _ok(said)
 
 
 def _interfaces(config: Config) -> Iterator[Diagnosis]:
@@ -156,20 +151,18 @@ def _interfaces(config: Config) -> Iterator[Diagnosis]:
         and any(a.family in (socket.AF_INET, socket.AF_INET6) for a in addresses.get(name, ()))
     ]
     cards = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
-    yield Diagnosis("ok", f"up: {', '.join(up) or 'none'}; RDMA cards: {', '.join(cards) or 'none'}")
+    yield _ok(f"up: {', '.join(up) or 'none'}; RDMA cards: {', '.join(cards) or 'none'}")
     if config.cluster.nodes > 1 and config.cluster.name == "local" and not usable:
-        yield Diagnosis("error", "no interface could reach another node", "bring one up, or use cluster.nodes=1")
+        yield _error("no interface could reach another node", "bring one up, or use cluster.nodes=1")
     if config.cluster.nodes > 1 and torch.cuda.device_count() and not cards:
-        yield Diagnosis(
-            "warning",
-            "NCCL will cross nodes over TCP, which is slow",
-            "load the RDMA drivers, or pass /dev/infiniband in",
+        yield _warning(
+            "NCCL will cross nodes over TCP, which is slow", "load the RDMA drivers, or pass /dev/infiniband in"
         )
     choose = f"unset it, or choose from {', '.join(usable or up)}"
     if missing := [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name and name not in up]:
-        yield Diagnosis("error", f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
+        yield _error(f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
     if (wanted := os.environ.get("NCCL_SOCKET_IFNAME")) and not any(_nccl_would_use(wanted, name) for name in up):
-        yield Diagnosis("error", f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
+        yield _error(f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
 
 
 def _nccl_would_use(wanted: str, interface: str) -> bool:
@@ -183,12 +176,12 @@ def _nccl_would_use(wanted: str, interface: str) -> bool:
 
 def _shared_memory(config: Config) -> Iterator[Diagnosis]:
     if not Path("/dev/shm").is_dir():
-        yield Diagnosis("ok", "this system has no /dev/shm")
+        yield _ok("this system has no /dev/shm")
     elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
         text = f"/dev/shm has {format_size(free)} free, and ranks of one node talk through it"
-        yield Diagnosis("warning", text, "start the container with --shm-size=8g or --ipc=host, or clear /dev/shm")
+        yield _warning(text, "start the container with --shm-size=8g or --ipc=host, or clear /dev/shm")
     else:
-        yield Diagnosis("ok", f"/dev/shm has {format_size(free)} free")
+        yield _ok(f"/dev/shm has {format_size(free)} free")
 
 
 def _limits(config: Config) -> Iterator[Diagnosis]:
@@ -196,52 +189,42 @@ def _limits(config: Config) -> Iterator[Diagnosis]:
     if 0 <= soft < _LEAST_FILES:
         fix = f"run `ulimit -n {min(hard, 65536) if hard > 0 else 65536}` first"
         text = f"only {soft} open files, and a rank keeps a socket to each peer of each group"
-        yield Diagnosis(
-            "warning", text, fix if not 0 <= hard < _LEAST_FILES else "raise nofile in /etc/security/limits.conf"
-        )
+        yield _warning(text, fix if not 0 <= hard < _LEAST_FILES else "raise nofile in /etc/security/limits.conf")
     else:
-        yield Diagnosis("ok", f"{'unlimited' if soft < 0 else f'{soft:,}'} open files")
+        yield _ok(f"{'unlimited' if soft < 0 else f'{soft:,}'} open files")
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if locked != resource.RLIM_INFINITY and any(Path("/sys/class/infiniband").glob("*")):
         text = f"only {format_size(locked)} can be locked, and RDMA locks its buffers"
-        yield Diagnosis("warning", text, "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1")
+        yield _warning(text, "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1")
 
 
 def _slurm(config: Config) -> Iterator[Diagnosis]:
     missing = [name for name in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(name)]
     if not missing:
         job = os.environ.get("SLURM_JOB_ID")
-        yield Diagnosis(
-            "ok", f"{shutil.which('sbatch')}" + f"; inside job {job}, whose nodes a launch will use" * bool(job)
-        )
+        inside = f"; inside job {job}, whose nodes a launch will use" if job else ""
+        yield _ok(f"{shutil.which('sbatch')}{inside}")
     elif config.cluster.name == "slurm" or len(missing) < 4:
         status = "error" if config.cluster.name == "slurm" else "warning"
         yield Diagnosis(status, f"{', '.join(missing)} not on PATH", "run on a login node, or `module load slurm`")
     else:
-        yield Diagnosis("ok", "not installed; only cluster=slurm needs it")
+        yield _ok("not installed; only cluster=slurm needs it")
 
 
 def _deepspeed(config: Config) -> Iterator[Diagnosis]:
     if not (version := _version("deepspeed")):
-        wanted = config.engine.name == "deepspeed"
-        fix = f"pip install '{_PACKAGE}[deepspeed]'"
-        yield (
-            Diagnosis("error", "not installed", fix)
-            if wanted
-            else Diagnosis("ok", "not installed; only engine=deepspeed needs it")
-        )
+        if config.engine.name == "deepspeed":
+            yield _error("not installed", f"pip install '{_PACKAGE}[deepspeed]'")
+        else:
+            yield _ok("not installed; only engine=deepspeed needs it")
         return
-    yield Diagnosis("ok", f"DeepSpeed {version}")
+    yield _ok(f"DeepSpeed {version}")
     path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     if config.engine.compile_ops and (missing := [n for n in ("c++", "ninja") if not shutil.which(n, path=path)]):
-        yield Diagnosis(
-            "error", f"engine.compile_ops needs {' and '.join(missing)}", "install it, or leave the key out"
-        )
+        yield _error(f"engine.compile_ops needs {' and '.join(missing)}", "install it, or leave the key out")
     builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions")
     for lock in (*builds.glob("*/lock"), *builds.glob("*/*/lock")):
-        yield Diagnosis(
-            "warning", f"{lock} makes the next compile wait for ever", "delete it, unless a compile is running"
-        )
+        yield _warning(f"{lock} makes the next compile wait for ever", "delete it, unless a compile is running")
 
 
 def environment_findings(environ: Mapping[str, str]) -> Iterator[Diagnosis]:
@@ -258,11 +241,8 @@ def environment_findings(environ: Mapping[str, str]) -> Iterator[Diagnosis]:
         elif name == "OMP_NUM_THREADS":
             findings.append((name, "overrides each rank's share of the cores", "to let the ranks share them"))
         elif name == "RANK" and all(environ.get(other) for other in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
-            findings.append(
-                (name, "makes a launch one rank of torchrun's, whatever cluster.* says", "outside torchrun")
-            )
-    yield from (
-        Diagnosis("warning", f"{n}={environ[n]} {effect}", f"`unset {n}` {then}") for n, effect, then in findings
-    )
+            effect = "makes a launch one rank of torchrun's, whatever cluster.* says"
+            findings.append((name, effect, "outside torchrun"))
+    yield from (_warning(f"{n}={environ[n]} {effect}", f"`unset {n}` {then}") for n, effect, then in findings)
     if not findings:
-        yield Diagnosis("ok", "no variable overrides the config")
+        yield _ok("no variable overrides the config")

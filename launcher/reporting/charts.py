@@ -46,9 +46,11 @@ def memory(measured: int, plan: dict[str, Any] | None) -> Any:
     """The measured peak over each stage's planned one, by part."""
     figure = _figure("GiB").update_layout(barmode="stack").update_yaxes(autorange="reversed", type="category")
     figure.add_bar(y=["measured"], x=[measured / GIB], name="largest rank", orientation="h", marker_color="#30363D")
-    stages = plan["stages"] if plan else []
+    if not plan:
+        return figure
+    stages = plan["stages"]
     names = [f"plan, stage {number}" if len(stages) > 1 else "plan" for number in range(len(stages))]
-    for colour, part in zip(COLOURS, stages[0]["memory_bytes"] if stages else (), strict=False):
+    for colour, part in zip(COLOURS, stages[0]["memory_bytes"], strict=False):
         sizes = [stage["memory_bytes"][part] / GIB for stage in stages]
         figure.add_bar(y=names, x=sizes, name=part, orientation="h", marker_color=colour)
     return figure

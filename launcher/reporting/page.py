@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment
 from plotly.offline import get_plotlyjs
 
+from launcher.config.changes import changed
 from launcher.config.schema.planning import HardwareConfig
 from launcher.errors import RequestError
 from launcher.reporting import charts
@@ -58,15 +59,15 @@ def render(title: str, runs: Sequence[ReportedRun], is_sweep: bool) -> str:
 
 def _plans(runs: Sequence[ReportedRun]) -> list[Json | None]:
     """For the ranks and the device that each run had. A model that is not on this machine cannot be planned."""
+    plans: list[Json | None] = [None] * len(runs)
     if not any(run.topology for run in runs):
-        return [None] * len(runs)
-    from launcher.config.changes import changed
+        return plans
+    # These import torch, which a page without plans does not need.
     from launcher.hardware import find_hardware
     from launcher.planning.advice import quietly
     from launcher.planning.model import Model
     from launcher.planning.plan import Nodes, make_plan
 
-    plans: list[Json | None] = [None] * len(runs)
     models: dict[str, Model] = {}
     for number, run in enumerate(runs):
         if run.config and run.names_its_model and (topology := run.topology):
@@ -118,8 +119,8 @@ def _section(run: ReportedRun, plan: Json | None, curves: bool) -> PageSection:
         cards.append(Card("Where a step's time goes", charts.rank_times(run), note=note))
     if run.topology:
         cards.append(_grid(run))
-    if run.measured and len(rows := _traffic(run.measured["ranks"], plan)) > 1:
-        cards.append(Card("Traffic of the mean rank in a step", rows=rows))
+    if run.measured and any(rank["sent_bytes"] for rank in run.measured["ranks"]):
+        cards.append(Card("Traffic of the mean rank in a step", rows=_traffic(run.measured["ranks"], plan)))
     if run.starts:
         cards.append(_restarts(run))
     return PageSection(run.name, cards, _figures(run), run.error, run.config_text)
@@ -128,13 +129,11 @@ def _section(run: ReportedRun, plan: Json | None, curves: bool) -> PageSection:
 def _curves(run: ReportedRun) -> Iterator[Card]:
     restarts = [start["step"] for start in run.starts[1:]]
     keys = dict.fromkeys(key for line in run.metrics for key in line)
+    held_out = [key for key in keys if key.startswith(("val", "eval")) and "loss" in key]
     for key, title in _CURVES.items():
-        together = [
-            key,
-            *(other for other in keys if key == "loss" and other.startswith(("val", "eval")) and "loss" in other),
-        ]
         if key in keys:
-            series = [(name, *run.series(name)) for name in together]
+            names = [key, *held_out] if key == "loss" else [key]
+            series = [(name, *run.series(name)) for name in names]
             yield Card(title, charts.lines(series, restarts, from_zero=key != "loss"))
 
 
@@ -143,7 +142,7 @@ def _sweep_cards(runs: Sequence[ReportedRun], plans: Sequence[Json | None]) -> I
     columns = list(dict.fromkeys(name for one in sorted(figures, key=len, reverse=True) for name in one))
     rows = [[run.name, *(one.get(name, "") for name in columns)] for run, one in zip(runs, figures, strict=True)]
     more = f"The first {_MOST_DETAILED} runs are shown in detail below. `launch report RUN_DIR` draws any other."
-    yield Card("Runs", rows=[["run", *columns], *rows], wide=True, note=more * (len(runs) > _MOST_DETAILED))
+    yield Card("Runs", rows=[["run", *columns], *rows], wide=True, note=more if len(runs) > _MOST_DETAILED else "")
     ran = [(run, plan) for run, plan in zip(runs, plans, strict=True) if run.series("peak_memory_bytes")[1]]
     if ran:
         for key, title in _CURVES.items():
@@ -167,7 +166,9 @@ def _grid(run: ReportedRun) -> Card:
             cells.append({"rank": rank, "at": [f"{axis} {at[axis]}" for axis in axes], "colour": colour})
         host = f" ({run.measured['ranks'][node * per_node]['host']})" if run.measured else ""
         grid.append((f"node {node}{host}", cells))
-    note = f"Coloured by {coloured}." + f" The first {_MOST_NODES} of {nodes:,} nodes." * (nodes > _MOST_NODES)
+    note = f"Coloured by {coloured}."
+    if nodes > _MOST_NODES:
+        note += f" The first {_MOST_NODES} of {nodes:,} nodes."
     return Card("Rank grid", grid=grid, note=note)
 
 

@@ -29,11 +29,9 @@ class ReportedRun:
     @property
     def topology(self) -> Topology | None:
         """That of the last start."""
-        return (
-            Topology(Degrees(**self.starts[-1]["degrees"]), self.config.parallel.order)
-            if self.starts and self.config
-            else None
-        )
+        if not self.starts or not self.config:
+            return None
+        return Topology(Degrees(**self.starts[-1]["degrees"]), self.config.parallel.order)
 
     @property
     def names_its_model(self) -> bool:
@@ -81,20 +79,15 @@ def _sweep(folder: Path) -> list[ReportedRun]:
 
 def _run(folder: Path, name: str) -> ReportedRun:
     status = read_status(folder)
-    run = ReportedRun(
-        name,
-        status.state if (folder / STATUS).exists() else "unknown",
-        status.error,
-        metrics=read_metrics(folder),
-    )
+    state = status.state if (folder / STATUS).exists() else "unknown"
+    run = ReportedRun(name, state, status.error, metrics=read_metrics(folder))
     with suppress(RequestError):
         run.config = thaw(folder / CONFIG)
         run.config_text = (folder / CONFIG).read_text(encoding="utf-8", errors="replace")
     run.starts = _lines(folder / "starts.jsonl")
     world = run.topology.world if run.topology else None
-    run.measured = next(
-        (line for line in reversed(_lines(folder / "ranks.jsonl")) if len(line["ranks"]) == world), None
-    )
+    measured = [line for line in _lines(folder / "ranks.jsonl") if len(line["ranks"]) == world]
+    run.measured = measured[-1] if measured else None
     return run
 
 

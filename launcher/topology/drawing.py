@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from launcher.tables import plural
 from launcher.topology.grid import GROUP_KINDS, Topology
 from launcher.topology.nodes import nodes_spanned
 
@@ -13,7 +14,7 @@ _RANKS_IN_A_ROW = 16
 def draw(topology: Topology, per_node: int, whole: bool = False) -> str:
     """Unless `whole`, the middle of each long list is left out."""
     nodes = topology.world // per_node
-    lines = [f"{_count(topology.world, 'rank')} on {_count(nodes, 'node')}: {topology.degrees}"]
+    lines = [f"{plural(topology.world, 'rank')} on {plural(nodes, 'node')}: {topology.degrees}"]
     lines += [f"order: {', '.join(topology.order)} (last fastest)", ""]
     rows = [
         range(start, min(start + _RANKS_IN_A_ROW, first + per_node))
@@ -42,7 +43,8 @@ def _group_table(topology: Topology, per_node: int, whole: bool) -> Iterator[str
         yield f"{'group':<13}{'size':>6}{'count':>7}{'nodes':>7}  ranks"
     for kind in kinds:
         groups, size = topology.groups(kind), topology.size(kind)
-        listed = " ".join(_abridged(groups, draw_group, None if whole else 8 if size <= 2 else 4, "..."))
+        most = 8 if size <= 2 else 4
+        listed = " ".join(_abridged(groups, draw_group, None if whole else most, "..."))
         yield f"{kind:<13}{size:>6}{len(groups):>7}{max(nodes_spanned(topology, kind, per_node)):>7}  {listed}"
 
 
@@ -56,7 +58,3 @@ def _abridged(items: Sequence[_Item], show: Callable[[_Item], str], most: int | 
     if most is None or len(items) <= most:
         return [show(item) for item in items]
     return [show(items[0]), show(items[1]), gap, show(items[-1])]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

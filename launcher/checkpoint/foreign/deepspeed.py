@@ -14,6 +14,7 @@ from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.errors import Problem, RequestError
 
 _OPTIMIZER_FILES = "*zero_pp_rank_*_optim_states.pt"
+_MODEL_PARALLEL_FILES = ("*expert_*", "expp_*", "layer_*", "*mp_rank_01*")
 Shapes = dict[str, Sequence[int]]
 
 
@@ -30,12 +31,8 @@ def detect(path: Path) -> Path | None:
 
 def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     folder = index.parent
-    if other := [
-        *folder.glob("*expert_*"),
-        *folder.glob("expp_*"),
-        *folder.glob("layer_*"),
-        *folder.glob("*mp_rank_01*"),
-    ]:
+    other = [file for pattern in _MODEL_PARALLEL_FILES for file in folder.glob(pattern)]
+    if other:
         cause = "it is also cut by tensor, pipeline or expert parallelism, in a way that only its model's code knows"
         raise RequestError(Problem(str(other[0]), cause, "convert it to a Hugging Face folder, and import that"))
     first = read_torch_file(index)["optimizer_state_dict"]
@@ -43,16 +40,18 @@ def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     world = max(counts) if isinstance(counts, list) else counts
     ranks = [first, *(read_torch_file(_of_rank(index, rank))["optimizer_state_dict"] for rank in range(1, world))]
     stage_3 = "fp32_flat_groups" in first
-    model_file = folder / f"{'zero_pp_rank_0_' * stage_3}mp_rank_00_model_states.pt"
+    prefix = "zero_pp_rank_0_" if stage_3 else ""
+    model_file = folder / f"{prefix}mp_rank_00_model_states.pt"
     model = read_torch_file(model_file)
 
     # slot -> rank -> that rank's part of each flat group
     masters = "fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"
     slots = {WEIGHT: [rank[masters] for rank in ranks]}
     states = [] if weights_only else [_group_states(rank) for rank in ranks]
-    for slot, value in states[0][0].items() if states and states[0] else ():
-        if slot != "step" and isinstance(value, LazyTensor):
-            slots[slot] = [[state[slot] for state in rank] for rank in states]
+    if states and states[0]:
+        for slot, value in states[0][0].items():
+            if slot != "step" and isinstance(value, LazyTensor):
+                slots[slot] = [[state[slot] for state in rank] for rank in states]
 
     tensors: dict[Key, LazyTensor] = {}
     for slot, partitions in slots.items():

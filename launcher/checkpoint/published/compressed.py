@@ -61,7 +61,8 @@ def _scheme_of(module: str, config: Any) -> Any:
 
     by_name = [scheme for scheme in schemes if any(map(names_it, scheme.targets))]
     by_class = [scheme for scheme in schemes if ("Embedding" if "embed" in module else "Linear") in scheme.targets]
-    if len(found := by_name or by_class) != 1:
+    found = by_name or by_class
+    if len(found) != 1:
         raise ValueError(f"config.json does not say which of its groups {module} belongs to")
     return found[0]
 

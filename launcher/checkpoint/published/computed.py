@@ -33,7 +33,7 @@ class _Computed(Blob):
     def read(self, at: int, strides: Sequence[int], out: np.ndarray, gap: int) -> None:
         own_strides = row_major(self.shape, out.itemsize)
         dim_with = {stride: dim for dim, stride in enumerate(own_strides) if self.shape[dim] > 1}
-        # Windows and transposes keep each stride, so it tells which dim is meant.
+        # `out` may be a transposed window. Its strides are still ours, so each one identifies one of our dims.
         dims = [dim_with[stride] if length > 1 else None for length, stride in zip(out.shape, strides, strict=True)]
         size = tuple(out.shape[dims.index(dim)] if dim in dims else 1 for dim in range(len(self.shape)))
         corner = tuple(int(index) for index in np.unravel_index(at // out.itemsize, self.shape))

@@ -65,7 +65,10 @@ def compare_preset(model: ModelConfig, hf_config: Any, stored: dict[str, Any]) -
             continue
         is_deliberate = is_chosen(model, key) or is_chosen(model, aliases.get(key, key))
         said = f"{key} is {here!r} here and {there!r} there"
-        (notes if is_deliberate or _is_only_a_limit(key, hf_config) else faults).append(said)
+        if is_deliberate or _is_only_a_limit(key, hf_config):
+            notes.append(said)
+        else:
+            faults.append(said)
     if faults:
         cause = f"the preset {model.name} is not the model at {model.path}: {'; '.join(faults)}"
         raise RequestError(Problem("model.path", cause, fix))

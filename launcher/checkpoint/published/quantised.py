@@ -49,7 +49,8 @@ def dequantised(
         raise RequestError(Problem("model.path", cause, PLAIN_WEIGHTS)) from error
     left_out = [name for name in tensors if _OF_ACTIVATIONS.search(name)]
     note = f"the weights at {folder} are dequantised from {method}"
-    note += f"; {len(left_out)} scales of activations, such as {left_out[0]}, are left out" if left_out else ""
+    if left_out:
+        note += f"; {len(left_out)} scales of activations, such as {left_out[0]}, are left out"
     return {name: tensor for name, tensor in tensors.items() if not _OF_ACTIVATIONS.search(name)}, [note]
 
 

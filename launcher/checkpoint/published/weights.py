@@ -79,7 +79,9 @@ class PretrainedWeights:
         with_leftovers = {name.rpartition(".")[0] for name in self._match.unused if "scale" in name}
         is_quantised = bool(quantisation_of(self._saved.config))
         for name, places in self._match.places.items():
-            for source in () if name in buffers else {place.source for place in places}:
+            if name in buffers:
+                continue
+            for source in {place.source for place in places}:
                 dtype = self._saved.tensors[source].dtype
                 was_only_cast = "F8" in dtype and not is_quantised and source.rpartition(".")[0] not in with_leftovers
                 if dtype not in _PLAIN_TYPES and not was_only_cast:
@@ -90,7 +92,8 @@ class PretrainedWeights:
     def _refuse_misfits(self) -> None:
         optional = {plain_name(name) for name in self._blueprint.buffers}
         missing = [name for name in self._match.missing(self._target) if name not in optional and not is_adapter(name)]
-        if not (faults := [*self._match.misfits.values(), *(f"{name} is missing" for name in missing)]):
+        faults = [*self._match.misfits.values(), *(f"{name} is missing" for name in missing)]
+        if not faults:
             return
         model = self._blueprint.config
         key, fix = "model.path", "name a folder with all the weights of the model that its config.json describes"
