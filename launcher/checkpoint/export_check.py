@@ -11,10 +11,10 @@ import psutil
 import torch
 import transformers
 from torch import Tensor
-from transformers.initialization import no_init_weights
 
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.computed import values_of
+from launcher.compat.transformers_files import no_init_weights
 from launcher.errors import RunError
 from launcher.hardware import host_memory
 from launcher.models import hub

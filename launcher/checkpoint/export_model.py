@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from launcher.checkpoint import export_config, export_tensors
 from launcher.checkpoint.casting import cast_weights
@@ -24,6 +23,7 @@ from launcher.checkpoint.published.matching import Match, Target, is_computed, m
 from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
 from launcher.checkpoint.published.weights import parts_of, some
 from launcher.checkpoint.stream import Stream
+from launcher.compat.transformers_files import get_model_conversion_mapping
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.architecture import OWN_MODEL, load_architecture, without_quantisation

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from transformers.core_model_loading import revert_weight_conversion
-
 from launcher.checkpoint.dtypes import is_float
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.folder import PretrainedFolder
@@ -14,6 +12,7 @@ from launcher.checkpoint.published.tracing import SliceMapping, Tracer, Untracea
 from launcher.checkpoint.published.weights import matched_tensor
 from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
+from launcher.compat.transformers_files import revert_weight_conversion
 from launcher.models.blueprint import Blueprint
 from launcher.shards import Box
 

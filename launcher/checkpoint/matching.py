@@ -13,6 +13,7 @@ from launcher.checkpoint.published.matching import Match, Target, is_computed, m
 from launcher.checkpoint.published.tracing import as_is
 from launcher.checkpoint.published.weights import matched_tensor
 from launcher.checkpoint.stream import Stream
+from launcher.compat.transformers_files import keys_ignored_on_load
 from launcher.models.blueprint import Blueprint
 from launcher.models.lora import is_adapter, plain_name
 
@@ -92,8 +93,7 @@ def _with_state(name: str, target: Target, match: Match, tensors: dict[str, Slot
 
 
 def _is_passed_over(name: str, blueprint: Blueprint, is_published: bool) -> bool:
-    patterns = getattr(blueprint.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    if is_computed(name) or any(re.search(pattern, name) for pattern in patterns):
+    if is_computed(name) or any(re.search(pattern, name) for pattern in keys_ignored_on_load(blueprint.model)):
         return True
     # The causal LM of some composite models is their text model alone, which leaves the towers over.
     is_text_alone = getattr(blueprint.model, "config", blueprint.hf_config) is not blueprint.hf_config

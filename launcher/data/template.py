@@ -67,7 +67,7 @@ class Template:
         self, turns: list[Turn], tools: Sequence[Any], **variables: Any
     ) -> tuple[str, list[tuple[int, int]]]:
         """Also what lies between `{% generation %}` tags. `apply_chat_template` gives only that or the text."""
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from launcher.compat.transformers_files import render_jinja_template  # Late: cached data needs no torch.
 
         try:
             (text,), (spans,) = render_jinja_template(

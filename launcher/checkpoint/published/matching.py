@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from launcher.checkpoint.published.tracing import SliceMapping, Tracer, Untraceable, as_is
+from launcher.compat.transformers_files import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from launcher.models.blueprint import Blueprint
 from launcher.models.lora import plain_name
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.compressed import decompress
 from launcher.checkpoint.published.computed import computed, values_of
+from launcher.compat.transformers_files import dequantize_mxfp4
 from launcher.errors import Problem, RequestError
 from launcher.shards import Box
 
@@ -112,8 +113,6 @@ def _fold_mxfp4(tensors: dict[str, LazyTensor]) -> None:
 
 def _from_fp4(name: str, packed: LazyTensor, scales: LazyTensor) -> LazyTensor:
     """Two values in a byte, and one exponent for each run of 32 along the last dim."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
     *outer, runs = scales.shape
     if packed.numel * 2 != scales.numel * _FP4_BLOCK or scales.dtype not in ("U8", "F8_E8M0"):
         raise ValueError(f"scales of shape {list(scales.shape)} do not fit {name}, which is {list(packed.shape)}")
@@ -128,7 +127,7 @@ def _from_fp4(name: str, packed: LazyTensor, scales: LazyTensor) -> LazyTensor:
             of_bytes = box.along(last, range(span.start * _FP4_BLOCK // 2, span.stop * _FP4_BLOCK // 2))
         codes = values_of(packed, of_bytes).view(torch.uint8).reshape(1, -1, len(span), _FP4_BLOCK // 2)
         exponents = values_of(scales, of_scales).view(torch.uint8).reshape(1, -1, len(span))
-        values = convert_moe_packed_tensors(codes, exponents, dtype=torch.float32)[0].T
+        values = dequantize_mxfp4(codes, exponents, torch.float32)[0].T
         return values.reshape(*box.size[:-1], -1).narrow(last, box.offset[last] % _FP4_BLOCK, box.size[last])
 
     return computed((*outer, runs * _FP4_BLOCK), compute)
