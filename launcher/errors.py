@@ -45,3 +45,8 @@ def collect(problems: list[Problem]) -> Iterator[None]:
         yield
     except RequestError as error:
         problems.extend(error.problems)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error in short, for the cause of a `Problem`."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -15,9 +15,8 @@ from torch import Tensor
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.computed import values_of
 from launcher.compat.transformers_files import no_init_weights
-from launcher.errors import RunError
+from launcher.errors import RunError, first_line
 from launcher.hardware import host_memory
-from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import auto_class_of, build_model, experts_option
 
@@ -39,14 +38,14 @@ def check_export(folder: Path, blueprint: Blueprint, weights: Mapping[str, LazyT
         try:
             expected = _logits(_checkpoint_model(blueprint, weights), ids)
         except Exception as error:  # The model's own code may raise anything.
-            return f"Not checked: the checkpoint's model does not run on {_TOKENS} tokens here: {hub.first_line(error)}"
+            return f"Not checked: the checkpoint's model does not run on {_TOKENS} tokens here: {first_line(error)}"
         gc.collect()
         try:
             auto = auto_class_of(blueprint.config, blueprint.hf_config)
             options = experts_option(blueprint.model)
             found = _logits(auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **options), ids)
         except Exception as error:
-            raise _failed(f"from_pretrained cannot load or run it: {hub.first_line(error)}") from error
+            raise _failed(f"from_pretrained cannot load or run it: {first_line(error)}") from error
     if found.shape != expected.shape:
         raise _failed(f"it gives {found.shape[-1]} logits a token, and the checkpoint {expected.shape[-1]}")
     # Some models rule a token out with a logit of minus infinity.

@@ -33,17 +33,14 @@ def copy_description(source: Path, folder: Path, with_tokenizer: bool) -> list[s
             continue
         if not with_tokenizer and matches(name, TOKENIZER_FILES):
             continue
+        is_wanted = not matches(name, (*hub.WEIGHT_PATTERNS, *_OUTDATED))
         if path.is_dir() and (name == "additional_chat_templates" or (path / "__init__.py").is_file()):
             shutil.copytree(path, folder / name, copy_function=shutil.copyfile)
-        elif path.is_file() and not matches(name, (*hub.WEIGHT_PATTERNS, *_OUTDATED)) and _is_small(path):
+        elif path.is_file() and is_wanted and path.stat().st_size <= _MOST_BYTES:
             shutil.copyfile(path, folder / name)
         else:
             left_out.append(f"{name}/" if path.is_dir() else name)
     return left_out
-
-
-def _is_small(path: Path) -> bool:
-    return path.stat().st_size <= _MOST_BYTES
 
 
 def read_json(file: Path) -> dict[str, Any]:

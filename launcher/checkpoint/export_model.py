@@ -120,27 +120,23 @@ class ExportedModel:
     def _like_source(
         self, saved: PretrainedFolder, match: Match, dtype: str | None
     ) -> tuple[export_tensors.Tensors, dict[str, Any]]:
+        assert self._base
         tensors = export_tensors.as_in_source(self.weights, self._target, match, saved.tensors)
         tensors |= {name: self.weights[name] for name in match.missing(self._target)}
         values, dropped = self._config_and_dropped(saved, match)
         kept = [name for name in match.unused if name not in dropped]
         if parts := parts_of([name for name in kept if not is_computed(name)]):
-            self._refuse_if_changed(parts)
+            if self._base.has_changed():
+                cause = f"it holds other weights than when the run began, and the export needs from it: {parts}"
+                raise RequestError(Problem(self._base.origin.path, cause, f"{NAME_IT}, which may be this same folder"))
             self.notes.append(f"Carried over from {saved.folder}, untrained: {parts}")
-        elif self._base and self._base.has_changed():
+        elif self._base.has_changed():
             cause = f"{saved.folder} holds other weights than when the run began"
             self._warn(f"{cause}, and the export has its files as they are now, and frozen weights as held; {NAME_IT}")
         if dropped:
             self.notes.append(f"Left out, since the run's config has no place for them: {parts_of(sorted(dropped))}")
         self.notes += [f"The export is not quantised: {note}" for note in saved.notes]
         return tensors | export_tensors.carried(saved, kept, dtype), values
-
-    def _refuse_if_changed(self, parts: str) -> None:
-        assert self._base
-        if self._base.has_changed():
-            path = self._base.origin.path
-            cause = f"it holds other weights than when the run began, and the export needs from it: {parts}"
-            raise RequestError(Problem(path, cause, f"{NAME_IT}, which may be this same folder"))
 
     def _config_and_dropped(self, saved: PretrainedFolder, match: Match) -> tuple[dict[str, Any], Collection[str]]:
         """Dropped are the tensors that only the source's own config has a place for, such as later layers."""

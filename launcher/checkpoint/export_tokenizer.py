@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from launcher.checkpoint.export_files import TOKENIZER_FILES, matches, read_json, write_json
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Metadata
-from launcher.errors import Problem, RequestError
+from launcher.errors import Problem, RequestError, first_line
 from launcher.models import hub
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
@@ -28,7 +28,7 @@ def save_tokenizer(name: str, folder: Path, is_copied: bool, required: bool, war
     try:
         tokenizer = byte_tokenizer() if name == "bytes" else _load(name)
     except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
-        cause = f"no tokenizer could be loaded from {name}: {hub.first_line(error)}"
+        cause = f"no tokenizer could be loaded from {name}: {first_line(error)}"
         if required:
             raise RequestError(Problem("--tokenizer", cause, "name a hub id or a folder")) from error
         if not (is_copied and read_json(folder / _SETTINGS).get("auto_map")):

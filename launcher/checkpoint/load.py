@@ -1,6 +1,7 @@
 """Fill the ranks' state from a checkpoint of any layout. Each rank reads only the bytes that overlap its boxes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -22,15 +23,10 @@ _UNREAD, _READ_IN_PART, _VERIFIED = range(3)
 
 def open_together(path: Path, group: ProcessGroup) -> Checkpoint:
     """Open a checkpoint on all ranks. Only the first looks at every file."""
-    checkpoint, error = None, None
-    try:
+    with _failing_together(group):
         checkpoint = read_manifest(path)
         if group.rank() == 0:
             checkpoint.check_files()
-    except RequestError as caught:
-        error = caught
-    _raise_together(error, group)
-    assert checkpoint
     return checkpoint
 
 
@@ -38,25 +34,18 @@ def load(checkpoint: Checkpoint, state: Sequence[ShardedTensor], group: ProcessG
     """Fill `state` in place, over a gloo `group`. If any byte that any rank uses is damaged, all raise DamageError."""
     blobs = checkpoint.blobs()
     status = dict.fromkeys(blobs, _UNREAD) | dict.fromkeys(checkpoint.headers, _READ_IN_PART)
-    error = None
-    try:
+    with _failing_together(group):
         for held in state:
             for blob, outcome in _fill(checkpoint, held):
                 status[blob] = max(status[blob], outcome)
-    except RequestError as caught:
-        error = caught
-    _raise_together(error, group)
 
     # A chunk that no rank read whole is still unverified, so the ranks share those out.
     overall = torch.from_numpy(np.array([status[blob] for blob in blobs], np.uint8))
     dist.all_reduce(overall, dist.ReduceOp.MAX, group=group)
     left = [blob for blob, outcome in zip(blobs, overall.tolist(), strict=True) if outcome == _READ_IN_PART]
-    try:
+    with _failing_together(group):
         for blob in sorted(left, key=lambda blob: -blob.nbytes)[group.rank() :: group.size()]:
             blob.verify()
-    except RequestError as caught:
-        error = caught
-    _raise_together(error, group)
 
 
 def _fill(checkpoint: Checkpoint, held: ShardedTensor) -> Iterable[tuple[Blob, int]]:
@@ -83,7 +72,14 @@ def _read(part: Part, dtype: str, target: Tensor) -> int:
     return _VERIFIED
 
 
-def _raise_together(error: RequestError | None, group: ProcessGroup) -> None:
+@contextmanager
+def _failing_together(group: ProcessGroup) -> Iterator[None]:
+    """If the block raises a `RequestError` on any rank, all ranks raise that of the lowest such rank."""
+    error = None
+    try:
+        yield
+    except RequestError as caught:
+        error = caught
     errors = gather(error, group)
     if first := from_first(lambda: next(filter(None, errors), None), group):
         raise first

@@ -8,8 +8,7 @@ from itertools import accumulate, pairwise
 from launcher.checkpoint.dtypes import is_float
 from launcher.checkpoint.lazy import LazyTensor, concatenate
 from launcher.checkpoint.manifest import WEIGHT, Key
-from launcher.checkpoint.patterns import Binding
-from launcher.checkpoint.rules import Rule
+from launcher.checkpoint.rules import Binding, Rule
 
 Slots = dict[str, LazyTensor]
 """A weight and its optimizer state."""
@@ -45,10 +44,8 @@ class Mapped:
         if rule.action != "initialise":
             for pattern in rule.sources:
                 if all(pattern.match(name) is None for name in matches):
-                    raise rule.error(
-                        f"{pattern.text} matches no tensor",
-                        "check it against the names that an import without --map gives",
-                    )
+                    fix = "check it against the names that an import without --map gives"
+                    raise rule.error(f"{pattern.text} matches no tensor", fix)
         taken = {name: self.tensors.pop(name) for name in matches}
         made = _concatenated(rule, taken, matches) if rule.action == "concatenate" else _each(rule, taken, matches)
         for name, slots in made:

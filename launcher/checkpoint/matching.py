@@ -2,18 +2,28 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from launcher.checkpoint.compare import largest_difference
+from launcher.checkpoint.describe import describe_model, listed
+from launcher.checkpoint.foreign import ForeignCheckpoint
+from launcher.checkpoint.foreign.huggingface import PUBLISHED
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.checkpoint.manifest import WEIGHT
+from launcher.checkpoint.manifest import WEIGHT, Metadata
 from launcher.checkpoint.mapping import Slots, each_slot
+from launcher.checkpoint.origin import origin_at
+from launcher.checkpoint.published.folder import vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
+from launcher.checkpoint.published.presets import compare_preset
 from launcher.checkpoint.published.tracing import as_is
 from launcher.checkpoint.published.weights import matched_tensor
+from launcher.checkpoint.rules import Rule
 from launcher.checkpoint.stream import Stream
 from launcher.compat.transformers_files import keys_ignored_on_load
+from launcher.config.schema.model import ModelConfig
+from launcher.errors import Problem, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.models.lora import is_adapter, plain_name
 
@@ -30,20 +40,59 @@ class Imported:
     grown: list[str] = field(default_factory=list)
 
 
-def match_model(
-    blueprint: Blueprint,
+def fit_to_model(
+    path: Path,
+    source: ForeignCheckpoint,
     tensors: dict[str, Slots],
-    fresh: Collection[str],
+    rules: Sequence[Rule],
+    model: ModelConfig,
+    metadata: Metadata,
     stream: Stream,
-    is_published: bool,
-    saved_vocab_size: int | None,
+) -> tuple[dict[str, Slots], Metadata]:
+    """The tensors under the model's names, and `metadata` with the model in it. Adds to `source.notes`."""
+    blueprint, notes = Blueprint(model), source.notes
+    fresh: set[str] = set()
+    problems = []
+    for rule in (rule for rule in rules if rule.action == "initialise"):
+        for pattern in rule.sources:
+            names = [name for name in (*blueprint.shapes, *blueprint.aliases) if pattern.match(name) is not None]
+            fresh |= {blueprint.aliases.get(name, name) for name in names}
+            if not names:
+                problems.append(Problem(rule.where, f"{pattern.text} matches no tensor of the model", "correct it"))
+    match = _match_model(blueprint, source, tensors, fresh, stream)
+    for names, cause, fix in (
+        (match.unused, "the model has no place for", "rename or drop them with --map"),
+        (match.missing, "nothing fills the model's", "rename tensors to these, or initialise them, with --map"),
+        (match.misfits, "these do not fit the model:", "name the right model, or change them with --map"),
+    ):
+        if names:
+            problems.append(Problem(str(path), f"{cause} {listed(names)}", fix))
+    refuse(problems)
+    if not rules:
+        notes += compare_preset(replace(model, path=str(path)), blueprint.hf_config, source.config)
+    if match.ignored:
+        notes.append(f"left out, because the model does not load them either: {listed(match.ignored, 3)}")
+    if match.grown:
+        notes.append(f"grown for the new tokens, by rows that are the mean of the old ones: {listed(match.grown)}")
+    if match.new_adapters:
+        notes.append("the source has no LoRA adapters, so a run starts them anew")
+    if source.config and not rules:
+        origin = origin_at(replace(model, path=str(path if path.is_dir() else path.parent)), has_weights=True)
+    else:
+        origin = origin_at(model, has_weights=False)
+    metadata = describe_model(metadata, blueprint, model)
+    return match.tensors, replace(metadata, fresh=sorted({*fresh, *match.new_adapters}), origin=origin)
+
+
+def _match_model(
+    blueprint: Blueprint, source: ForeignCheckpoint, tensors: dict[str, Slots], fresh: Collection[str], stream: Stream
 ) -> Imported:
-    """A folder that `is_published` is always converted. Any other source may hold the model's own state dict."""
-    target, result = Target.of(blueprint), Imported()
+    """A Hugging Face folder is always converted. Any other source may hold the model's own state dict."""
+    target, result, is_published = Target.of(blueprint), Imported(), source.kind == PUBLISHED
     tensors = {plain_name(name): slots for name, slots in tensors.items()}
     shapes = {name: next(iter(slots.values())).shape for name, slots in tensors.items()}
     match = None if is_published else _by_own_names(target, shapes)
-    match = match or match_tensors(target, shapes, saved_vocab_size)
+    match = match or match_tensors(target, shapes, vocab_size_in(source.config))
     has_adapters = any(map(is_adapter, match.places))
     missing = set(match.missing(target))
     for name in blueprint.shapes:

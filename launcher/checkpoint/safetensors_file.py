@@ -77,3 +77,10 @@ def read_safetensors(path: Path, start: int = 0) -> dict[str, LazyTensor]:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise damaged(path, f"its safetensors header is not valid: {error!r}") from None
     return tensors
+
+
+def is_safetensors(path: Path, start: int = 0) -> bool:
+    """Such a file opens with its header's length in 8 bytes, little-endian, and then the header's `{`."""
+    with reading(path), path.open("rb") as file:
+        file.seek(start)
+        return file.read(9).endswith(b"\0{")

@@ -5,15 +5,16 @@ import json
 import re
 import sys
 from argparse import ArgumentParser
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
 
 from launcher.config import compose
+from launcher.data import Dataset, open_dataset, open_validation
+from launcher.data.preview import Sample, figures, first_samples
 from launcher.errors import Problem, RequestError
 from launcher.jobs.console import log_to_console
-
-if TYPE_CHECKING:
-    from launcher.data import Dataset
-    from launcher.data.preview import Sample
 
 # A row could otherwise move the cursor, or hide a part of itself.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -38,9 +39,7 @@ def run(argv: list[str]) -> int:
         cause = "this model takes (input, target) pairs, and `launch data` shows tokens"
         raise RequestError(Problem("model.input_shape", cause, "look at the rows of data._target_ in Python"))
 
-    from launcher.data import open_dataset, open_validation
-    from launcher.data.preview import figures, first_samples
-    from launcher.models.blueprint import Blueprint
+    from launcher.models.blueprint import Blueprint  # Late, so that a wrong request does not wait for torch.
 
     with log_to_console():
         vocab_size = Blueprint(config.model, config.train.seed).vocab_size
@@ -73,14 +72,11 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _as_document(sample: "Sample") -> dict[str, Any]:
+def _as_document(sample: Sample) -> dict[str, Any]:
     return {"text": sample.text(), "learnt": sample.learnt(), "input_ids": sample.input_ids, "labels": sample.labels}
 
 
-def _print_sample(number: int, sample: "Sample") -> None:
-    from rich.console import Console
-    from rich.text import Text
-
+def _print_sample(number: int, sample: Sample) -> None:
     labelled = sum(label >= 0 for label in sample.labels)
     shown = Text(f"Sample {number}: {len(sample.input_ids):,} tokens, {labelled:,} of them [[learnt]]\n")
     for text, is_learnt in sample.stretches():
@@ -91,7 +87,7 @@ def _print_sample(number: int, sample: "Sample") -> None:
     Console(soft_wrap=True).print(shown, end="\n\n")
 
 
-def _print_figures(dataset: "Dataset", sources: list[dict[str, Any]], prefix: str) -> None:
+def _print_figures(dataset: Dataset, sources: list[dict[str, Any]], prefix: str) -> None:
     for report, source in zip(dataset.reports, sources, strict=True):
         print(f"{prefix}{report.name}: {report.sizes}")
         if "lengths" in source:

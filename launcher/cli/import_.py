@@ -8,9 +8,10 @@ from launcher.checkpoint import open_checkpoint
 from launcher.checkpoint.foreign import read_source
 from launcher.checkpoint.importing import import_checkpoint
 from launcher.checkpoint.rules import read_rules
-from launcher.cli.streaming import add_output_flags, destination, folder, human_bytes, streaming, warn
+from launcher.cli.streaming import add_output_flags, destination, folder, streaming, warn
 from launcher.config import compose
 from launcher.config.schema.model import ModelConfig
+from launcher.tables import format_size
 
 
 def run(argv: list[str]) -> int:
@@ -37,7 +38,7 @@ def run(argv: list[str]) -> int:
         warn(note)
     result = open_checkpoint(flags.dest)
     state = ", ".join(sorted(result.optimizer_slots)) or "no optimizer state"
-    size = human_bytes(sum(result.file_sizes.values()))
+    size = format_size(sum(result.file_sizes.values()))
     print(f"Read a {source.kind} checkpoint at step {result.step}: {len(result.weights)} tensors, {state}, {size}")
     print(f"Start from it with checkpoint.resume={flags.dest}")
     return 0

@@ -12,8 +12,9 @@ from launcher.checkpoint import Checkpoint, open_checkpoint
 from launcher.checkpoint.compare import compare
 from launcher.checkpoint.folders import candidates
 from launcher.checkpoint.manifest import read_manifest
-from launcher.cli.streaming import folder, human_bytes, streaming, warn
+from launcher.cli.streaming import folder, streaming, warn
 from launcher.errors import Problem, collect, refuse
+from launcher.tables import format_size
 from launcher.topology import Degrees
 
 _SHOWN = 12
@@ -87,7 +88,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _lines(report: dict[str, Any], most: int | None) -> Iterator[str]:
     counters = ", ".join(f"{name} {value}" for name, value in report["counters"].items() if name != "step")
-    slots = ", ".join(f"{slot} {human_bytes(nbytes)}" for slot, nbytes in report["bytes"].items())
+    slots = ", ".join(f"{slot} {format_size(nbytes)}" for slot, nbytes in report["bytes"].items())
     sound = "all checksums match" if report["checksums_read"] else "all files have their length; no checksum was read"
     facts = {
         "checkpoint": f"{report['path']} (format {report['format_version']})",
@@ -96,7 +97,7 @@ def _lines(report: dict[str, Any], most: int | None) -> Iterator[str]:
         "layout": Degrees(**report["degrees"]),
         "model": f"{report['model_type'] or 'unknown'}, {report['elements']:,} elements",
         "left anew": ", ".join(report["fresh"]),
-        "size": f"{human_bytes(sum(report['files'].values()))} in {len(report['files'])} file(s): {slots}",
+        "size": f"{format_size(sum(report['files'].values()))} in {len(report['files'])} file(s): {slots}",
         "integrity": sound if report["ok"] else "DAMAGED",
     }
     yield from (f"{label:<12}{value}" for label, value in facts.items() if value)

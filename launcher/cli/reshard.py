@@ -4,8 +4,9 @@ from argparse import ArgumentParser
 
 from launcher.checkpoint import open_checkpoint
 from launcher.checkpoint.reshard import reshard
-from launcher.cli.streaming import add_output_flags, destination, folder, human_bytes, streaming, warn
+from launcher.cli.streaming import add_output_flags, destination, folder, streaming, warn
 from launcher.config import compose
+from launcher.tables import format_size
 from launcher.topology import Degrees, resolve_degrees
 
 
@@ -26,5 +27,5 @@ def run(argv: list[str]) -> int:
     with streaming("Resharding", flags.max_memory) as stream:
         reshard(source, destination(flags), parallel, stream)
     layouts = f"{Degrees(**source.metadata.degrees)} -> {resolve_degrees(parallel)}"
-    print(f"Wrote step {source.step} to {flags.dest}: {layouts}, {human_bytes(sum(source.file_sizes.values()))}")
+    print(f"Wrote step {source.step} to {flags.dest}: {layouts}, {format_size(sum(source.file_sizes.values()))}")
     return 0

@@ -1,4 +1,4 @@
-"""What the checkpoint commands share: their flags, the progress bar and sizes for people."""
+"""What the checkpoint commands share: their flags and the progress bar."""
 
 import re
 import sys
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from launcher.checkpoint.destination import Destination
 from launcher.checkpoint.stream import DEFAULT_MEMORY, LEAST_MEMORY, Stream
+from launcher.tables import format_size
 
 _UNITS = ("", "K", "M", "G", "T")
 
@@ -50,11 +51,6 @@ def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
-def human_bytes(nbytes: int) -> str:
-    power = min(max(0, nbytes.bit_length() - 1) // 10, len(_UNITS) - 1)
-    return f"{nbytes / 1024**power:.1f} {_UNITS[power]}iB" if power else f"{nbytes} B"
-
-
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT])(I?)(B?)", text.strip().upper())
     if not match:
@@ -62,5 +58,5 @@ def _size(text: str) -> int:
     base = 1000 if match[4] and not match[3] else 1024
     nbytes = int(float(match[1]) * base ** _UNITS.index(match[2]))
     if nbytes < LEAST_MEMORY:
-        raise ArgumentTypeError(f"it should be at least {human_bytes(LEAST_MEMORY)}")
+        raise ArgumentTypeError(f"it should be at least {format_size(LEAST_MEMORY)}")
     return nbytes

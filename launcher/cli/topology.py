@@ -25,9 +25,8 @@ def run(argv: list[str]) -> int:
 
     config = compose(overrides)
     if config.parallel.auto:
-        raise RequestError(
-            Problem("parallel=auto", "topology searches no layouts", "give it what `launch tune` prints")
-        )
+        fix = "give it what `launch tune` prints"
+        raise RequestError(Problem("parallel=auto", "topology searches no layouts", fix))
     topology = resolve_topology(config.parallel, requested_ranks(config))
     degrees, per_node = topology.degrees, topology.world // config.cluster.nodes
     warnings = placement_warnings(topology, per_node)

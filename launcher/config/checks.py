@@ -11,7 +11,8 @@ from launcher.errors import Problem
 
 def config_problems(config: Config) -> Iterator[Problem]:
     """What is wrong with a config whose values are each valid alone."""
-    yield from nccl_problems(config.nccl)
+    for group in config.nccl:
+        yield from nccl_problems(config.nccl, group)
     betas = config.optim.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         yield Problem("optim.betas", f"cannot be {betas}", "use two numbers from 0 up to 1, such as [0.9,0.95]")

@@ -20,7 +20,7 @@ from launcher.config.keys import choose_from
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
 from launcher.config.values import build_config
-from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.errors import Problem, RequestError, collect, first_line, refuse
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -96,13 +96,13 @@ def _explain(error: BaseException) -> Sequence[Problem]:
         if isinstance(cause, RequestError):
             return cause.problems
         cause = cause.__cause__
-    said = str(error).strip().partition("\n")[0]
+    said = first_line(error)
     if isinstance(error, MissingConfigException):
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         fix = choose_from(name, error.options) if error.options else "check the name, and --config-dir"
         return [Problem(group or name, said.partition(". Check")[0], fix)]
     if error.__cause__:
-        said += ": " + str(error.__cause__).partition("\n")[0]
+        said += f": {first_line(error.__cause__)}"
     key = getattr(error, "full_key", None) or "config"
     return [Problem(key, said, "correct the override or the YAML file; `launch --cfg job` prints the config")]
 

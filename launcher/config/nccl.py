@@ -41,12 +41,7 @@ def key_of(nccl: Mapping[str, NcclSettings], group: str, setting: str) -> str:
     return next(keys, f"nccl.{group}.{setting}")
 
 
-def nccl_problems(nccl: Mapping[str, NcclSettings]) -> Iterator[Problem]:
-    for group in nccl:
-        yield from _group_problems(nccl, group)
-
-
-def _group_problems(nccl: Mapping[str, NcclSettings], group: str) -> Iterator[Problem]:
+def nccl_problems(nccl: Mapping[str, NcclSettings], group: str) -> Iterator[Problem]:
     def key(setting: str) -> str:
         return key_of(nccl, group, setting)
 

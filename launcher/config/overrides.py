@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from launcher.config.keys import canonical, choose_from, schema_keys
-from launcher.errors import Problem, RequestError
+from launcher.errors import Problem, RequestError, first_line, refuse
 
 
 def rewrite(override: str, loader: ConfigLoader, chosen: Collection[str], *, sweeping: bool, bare: bool) -> str:
@@ -47,10 +47,8 @@ def parse(override: str) -> Override:
         return OverridesParser.create().parse_overrides([override])[0]
     except HydraException as error:
         name, _, value = override.partition("=")
-        cause = f"cannot read {override!r}: {str(error).splitlines()[0]}"
-        raise RequestError(
-            Problem(name, cause, f"close each bracket, or quote the text: \"{name}='{value}'\"")
-        ) from None
+        fix = f"close each bracket, or quote the text: \"{name}='{value}'\""
+        raise RequestError(Problem(name, f"cannot read {override!r}: {first_line(error)}", fix)) from None
 
 
 def _check_presets(parsed: Override, presets: list[str], loader: ConfigLoader) -> None:
@@ -73,8 +71,7 @@ def _check_presets(parsed: Override, presets: list[str], loader: ConfigLoader) -
                 fix = f"name the axis, as in parallel.dp={name} or parallel.mp={name}; parallel=auto chooses for you"
                 raise RequestError(Problem(group, f"{name} does not say how to split the work", fix))
             problems.append(Problem(group, f"no preset is named {name!r}", fix))
-    if problems:
-        raise RequestError(*problems)
+    refuse(problems)
 
 
 def _as_text(name: str, value: str, sweeping: bool) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from launcher.config.keys import schema_keys
+from launcher.config.nccl import given
 from launcher.config.schema import Config
 from launcher.config.schema.nccl import PADDLE_SPELLINGS
 from launcher.config.values import build_config
-from launcher.errors import Problem, RequestError, refuse
+from launcher.errors import Problem, RequestError, first_line, refuse
 
 _TAG = "tag:yaml.org,2002:"
 _SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
@@ -23,11 +24,7 @@ _PASTED_SPACES = re.compile(r"^[ \xa0-]*(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
 
 def freeze(config: Config, path: Path | str) -> None:
     """Write `config` to `path`, whole or not at all."""
-    tree = asdict(config)
-    tree["nccl"] = {
-        group: {key: value for key, value in settings.items() if value is not None}
-        for group, settings in tree["nccl"].items()
-    }
+    tree = asdict(config) | {"nccl": {group: given(settings) for group, settings in config.nccl.items()}}
     draft = Path(f"{path}.{os.getpid()}.tmp")
     draft.write_text(yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True), encoding="utf-8")
     draft.replace(path)
@@ -67,14 +64,13 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
         raise RequestError(Problem(str(path), "refers to itself", "move the `*alias` out of its `&anchor`")) from None
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        cause = getattr(error, "problem", None) or first_line(error)
         where = f"{path}:{mark.line + 1}" if mark else str(path)
         fix = "write `key: value` lines, indent with spaces, and quote a value that holds any of : # [ { *"
         raise RequestError(Problem(where, f"is not valid YAML: {cause}", fix)) from None
     if not isinstance(tree, dict | None):
-        raise RequestError(
-            Problem(str(path), "holds no keys", "write `key: value` lines, with a space after the colon")
-        )
+        fix = "write `key: value` lines, with a space after the colon"
+        raise RequestError(Problem(str(path), "holds no keys", fix))
     return tree or {}
 
 

@@ -1,8 +1,9 @@
 """Tokenised documents on disk, end to end. A corpus knows nothing of `seq_len`, so a sweep over that shares it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +51,15 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def offset_blocks(self) -> Iterator[Ints]:
+        """The offsets in bounded memory. Each block ends with the first of the next, so `np.diff` misses no row."""
+        return (offsets for _, offsets in self.offsets.blocks(overlap=1))
+
+    def bounds(self) -> Iterator[tuple[int, int]]:
+        """Where each document starts and ends."""
+        for offsets in self.offset_blocks():
+            yield from pairwise(offsets.tolist())
 
     def read(self, start: int, stop: int) -> Tokens:
         input_ids = self.tokens.read(start, stop)

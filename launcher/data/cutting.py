@@ -10,7 +10,7 @@ import numpy as np
 
 from launcher.data.arrays import DiskArray, Ints
 from launcher.data.cache import cached
-from launcher.data.corpus import Corpus
+from launcher.data.corpus import Corpus, EncodedRow, write_corpus
 from launcher.data.dataset import SourceReport, Tokens
 from launcher.errors import Problem, RequestError
 from launcher.tables import plural
@@ -54,14 +54,15 @@ class CorpusSamples:
     def _find_starts(self) -> Iterator[Ints]:
         """The start of every sample, and then the end of the last."""
         total = len(self.corpus.tokens)
-        if self.corpus.shape == "rows":
-            yield from self._packed_rows() if self._pack else (offsets[:-1] for offsets in self._offsets())
+        if self.corpus.shape == "rows" and self._pack:
+            yield from self._packed_rows()
+        elif self.corpus.shape == "rows":
+            yield from (offsets[:-1] for offsets in self.corpus.offset_blocks())
         elif self.corpus.shape == "stream" or self._pack:
             yield from self._windows(0, total)
         else:
-            for offsets in self._offsets():
-                for start, stop in pairwise(offsets.tolist()):
-                    yield from self._windows(start, stop)
+            for start, stop in self.corpus.bounds():
+                yield from self._windows(start, stop)
         yield np.array([total])
 
     def _windows(self, start: int, stop: int) -> Iterator[Ints]:
@@ -73,16 +74,13 @@ class CorpusSamples:
     def _packed_rows(self) -> Iterator[Ints]:
         """Rows keep their order, and one that does not fit opens the next sample."""
         full_at = 0
-        for offsets in self._offsets():
+        for offsets in self.corpus.offset_blocks():
             starts = []
             for start, stop in pairwise(offsets.tolist()):
                 if stop > full_at:
                     starts.append(start)
                     full_at = start + self._seq_len
             yield np.array(starts, np.int64)
-
-    def _offsets(self) -> Iterator[Ints]:
-        return (offsets for _, offsets in self.corpus.offsets.blocks(overlap=1))
 
     def _count_rows(self) -> dict[str, int]:
         counts = dict.fromkeys(["truncated", "lost_tokens", "longest", "idle", "idle_by_truncation"], 0)
@@ -106,9 +104,8 @@ class CorpusSamples:
             return
         if counts["idle_by_truncation"]:
             cause = f"no row of {name} has a token to learn from among its first {self._seq_len}"
-            raise RequestError(
-                Problem("data.seq_len", cause, f"raise it; the longest row has {counts['longest']} tokens")
-            )
+            fix = f"raise it; the longest row has {counts['longest']} tokens"
+            raise RequestError(Problem("data.seq_len", cause, fix))
         cause = "no row has a token to learn from" if rows else "there is nothing in it to train on"
         fix = "a row needs two tokens or more, and a label or an assistant turn after the first"
         cause = "; ".join([cause, *self.corpus.notes])
@@ -138,3 +135,27 @@ class CorpusSamples:
 
     def _rows(self) -> str:
         return plural(len(self.corpus), "row" if self.corpus.shape == "rows" else "document")
+
+
+def without_long_rows(corpus: Corpus, name: str, seq_len: int, vocab_size: int) -> Corpus:
+    """A cached copy without the rows longer than `seq_len`. Its fingerprint is that of a file that never had them."""
+    dropped, shortest, longest = 0, len(corpus.tokens), 0
+    for offsets in corpus.offset_blocks():
+        lengths = np.diff(offsets)
+        dropped += int((lengths > seq_len).sum())
+        shortest, longest = min(shortest, int(lengths.min())), max(longest, int(lengths.max()))
+    if not dropped:
+        return corpus
+    if dropped == len(corpus):
+        cause = f"every row of {name} is longer than {seq_len} tokens, and data.long_rows=drop leaves none"
+        raise RequestError(Problem("data.seq_len", cause, f"raise it; the rows have {shortest} to {longest} tokens"))
+
+    def copy(folder: Path) -> dict[str, Any]:
+        rows = (EncodedRow(*corpus.read(start, stop)) for start, stop in corpus.bounds() if stop - start <= seq_len)
+        return write_corpus(folder, rows, corpus.shape, vocab_size)
+
+    kept = Corpus(*cached(corpus.folder.parent, ["short rows", corpus.fingerprint, seq_len, vocab_size], copy))
+    kept.skipped, kept.files, kept.chat = corpus.skipped, corpus.files, corpus.chat
+    count = f"{dropped:,} of {plural(len(corpus), 'row')}"
+    kept.notes = [*corpus.notes, f"{count} dropped as longer than data.seq_len={seq_len}; the longest has {longest:,}"]
+    return kept

@@ -67,14 +67,9 @@ class SourceReport(NamedTuple):
 class DataSource(Protocol):
     """One epoch's samples, in the order of their files."""
 
-    @property
-    def fingerprint(self) -> str: ...
-
-    @property
-    def report(self) -> SourceReport: ...
-
-    @property
-    def chat(self) -> Chat | None: ...
+    fingerprint: str
+    report: SourceReport
+    chat: Chat | None
 
     def __len__(self) -> int: ...
 

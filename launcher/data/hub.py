@@ -10,8 +10,8 @@ from launcher.data.files import not_found
 from launcher.data.formats import FORMATS, suffix_of
 from launcher.data.progress import progress
 from launcher.data.rows import Row
-from launcher.data.tables import first_lines, table_row
-from launcher.errors import Problem, RequestError
+from launcher.data.tables import table_row
+from launcher.errors import Problem, RequestError, first_line
 
 _PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -60,7 +60,7 @@ def _row_at(edge: str | None, size: int | None, name: str) -> int | None:
 
 
 def _explained(error: Exception, name: str, key: str, rows_read: int) -> RequestError:
-    said = first_lines(error)
+    said = first_line(error)
     status = getattr(getattr(error, "response", None), "status_code", None)
     download = f"`hf download {name} --repo-type dataset --local-dir FOLDER`, and set {key}=FOLDER"
     if rows_read:
@@ -74,7 +74,7 @@ def _explained(error: Exception, name: str, key: str, rows_read: int) -> Request
         cause = f"no file matches {name}, and the hub cannot be reached: {said}"
         fix = f"where there is a network, run {download}"
     elif isinstance(error, ValueError):
-        cause = f"the hub dataset {name}: {first_lines(error, 3)}"
+        cause = f"the hub dataset {name}: {' '.join(str(error).strip().splitlines()[:3]) or said}"
         fix = "check data.subset and data.split against the dataset's page"
     else:
         return not_found(name, key, f", and the hub gave no such dataset ({said})")

@@ -6,14 +6,12 @@ from pathlib import Path
 from launcher.config.schema import Config
 from launcher.config.schema.data import DataConfig, SourceConfig
 from launcher.data.cache import cache_root
-from launcher.data.custom import CustomSource
-from launcher.data.cutting import CorpusSamples
+from launcher.data.custom import CustomSource, Pairs
+from launcher.data.cutting import CorpusSamples, without_long_rows
 from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
-from launcher.data.long_rows import without_long_rows
 from launcher.data.mixture import read_part
 from launcher.data.overlap import shared_rows
-from launcher.data.pairs import Pairs
 from launcher.data.sources import DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
 from launcher.tables import plural

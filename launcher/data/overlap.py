@@ -20,7 +20,7 @@ def shared_rows(held_out: Corpus, trained: Sequence[Corpus]) -> tuple[int, int]:
     """The count of rows with the same tokens, and the number of the first. Memory grows only with `held_out`."""
 
     def count(_: Path) -> dict[str, Any]:
-        lengths = np.unique(np.concatenate([np.diff(offsets) for _, offsets in held_out.offsets.blocks(overlap=1)]))
+        lengths = np.unique(np.concatenate([np.diff(offsets) for offsets in held_out.offset_blocks()]))
         hashes, rows = np.unique(np.concatenate(list(_hashes(held_out, lengths))), return_inverse=True)
         seen = np.zeros(len(hashes), bool)
         for corpus in trained:
@@ -42,7 +42,7 @@ def _hashes(corpus: Corpus, lengths: Ints) -> Iterator[NDArray[np.uint64]]:
 
 
 def _rows_of(corpus: Corpus, lengths: Ints) -> Iterator[tuple[int, int]]:
-    for _, offsets in corpus.offsets.blocks(overlap=1):
+    for offsets in corpus.offset_blocks():
         rows = np.flatnonzero(np.isin(np.diff(offsets), lengths))
         yield from zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
 

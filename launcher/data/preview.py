@@ -1,20 +1,25 @@
 """The first samples as text, and the figures of each source: what `launch data` shows."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from launcher.config.schema import Config
+from launcher.data.arrays import BLOCK
+from launcher.data.corpus import Corpus
 from launcher.data.cutting import CorpusSamples
 from launcher.data.dataset import IGNORED, Dataset
-from launcher.data.lengths import learnt_tokens, row_lengths
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import RequestError
 
 Decode = Callable[[list[int]], str]
 
 _CONTEXT_TOKENS = 4
+_QUANTILES = {"shortest": 0.0, "median": 0.5, "p95": 0.95, "longest": 1.0}
 
 
 class Sample(NamedTuple):
@@ -62,10 +67,34 @@ def figures(dataset: Dataset, seq_len: int) -> list[dict[str, Any]]:
         own: dict[str, Any] = {"name": source.report.name, "samples": len(source)}
         if isinstance(source, CorpusSamples):
             corpus = source.corpus
-            own |= {"rows": len(corpus), "tokens": len(corpus.tokens), "lengths": row_lengths(corpus)}
-            own["learnt_tokens"] = learnt_tokens(corpus, seq_len)
+            own |= {"rows": len(corpus), "tokens": len(corpus.tokens), "lengths": _row_lengths(corpus)}
+            own["learnt_tokens"] = _learnt_tokens(corpus, seq_len)
         found.append(own)
     return found
+
+
+def _row_lengths(corpus: Corpus) -> dict[str, int]:
+    """In tokens, before any truncation."""
+    rows: Counter[int] = Counter()
+    for offsets in corpus.offset_blocks():
+        rows.update(np.diff(offsets).tolist())
+    lengths = sorted(rows)
+    up_to = np.cumsum([rows[length] for length in lengths])
+    return {name: lengths[np.searchsorted(up_to, share * len(corpus))] for name, share in _QUANTILES.items()}
+
+
+def _learnt_tokens(corpus: Corpus, seq_len: int) -> int | None:
+    """The tokens that an epoch predicts, or None where every token has a label."""
+    if corpus.first_targets is None:
+        return None
+    count = 0
+    for offsets in corpus.offset_blocks():
+        for start in range(offsets[0], offsets[-1], BLOCK):
+            labels = corpus.read(start, min(start + BLOCK, offsets[-1])).labels
+            labelled = start + np.flatnonzero(labels != IGNORED)
+            in_row = labelled - offsets[np.searchsorted(offsets, labelled, side="right") - 1]
+            count += int(((in_row > 0) & (in_row < seq_len)).sum())
+    return count
 
 
 def _decoder(config: Config) -> Decode:

@@ -10,13 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from launcher.data.rows import (
-    MOST_ROW_CHARACTERS,
-    Row,
-    check_nesting,
-    too_deep,
-    too_long,
-)
+from launcher.data.rows import MOST_ROW_CHARACTERS, Row, check_nesting, too_deep, too_long
 from launcher.data.streams import check_text
 from launcher.errors import Problem, RequestError
 

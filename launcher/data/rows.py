@@ -68,9 +68,8 @@ def too_long(where: str) -> RequestError:
 
 
 def too_deep(where: str) -> RequestError:
-    return RequestError(
-        Problem(where, f"the row is nested deeper than the limit of {MOST_NESTING} levels", "flatten it")
-    )
+    cause = f"the row is nested deeper than the limit of {MOST_NESTING} levels"
+    return RequestError(Problem(where, cause, "flatten it"))
 
 
 def check_nesting(value: Any, where: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.data.rows import Row, check_nesting
-from launcher.errors import Problem, RequestError
+from launcher.errors import Problem, RequestError, first_line
 
 
 def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iterator[Row]:
@@ -28,7 +28,7 @@ def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iter
     except RequestError:
         raise
     except Exception as error:
-        cause = f"cannot be read as {builder.title()}: {first_lines(error)}"
+        cause = f"cannot be read as {builder.title()}: {first_line(error)}"
         raise RequestError(Problem(str(file), cause, "check that the file is whole")) from error
     on_read(unread)
 
@@ -54,7 +54,3 @@ def _as_in_json(value: Any, feature: Any) -> Any:
     if isinstance(value, datetime) and value.time() == time() and value.tzinfo is None:
         return value.date().isoformat()
     return value.isoformat() if isinstance(value, date) else value
-
-
-def first_lines(error: Exception, lines: int = 1) -> str:
-    return " ".join(str(error).strip().splitlines()[:lines]) or type(error).__name__

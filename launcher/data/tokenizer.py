@@ -10,7 +10,7 @@ import numpy as np
 from launcher.config.schema.model import ModelConfig
 from launcher.data.arrays import Ints
 from launcher.data.cache import identify
-from launcher.errors import Problem, RequestError
+from launcher.errors import Problem, RequestError, first_line
 
 _FILES = ["tokenizer*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "*_tokens*.json", "chat_template*"]
 _FIX = "set model.tokenizer to a hub id, a folder or `bytes`, or train on token ids with data=tokens"
@@ -43,8 +43,7 @@ class Tokenizer:
             where = self._folder() or self.name
             tokenizer = AutoTokenizer.from_pretrained(where, revision=self._revision, trust_remote_code=self._trusted)
         except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
-            reason = str(error).strip().partition("\n")[0]
-            cause = f"no tokenizer could be loaded from {self.name}: {reason}"
+            cause = f"no tokenizer could be loaded from {self.name}: {first_line(error)}"
             raise RequestError(Problem("model.tokenizer", cause, _FIX)) from error
         # For a folder with a model alone, transformers makes up a tokenizer with an empty vocabulary.
         if not set(tokenizer.encode("a b", add_special_tokens=False)) - set(tokenizer.all_special_ids):

@@ -6,12 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.blobs import damaged, file_in, reading
+from launcher.checkpoint.blobs import damaged, file_in
 from launcher.checkpoint.foreign.pickles import read_pickle, read_torch_file
 from launcher.checkpoint.foreign.source import ForeignCheckpoint, assemble, common_step
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
-from launcher.checkpoint.safetensors_file import read_safetensors
+from launcher.checkpoint.safetensors_file import is_safetensors, read_safetensors
 from launcher.errors import Problem, RequestError
 
 _OPTIMIZER_STATE = re.compile(r"(?:.*?\.)??state\.(?P<name>.+)\.(?P<slot>\w+)")
@@ -72,7 +72,7 @@ def _read_tensors(index: Path, metadata: dict[str, Any]) -> dict[str, LazyTensor
         path = file_in(index.parent, place["relative_path"], index)
         if place.get("transform_descriptors"):
             raise ValueError(f"{key} is stored through {place['transform_descriptors']}")
-        if _is_safetensors(path, place["offset"]):
+        if is_safetensors(path, place["offset"]):
             chunk = in_safetensors(path, place["offset"])[key]
         else:
             chunk = read_torch_file(path, place["offset"], place["length"])
@@ -83,9 +83,3 @@ def _read_tensors(index: Path, metadata: dict[str, Any]) -> dict[str, LazyTensor
         key: assemble(index, key, entry["size"], entry["properties"].state[0], parts[key])
         for key, entry in entries.items()
     }
-
-
-def _is_safetensors(path: Path, start: int) -> bool:
-    with reading(path), path.open("rb") as file:
-        file.seek(start)
-        return file.read(9).endswith(b"{")

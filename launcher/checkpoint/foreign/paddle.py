@@ -6,13 +6,13 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.blobs import damaged, file_in, reading
+from launcher.checkpoint.blobs import damaged, file_in
 from launcher.checkpoint.dtypes import BY_NAME, ITEMSIZE
 from launcher.checkpoint.foreign.pickles import read_arrays, read_pickle
 from launcher.checkpoint.foreign.source import ForeignCheckpoint, assemble
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
-from launcher.checkpoint.safetensors_file import read_safetensors
+from launcher.checkpoint.safetensors_file import is_safetensors, read_safetensors
 from launcher.shards import Box
 
 
@@ -61,6 +61,4 @@ def _parts(path: Path, name: str, stored: LazyTensor, shard: dict[str, Any], dty
 
 
 def _read_file(path: Path) -> dict[str, LazyTensor]:
-    with reading(path), path.open("rb") as file:
-        is_safetensors = file.read(9).endswith(b"\0{")
-    return read_safetensors(path) if is_safetensors else read_arrays(path)
+    return read_safetensors(path) if is_safetensors(path) else read_arrays(path)

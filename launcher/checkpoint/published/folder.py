@@ -51,8 +51,13 @@ def read_folder(folder: Path) -> PretrainedFolder:
         cause = f"{folder} holds a peft adapter, which from_pretrained would add to the weights"
         fix = "merge it with peft's merge_and_unload(), save the result to a new folder, and name that"
         raise RequestError(Problem("model.path", cause, fix))
+    names = hub.weight_files(folder)
+    if not names:
+        others = sorted({file.name for pattern in hub.WEIGHT_PATTERNS for file in folder.glob(pattern)})
+        cause = f"{folder} holds none of {', '.join(hub.WEIGHT_FILES)}" + (f", only {others[0]}" if others else "")
+        raise RequestError(Problem("model.path", cause, f"name a model that save_pretrained wrote, {RANDOM_START}"))
     stored: dict[str, LazyTensor] = {}
-    for name in hub.weight_files(folder) or _refuse_without_weights(folder):
+    for name in names:
         stored |= _read(file_in(folder, name, folder))
     config = hub.stored_config(folder)
     return PretrainedFolder(folder, config, stored, *dequantised(folder, config, stored))
@@ -60,12 +65,6 @@ def read_folder(folder: Path) -> PretrainedFolder:
 
 def vocab_size_in(config: dict[str, Any]) -> int | None:
     return (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
-
-
-def _refuse_without_weights(folder: Path) -> list[str]:
-    others = sorted({file.name for pattern in hub.WEIGHT_PATTERNS for file in folder.glob(pattern)})
-    cause = f"{folder} holds none of {', '.join(hub.WEIGHT_FILES)}" + (f", only {others[0]}" if others else "")
-    raise RequestError(Problem("model.path", cause, f"name a model that save_pretrained wrote, {RANDOM_START}"))
 
 
 def _read(file: Path) -> dict[str, LazyTensor]:
