@@ -111,7 +111,7 @@ def _gather(fd: int, start: int, strides: Sequence[int], out: np.ndarray, gap: i
         widest_gap = max(widest_gap, strides[dim] - span)
         span += (out.shape[dim] - 1) * strides[dim]
     if _lies_as_stored(out, strides):
-        _fill(fd, start, _bytes(out))
+        _fill(fd, start, out.reshape(-1).view(np.uint8).data)
         return
     if widest_gap < gap and span <= _SCRATCH_BYTES:
         scratch = np.empty(span, np.uint8)
@@ -133,10 +133,6 @@ def _gather(fd: int, start: int, strides: Sequence[int], out: np.ndarray, gap: i
 def _lies_as_stored(out: np.ndarray, strides: Sequence[int]) -> bool:
     pairs = zip(out.shape, out.strides, strides, strict=True)
     return out.flags.c_contiguous and all(ours == theirs for length, ours, theirs in pairs if length > 1)
-
-
-def _bytes(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
 
 
 def _fill(fd: int, start: int, out: memoryview) -> None:

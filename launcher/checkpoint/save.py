@@ -143,18 +143,16 @@ class Saver:
                 if isinstance(outcome, str):
                     raise OSError(outcome)
                 if file.chunks and not (unfinished / file.name).exists():
-                    raise OSError(
-                        f"rank 0 cannot see {file.name}; run.dir must be on a file system that all nodes share"
-                    )
+                    fix = "run.dir must be on a file system that all nodes share"
+                    raise OSError(f"rank 0 cannot see {file.name}; {fix}")
                 if file.chunks:
                     files.append((file, outcome))
             write_manifest(unfinished, metadata, self._shapes, files)
             publish(unfinished, step, self._keep, self._damaged)
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)
-            raise RunError(
-                f"step {step} could not be saved in {self._folder}: {error}. No earlier checkpoint was removed."
-            ) from None
+            cause = f"step {step} could not be saved in {self._folder}: {error}"
+            raise RunError(f"{cause}. No earlier checkpoint was removed.") from None
 
 
 def _chunks(state: Sequence[ShardedTensor]) -> Iterator[tuple[Chunk, bool, Tensor]]:

@@ -111,17 +111,13 @@ def _find_header(head: list[str], file: Path, columns: Sequence[str], usual: str
             titles = csv.reader(head[: number - 1], delimiter=delimiter)
             column = match_column(header, columns, where)
             if column is not None and all(_filled(title) < max(_filled(header), 2) for title in titles):
-                if twice := [name for name in header if name.strip() and header.count(name) > 1]:
-                    _check_repeats(twice, columns, where)
+                repeated = [name for name in dict.fromkeys(header) if name.strip() and header.count(name) > 1]
+                if (twice := match_column(repeated, columns, where)) is not None:
+                    raise RequestError(Problem(where, f"two columns are named '{twice}'", "rename one"))
                 return number, delimiter, header
     number, line = next((number, line) for number, line in enumerate(head, start=1) if line.strip())
     header = next(csv.reader([line], delimiter=max(_DELIMITERS, key=line.count)))
     raise missing_column(f"{file}, line {number}", columns[0], header)
-
-
-def _check_repeats(repeated: list[str], columns: Sequence[str], where: str) -> None:
-    if (column := match_column(list(dict.fromkeys(repeated)), columns, where)) is not None:
-        raise RequestError(Problem(where, f"two columns are named '{column}'", "rename one"))
 
 
 def _filled(cells: list[str]) -> int:

@@ -140,9 +140,8 @@ class TokenEncoder(Encoder):
         for part in _LOSS_MASKS:
             if (mask := self._per_token(input_ids, fields, part)) is not None:
                 if ((mask != 0) & (mask != 1)).any():
-                    raise row.error(
-                        f"'{fields.column(part)}' holds other values than 0 and 1", "mark with 1 what is learnt"
-                    )
+                    cause = f"'{fields.column(part)}' holds other values than 0 and 1"
+                    raise row.error(cause, "mark with 1 what is learnt")
                 labels = np.where(mask, input_ids if labels is None else labels, IGNORED)
         if (mask := self._per_token(input_ids, fields, "attention_mask")) is not None:
             kept = np.flatnonzero(mask)
@@ -187,9 +186,8 @@ def check_tokenizer_fits(ids: Ints, vocab_size: int, row: Row, tokenizer: Tokeni
 
 def checked_text(text: Any, row: Row, name: str) -> str:
     if not isinstance(text, str):
-        raise row.error(
-            f"{name} is {shown(text)}, not text", "put it in quotes, or choose another data.column or data="
-        )
+        fix = "put it in quotes, or choose another data.column or data="
+        raise row.error(f"{name} is {shown(text)}, not text", fix)
     if len(text) > MOST_ROW_CHARACTERS:
         raise too_long(row.where)
     try:

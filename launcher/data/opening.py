@@ -1,8 +1,12 @@
 """Config -> the training stream and the validation set."""
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
+from launcher.config.keys import choose_from
 from launcher.config.schema import Config
 from launcher.config.schema.data import DataConfig, SourceConfig
 from launcher.data.cache import cache_root
@@ -10,11 +14,14 @@ from launcher.data.custom import CustomSource, Pairs
 from launcher.data.cutting import CorpusSamples, without_long_rows
 from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
-from launcher.data.mixture import read_part
 from launcher.data.overlap import shared_rows
-from launcher.data.sources import DEFAULT_NAME, open_corpus
+from launcher.data.sources import CHAT_KEYS, DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
 from launcher.tables import plural
+
+_SETTINGS = [field.name for field in fields(SourceConfig)]
+_CHOICES = {field.name: field.metadata["choices"] for field in fields(SourceConfig) if "choices" in field.metadata}
+_NOT_TEXT = {"columns": (dict, "write it as {prompt: COLUMN}"), "csv_quotes": (bool, "use true or false")}
 
 
 def open_dataset(config: Config, vocab_size: int) -> Dataset:
@@ -88,7 +95,7 @@ def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], li
     problems: list[Problem] = []
     for number, part in enumerate(config.data.mixture):
         with collect(problems):
-            source, weight = read_part(part, f"data.mixture[{number}]", config.data)
+            source, weight = _read_entry(part, f"data.mixture[{number}]", config.data)
             if weight:
                 sources.append(_open(config, source, f"data.mixture[{number}].path", vocab_size))
                 weights.append(weight)
@@ -96,3 +103,38 @@ def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], li
     if not sources:
         raise RequestError(Problem("data.mixture", "every weight is 0", "give at least one entry a weight above 0"))
     return sources, weights
+
+
+def _read_entry(part: dict[str, Any], key: str, data: DataConfig) -> tuple[SourceConfig, float]:
+    """An entry's source, which takes from `data` the settings that it leaves out, and its weight."""
+    refuse(_entry_problems(part, key))
+    own: dict[str, Any] = {
+        name: value if name in _NOT_TEXT or value is None else str(value) for name, value in part.items()
+    }
+    weight = float(own.pop("weight", 1))
+    kind = own.get("kind", data.kind)
+    # A column of text is no use to an entry of chats, nor is a chat template to an entry of text.
+    if kind != data.kind or own.keys() & {"column", "columns"}:
+        data = replace(data, column=None, columns={})
+    if kind != "chat":
+        data = replace(data, **{name: getattr(SourceConfig, name) for name in CHAT_KEYS})
+    return replace(data, **own), weight
+
+
+def _entry_problems(part: dict[str, Any], key: str) -> Iterator[Problem]:
+    known = ["weight", *_SETTINGS]
+    for name in part:
+        if name not in known:
+            yield Problem(f"{key}.{name}", "no such key", choose_from(str(name), known))
+    if not part.get("path"):
+        yield Problem(f"{key}.path", "is missing", "write each entry as {path: FILE, weight: NUMBER}")
+    for name, value in part.items():
+        if name in _CHOICES and value not in _CHOICES[name]:
+            yield Problem(f"{key}.{name}", f"cannot be {value!r}", choose_from(str(value), _CHOICES[name]))
+        elif name in _NOT_TEXT and not isinstance(value, _NOT_TEXT[name][0]):
+            yield Problem(f"{key}.{name}", f"cannot be {value!r}", _NOT_TEXT[name][1])
+        elif name in ("split", "chat_date") and value is None:
+            yield Problem(f"{key}.{name}", "cannot be null", "leave it out")
+    weight = part.get("weight", 1)
+    if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+        yield Problem(f"{key}.weight", f"cannot be {weight!r}", "use a number, at least 0")

@@ -138,7 +138,8 @@ def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[l
         # Templates cut a reply at these tags, and may keep one side only.
         if turn["role"] == "assistant" and "</think>" in content:
             thought, tag, content = content.rpartition("</think>")
-            opening = thought[: thought.index("<think>") + len("<think>")] if _opens_thought(thought) else ""
+            is_opened = thought.lstrip().startswith("<think>")
+            opening = thought[: thought.index("<think>") + len("<think>")] if is_opened else ""
             thinking = through(number, "reasoning", thought[len(opening) :], opening) + tag
         # An empty text has a span too, unless templates take its emptiness to mean that there is none.
         keep_empty = not calls and turn["role"] not in ("system", "developer")
@@ -154,10 +155,6 @@ def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[l
             copy["tool_calls"].append(changed(call, name=rewrite(len(parts) - 1, function["name"])))
         copies.append(copy)
     return copies, parts
-
-
-def _opens_thought(text: str) -> bool:
-    return text.lstrip().startswith("<think>")
 
 
 def _has_all_words(written: str, given: str) -> bool:

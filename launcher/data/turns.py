@@ -58,7 +58,7 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
 
     content, thought = _text_of(content, role, given)
     # Files often hold one text under several of the keys, to suit several templates.
-    thoughts = [thought, *(_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key))]
+    thoughts = [thought, *(checked_text(turn[key], given, f"'{key}'") for key in REASONING_KEYS if turn.get(key))]
     reasoning = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
     if reasoning:
         turn |= dict.fromkeys(REASONING_KEYS, reasoning)
@@ -112,10 +112,6 @@ def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
 
 def _type_of(part: Any) -> Any:
     return part.get("type") if isinstance(part, Mapping) else None
-
-
-def _reasoning(turn: Turn, key: str, given: Row) -> str:
-    return checked_text(turn[key], given, f"'{key}'")
 
 
 def _weight(turn: Turn, key: str, given: Row) -> bool:

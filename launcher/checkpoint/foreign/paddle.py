@@ -53,9 +53,8 @@ def _parts(path: Path, name: str, stored: LazyTensor, shard: dict[str, Any], dty
     # NumPy has no bf16 or fp8, so those are stored as integers of the same width.
     disguised = dtype.startswith(("BF", "F8")) and ITEMSIZE[dtype] == ITEMSIZE[stored.dtype]
     if not fits or (stored.dtype != dtype and not disguised):
-        raise damaged(
-            path, f"its shard of {name} is {stored.dtype}{list(stored.shape)}, which the metadata does not say"
-        )
+        found = f"{stored.dtype}{list(stored.shape)}"
+        raise damaged(path, f"its shard of {name} is {found}, which the metadata does not say")
     local = stored.unflattened(size, flat[0]) if flat else stored.parts
     return [replace(part, box=part.box.moved(offset), dtypes=(dtype,)) for part in local]
 
