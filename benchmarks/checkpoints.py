@@ -87,11 +87,11 @@ def widen(source: Path, dest: Path, scale: int) -> None:
     checkpoint = open_checkpoint(source)
     hidden_dim = {name: 1 - cut.get("dim", 1) for name, cut in checkpoint.metadata.cuts["tensors"].items()}
     tensors = {key: concatenate([tensor] * scale, hidden_dim[key.name]) for key, tensor in checkpoint.tensors.items()}
-    reshard(replace(checkpoint, tensors=tensors), Destination(dest), SOURCE, Stream())
+    reshard(replace(checkpoint, tensors=tensors), Destination(dest), Config(parallel=SOURCE), Stream())
 
 
 def ours(source: Path, dest: Path) -> Work:
-    return lambda: reshard(open_checkpoint(source), Destination(dest), TARGET, Stream())
+    return lambda: reshard(open_checkpoint(source), Destination(dest), Config(parallel=TARGET), Stream())
 
 
 def copy(source: Path, dest: Path) -> Work:

@@ -34,6 +34,8 @@ from launcher.training.trainer import Trainer, group_kinds
 TOKENS, WARM_UP, FP32 = 256, 1, 4
 # Stock torch cannot cut 9 heads in two, or tie an embedding across stages.
 NO_PEER = {"smollm2_135m": ("mp", "pp")}
+# All contenders live at once, and with this one too SmolLM2 takes over 23 GiB. It is the slowest at its stage.
+LEFT_OUT = {"smollm2_135m": ("ZeRO-1",)}
 
 
 def without_shared_memory(step: Callable[[], Metrics]) -> Metrics:
@@ -104,6 +106,7 @@ def main() -> None:
         for name in flags.cases:
             case = peers.CASES[name]
             contenders = {} if name in NO_PEER.get(flags.model, ()) else case.peers
+            contenders = {peer: make for peer, make in contenders.items() if peer not in LEFT_OUT.get(flags.model, ())}
             overrides, batches = prepare(flags.model, Path(folder), WARM_UP + flags.rounds, case.rows, TOKENS)
             config = compose([*overrides, *case.overrides])
             ranks = run_ranks(step_time.race, config, contenders, batches, ranks=2, log_dir=Path(folder))

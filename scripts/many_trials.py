@@ -10,6 +10,7 @@ from launcher.cluster import run_ranks
 from launcher.config import Config
 from launcher.errors import RequestError, RunError
 from launcher.placement import Placement
+from launcher.shards.model_plan import ModelPlan
 from launcher.verification.compare import judge
 from launcher.verification.recording import record
 from launcher.verification.reference import Reference
@@ -33,7 +34,7 @@ def verify_all(trials: dict[str, Trial], scratch: Path) -> Iterator[tuple[str, s
             yield name, f"no tiny model: {error}"
     while left:
         world, failure = trials[left[0]].topology.world, ""
-        work = [(trials[name].config, folders[name]) for name in left]
+        work = [(trials[name].config, trials[name].blueprint.plan, folders[name]) for name in left]
         try:
             run_ranks(_record_each, work, ranks=world, timeout=_SECONDS_A_TRIAL * len(left), log_dir=folders[left[0]])
         except (RunError, RequestError) as error:
@@ -49,7 +50,7 @@ def verify_all(trials: dict[str, Trial], scratch: Path) -> Iterator[tuple[str, s
             yield name, OK if verdict.ok else f"WRONG: the {worst.kind} of {worst.name} is off by {worst.error:.1e}"
 
 
-def _record_each(placement: Placement, work: list[tuple[Config, Path]]) -> None:
-    for config, folder in work:
-        metrics, _ = record(placement, config, folder, None, None)
+def _record_each(placement: Placement, work: list[tuple[Config, ModelPlan, Path]]) -> None:
+    for config, plan, folder in work:
+        metrics, _ = record(placement, config, plan, folder, None, None)
         (folder / f"metrics_{placement.rank}.json").write_text(json.dumps(metrics))

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from launcher.api.batches import OwnData, as_samples, as_tensors, twice_over
 from launcher.api.sameness import check_same_batch, check_same_model
-from launcher.api.script import Preempted, Rank
+from launcher.api.script import Preempted, ScriptRank
 from launcher.checkpoint import folders
 from launcher.comm.groups import Groups
 from launcher.config import Config
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 class ParallelModel:
     """This rank's share of a model and its optimizer. All ranks call each method together."""
 
-    def __init__(self, rank: Rank, groups: Groups, cleanup: ExitStack, model: nn.Module | str | None) -> None:
+    def __init__(self, rank: ScriptRank, groups: Groups, cleanup: ExitStack, model: nn.Module | str | None) -> None:
         config, made = _config_for(rank.config, model), model if isinstance(model, nn.Module) else None
         if made is not None:
             check_same_model(made, groups)

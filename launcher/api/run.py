@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from launcher.api.model import ParallelModel
-from launcher.api.script import Preempted, Rank, this_rank
+from launcher.api.script import Preempted, ScriptRank, this_rank
 from launcher.comm import groups as comm
 from launcher.config import Config
 from launcher.config.checks import batch_problems
@@ -62,7 +62,7 @@ def connect(*, groups: Sequence[str] = (), **degrees: int) -> Iterator["Run"]:
 class Run:
     """One rank's view of the run. All ranks call `parallelize` and `reduce` together."""
 
-    def __init__(self, rank: Rank, groups: comm.Groups, cleanup: ExitStack) -> None:
+    def __init__(self, rank: ScriptRank, groups: comm.Groups, cleanup: ExitStack) -> None:
         self._rank, self._groups, self._cleanup = rank, groups, cleanup
         self._model: ParallelModel | None = None
         self.config: Config = rank.config

@@ -21,7 +21,7 @@ class Preempted(BaseException):
 
 
 @dataclass(frozen=True)
-class Rank:
+class ScriptRank:
     config: Config
     placement: Placement
     supervise: Callable[[], Callback]
@@ -29,16 +29,16 @@ class Rank:
 
 
 # A script is called with no arguments, so this is the one thing that cannot be passed to it.
-_rank: Rank | None = None
+_rank: ScriptRank | None = None
 
 
-def this_rank() -> Rank:
+def this_rank() -> ScriptRank:
     if _rank is None:
         raise RunError(f"launcher.connect() needs the ranks that launch starts: run `launch script={sys.argv[0]}`")
     return _rank
 
 
-def run_script(rank: Rank) -> bool:
+def run_script(rank: ScriptRank) -> bool:
     """Run it as `python FILE` would, and return whether it was stopped before its end."""
     global _rank
     _rank, script, seed = rank, Path(str(rank.config.script)).expanduser(), rank.config.train.seed

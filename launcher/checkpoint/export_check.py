@@ -11,13 +11,12 @@ import psutil
 import torch
 import transformers
 from torch import Tensor
-from transformers.initialization import no_init_weights
 
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.computed import values_of
-from launcher.errors import RunError
+from launcher.compat.transformers_files import no_init_weights
+from launcher.errors import RunError, first_line
 from launcher.hardware import host_memory
-from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import auto_class_of, build_model, experts_option
 
@@ -35,18 +34,18 @@ def check_export(folder: Path, blueprint: Blueprint, weights: Mapping[str, LazyT
         limit = "--max-memory allows" if needed <= room else "this machine has free"
         return f"Not checked: loading the export takes about {needed / 2**30:.1f} GiB, which is more than {limit}"
     ids = torch.randint(blueprint.vocab_size, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
-    with quietly():
+    with quiet_transformers():
         try:
             expected = _logits(_checkpoint_model(blueprint, weights), ids)
         except Exception as error:  # The model's own code may raise anything.
-            return f"Not checked: the checkpoint's model does not run on {_TOKENS} tokens here: {hub.first_line(error)}"
+            return f"Not checked: the checkpoint's model does not run on {_TOKENS} tokens here: {first_line(error)}"
         gc.collect()
         try:
             auto = auto_class_of(blueprint.config, blueprint.hf_config)
             options = experts_option(blueprint.model)
             found = _logits(auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **options), ids)
         except Exception as error:
-            raise _failed(f"from_pretrained cannot load or run it: {hub.first_line(error)}") from error
+            raise _failed(f"from_pretrained cannot load or run it: {first_line(error)}") from error
     if found.shape != expected.shape:
         raise _failed(f"it gives {found.shape[-1]} logits a token, and the checkpoint {expected.shape[-1]}")
     # Some models rule a token out with a logit of minus infinity.
@@ -75,7 +74,7 @@ def _failed(cause: str) -> RunError:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without the progress bar of transformers, or its report on the tensors that it passes over."""
     logging = transformers.logging
     verbosity, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from launcher.checkpoint import export_config, export_tensors
 from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.describe import listed
 from launcher.checkpoint.dtypes import TORCH_NAME, is_float
 from launcher.checkpoint.export_lora import merged_weights
-from launcher.checkpoint.export_source import NAME_IT, Base
+from launcher.checkpoint.export_source import NAME_IT, BaseModelFolder
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.origin import origin_of
-from launcher.checkpoint.published.folder import Saved, vocab_size_in
+from launcher.checkpoint.published.folder import PretrainedFolder, vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
 from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
 from launcher.checkpoint.published.weights import parts_of, some
 from launcher.checkpoint.stream import Stream
+from launcher.compat.transformers_files import get_model_conversion_mapping
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.architecture import OWN_MODEL, load_architecture, without_quantisation
@@ -34,7 +34,13 @@ from launcher.models.lora import is_adapter, plain_name
 
 class ExportedModel:
     def __init__(
-        self, checkpoint: Checkpoint, base: Base | None, dtype: str | None, scratch: Path, stream: Stream, warn: Warn
+        self,
+        checkpoint: Checkpoint,
+        base: BaseModelFolder | None,
+        dtype: str | None,
+        scratch: Path,
+        stream: Stream,
+        warn: Warn,
     ) -> None:
         self._checkpoint, self._base, self._warn = checkpoint, base, warn
         metadata = checkpoint.metadata
@@ -81,7 +87,7 @@ class ExportedModel:
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         return Target(shapes, aliases, vocab_size=vocab_size_in(metadata.hf_config))
 
-    def _match(self, saved: Saved) -> Match | None:
+    def _match(self, saved: PretrainedFolder) -> Match | None:
         """None if the folder is not one that this model can have been loaded from."""
         assert self._base
         match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
@@ -112,16 +118,19 @@ class ExportedModel:
         return floats[max(floats, key=lambda name: (name not in untrained, floats[name].numel))].dtype
 
     def _like_source(
-        self, saved: Saved, match: Match, dtype: str | None
+        self, saved: PretrainedFolder, match: Match, dtype: str | None
     ) -> tuple[export_tensors.Tensors, dict[str, Any]]:
+        assert self._base
         tensors = export_tensors.as_in_source(self.weights, self._target, match, saved.tensors)
         tensors |= {name: self.weights[name] for name in match.missing(self._target)}
         values, dropped = self._config_and_dropped(saved, match)
         kept = [name for name in match.unused if name not in dropped]
         if parts := parts_of([name for name in kept if not is_computed(name)]):
-            self._refuse_if_changed(parts)
+            if self._base.has_changed():
+                cause = f"it holds other weights than when the run began, and the export needs from it: {parts}"
+                raise RequestError(Problem(self._base.origin.path, cause, f"{NAME_IT}, which may be this same folder"))
             self.notes.append(f"Carried over from {saved.folder}, untrained: {parts}")
-        elif self._base and self._base.has_changed():
+        elif self._base.has_changed():
             cause = f"{saved.folder} holds other weights than when the run began"
             self._warn(f"{cause}, and the export has its files as they are now, and frozen weights as held; {NAME_IT}")
         if dropped:
@@ -129,14 +138,7 @@ class ExportedModel:
         self.notes += [f"The export is not quantised: {note}" for note in saved.notes]
         return tensors | export_tensors.carried(saved, kept, dtype), values
 
-    def _refuse_if_changed(self, parts: str) -> None:
-        assert self._base
-        if self._base.has_changed():
-            path = self._base.origin.path
-            cause = f"it holds other weights than when the run began, and the export needs from it: {parts}"
-            raise RequestError(Problem(path, cause, f"{NAME_IT}, which may be this same folder"))
-
-    def _config_and_dropped(self, saved: Saved, match: Match) -> tuple[dict[str, Any], Collection[str]]:
+    def _config_and_dropped(self, saved: PretrainedFolder, match: Match) -> tuple[dict[str, Any], Collection[str]]:
         """Dropped are the tensors that only the source's own config has a place for, such as later layers."""
         if self.blueprint is None:
             # Without the config's class, only the source's own file is known to be in the words of its code.

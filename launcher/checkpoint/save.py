@@ -39,7 +39,7 @@ class Saver:
         self._shapes: dict[Key, tuple[str, tuple[int, ...]]] = {}
         self._files: list[ShardFile] = []
         self._file = self._plan(state)
-        # Ranks that outlive a killed attempt then cannot write into this attempt's folders.
+        # The folder names hold a random id, so that ranks left over from a killed attempt cannot write into ours.
         self._attempt = from_first(lambda: token_hex(4), group)
         self._snapshot: dict[Chunk, Tensor] = {}
         self._pending: Future[None] | None = None
@@ -143,17 +143,16 @@ class Saver:
                 if isinstance(outcome, str):
                     raise OSError(outcome)
                 if file.chunks and not (unfinished / file.name).exists():
-                    raise OSError(
-                        f"rank 0 cannot see {file.name}; run.dir must be on a file system that all nodes share"
-                    )
-                files += [(file, outcome)] if file.chunks else []
+                    fix = "run.dir must be on a file system that all nodes share"
+                    raise OSError(f"rank 0 cannot see {file.name}; {fix}")
+                if file.chunks:
+                    files.append((file, outcome))
             write_manifest(unfinished, metadata, self._shapes, files)
             publish(unfinished, step, self._keep, self._damaged)
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)
-            raise RunError(
-                f"step {step} could not be saved in {self._folder}: {error}. No earlier checkpoint was removed."
-            ) from None
+            cause = f"step {step} could not be saved in {self._folder}: {error}"
+            raise RunError(f"{cause}. No earlier checkpoint was removed.") from None
 
 
 def _chunks(state: Sequence[ShardedTensor]) -> Iterator[tuple[Chunk, bool, Tensor]]:

@@ -10,24 +10,31 @@ from launcher.jobs.console import log_to_console
 def run(argv: list[str]) -> int:
     parser = ArgumentParser(
         "launch plan",
-        usage="%(prog)s [--json] [OVERRIDES]",
+        usage="%(prog)s [--cuts] [--json] [OVERRIDES]",
         description="Estimate each rank's memory and traffic, and the step time. Exits 0 also if the run does not fit.",
         epilog="example: launch plan model=llama3_70b hardware=h100 cluster.nodes=64 parallel.mp=8 "
         "parallel.sharding=64 parallel.sharding_stage=3 parallel.sequence_parallel=true data.seq_len=8192 "
         "train.global_batch=512",
         allow_abbrev=False,
     )
+    parser.add_argument("--cuts", action="store_true", help="show where the model can be cut, and why not elsewhere")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     flags, overrides = parser.parse_known_args(argv)
     config = compose(overrides)
 
     from launcher.hardware import find_hardware
     from launcher.jobs.auto import choose_layout
+    from launcher.models.analysis.text import describe_model_plan
+    from launcher.models.blueprint import Blueprint
     from launcher.planning.advice import remedies
     from launcher.planning.model import Model
     from launcher.planning.plan import find_nodes, make_plan
     from launcher.planning.text import describe_plan, notes
 
+    if flags.cuts:
+        cuts = Blueprint(config.model).plan
+        print(json.dumps(cuts.to_json()) if flags.json else describe_model_plan(cuts))
+        return 0
     with log_to_console():
         if config.parallel.auto:
             choose_layout(config, overrides)

@@ -20,7 +20,7 @@ from launcher.config.keys import choose_from
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
 from launcher.config.values import build_config
-from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.errors import Problem, RequestError, collect, first_line, refuse
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -96,13 +96,13 @@ def _explain(error: BaseException) -> Sequence[Problem]:
         if isinstance(cause, RequestError):
             return cause.problems
         cause = cause.__cause__
-    said = str(error).strip().partition("\n")[0]
+    said = first_line(error)
     if isinstance(error, MissingConfigException):
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         fix = choose_from(name, error.options) if error.options else "check the name, and --config-dir"
         return [Problem(group or name, said.partition(". Check")[0], fix)]
     if error.__cause__:
-        said += ": " + str(error.__cause__).partition("\n")[0]
+        said += f": {first_line(error.__cause__)}"
     key = getattr(error, "full_key", None) or "config"
     return [Problem(key, said, "correct the override or the YAML file; `launch --cfg job` prints the config")]
 
@@ -170,7 +170,9 @@ def _hidden_files(folder: Path, names: list[str]) -> Iterator[Problem]:
     for name in (name.removesuffix(".yaml") for name in names):
         theirs, ours = folder / f"{name}.yaml", files("launcher.conf") / f"{name}.yaml"
         if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
-            fix = "rename the file" + f", or start from it with --config-path {folder}" * (name == CONFIG_NAME)
+            fix = "rename the file"
+            if name == CONFIG_NAME:
+                fix += f", or start from it with --config-path {folder}"
             yield Problem(str(theirs), f"would be ignored, because {name} is also built in", fix)
 
 

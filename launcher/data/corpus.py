@@ -1,8 +1,9 @@
 """Tokenised documents on disk, end to end. A corpus knows nothing of `seq_len`, so a sweep over that shares it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,13 +12,13 @@ import numpy as np
 from launcher.data.arrays import DiskArray, Extent, Ints
 from launcher.data.dataset import IGNORED, Chat, Tokens
 
-Shape = Literal["rows", "documents", "stream"]
+CorpusShape = Literal["rows", "documents", "stream"]
 """Rows stay whole, or are truncated. Documents go on in the next sample. A stream is cut wherever a sample is full."""
 
 NEVER = np.iinfo(np.int32).max
 
 
-class Piece(NamedTuple):
+class EncodedRow(NamedTuple):
     """A row, or the next stretch of a document. With no tokens, it stands for a row that is skipped."""
 
     input_ids: Ints
@@ -30,7 +31,7 @@ class Corpus:
 
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
         self.folder = folder
-        self.shape: Shape = facts["shape"]
+        self.shape: CorpusShape = facts["shape"]
         self.fingerprint: str = facts["fingerprint"]
         self.skipped: int = facts.get("skipped", 0)
         self.files: int = facts.get("files", 0)
@@ -51,18 +52,27 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def offset_blocks(self) -> Iterator[Ints]:
+        """The offsets in bounded memory. Each block ends with the first of the next, so `np.diff` misses no row."""
+        return (offsets for _, offsets in self.offsets.blocks(overlap=1))
+
+    def bounds(self) -> Iterator[tuple[int, int]]:
+        """Where each document starts and ends."""
+        for offsets in self.offset_blocks():
+            yield from pairwise(offsets.tolist())
+
     def read(self, start: int, stop: int) -> Tokens:
         input_ids = self.tokens.read(start, stop)
         return Tokens(input_ids, input_ids if self._labels is None else self._labels.read(start, stop))
 
 
-def write_corpus(folder: Path, pieces: Iterable[Piece], shape: Shape, vocab_size: int) -> dict[str, Any]:
-    """Stream `pieces` into `folder`, and return the facts that `Corpus` takes."""
+def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, vocab_size: int) -> dict[str, Any]:
+    """Stream `rows` into `folder`, and return the facts that `Corpus` takes."""
     dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<").str
     labelled = shape == "rows"
     content = hashlib.sha256()
     with ExitStack() as stack:
-        names = ["tokens", "offsets", *(["labels", "first_targets"] if labelled else [])]
+        names = ["tokens", "offsets", "labels", "first_targets"] if labelled else ["tokens", "offsets"]
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
 
         def write(name: str, data: bytes) -> None:
@@ -71,10 +81,11 @@ def write_corpus(folder: Path, pieces: Iterable[Piece], shape: Shape, vocab_size
 
         write("offsets", bytes(8))
         start = end = skipped = 0
-        for input_ids, labels, ends in pieces:
+        for input_ids, labels, ends in rows:
             end += len(input_ids)
             if end == start:
-                skipped += ends
+                if ends:
+                    skipped += 1
                 continue
             write("tokens", input_ids.astype(dtype).tobytes())
             if labelled:

@@ -92,7 +92,7 @@ def _is_header(cells: list[str], header: list[str], names: list[str]) -> bool:
 
 
 def _holds_rows(cell: str, separator: re.Pattern[str], width: int) -> bool:
-    """A stray quote runs to the next one. The first and the last line that it takes in are together one row wide."""
+    """Whether the cell looks like rows that a stray quote swallowed. Its first and last line make up one row."""
     first, line_end, rest = cell.partition("\n")
     whole, _, last = rest.rpartition("\n")
     if width == 1 or not line_end or len(separator.findall(f"{last} {first}")) < width - 1:
@@ -111,17 +111,13 @@ def _find_header(head: list[str], file: Path, columns: Sequence[str], usual: str
             titles = csv.reader(head[: number - 1], delimiter=delimiter)
             column = match_column(header, columns, where)
             if column is not None and all(_filled(title) < max(_filled(header), 2) for title in titles):
-                if twice := [name for name in header if name.strip() and header.count(name) > 1]:
-                    _check_repeats(twice, columns, where)
+                repeated = [name for name in dict.fromkeys(header) if name.strip() and header.count(name) > 1]
+                if (twice := match_column(repeated, columns, where)) is not None:
+                    raise RequestError(Problem(where, f"two columns are named '{twice}'", "rename one"))
                 return number, delimiter, header
     number, line = next((number, line) for number, line in enumerate(head, start=1) if line.strip())
     header = next(csv.reader([line], delimiter=max(_DELIMITERS, key=line.count)))
     raise missing_column(f"{file}, line {number}", columns[0], header)
-
-
-def _check_repeats(repeated: list[str], columns: Sequence[str], where: str) -> None:
-    if (column := match_column(list(dict.fromkeys(repeated)), columns, where)) is not None:
-        raise RequestError(Problem(where, f"two columns are named '{column}'", "rename one"))
 
 
 def _filled(cells: list[str]) -> int:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from launcher.tables import plural
+
 # Rows with ever new column names must not fill the memory, or the screen.
 _MOST_KINDS = 50
 _MOST_NAMED = 5
 
 
 @dataclass
-class _Finding:
+class _Occurrences:
     first: str
     latest: str
     advice: str
@@ -20,7 +22,7 @@ class Findings:
     """For each thing found: in how many rows, and where first."""
 
     def __init__(self) -> None:
-        self._found: dict[str, _Finding] = {}
+        self._found: dict[str, _Occurrences] = {}
 
     def add(self, what: str, where: str, advice: str = "") -> None:
         """Count the row at `where`, once however often it is added."""
@@ -28,7 +30,7 @@ class Findings:
             what, advice = "more is left out than can be listed", ""
         found = self._found.get(what)
         if found is None:
-            self._found[what] = _Finding(where, where, advice)
+            self._found[what] = _Occurrences(where, where, advice)
         elif found.latest != where:
             found.latest = where
             found.rows += 1
@@ -39,10 +41,6 @@ class Findings:
             line = f"{what} ({plural(found.rows, 'row')}, first at {found.first})"
             lines.append(f"{line}; {found.advice}" if found.advice else line)
         return lines
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[object], most: int = _MOST_NAMED) -> str:

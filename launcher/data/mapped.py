@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launcher.data.arrays import BLOCK, DiskArray, Extent, Ints
-from launcher.data.corpus import Shape
+from launcher.data.corpus import CorpusShape
 from launcher.data.encoders import first_outside
 from launcher.data.formats import format_of
 from launcher.data.progress import progress
@@ -24,7 +24,7 @@ _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 class _TokenFile(NamedTuple):
     tokens: Extent
-    shape: Shape
+    shape: CorpusShape
     ends: Iterator[Ints]
     """Where its documents end."""
 
@@ -54,7 +54,8 @@ def index_token_files(folder: Path, files: Sequence[Path], vocab_size: int) -> d
                 cause = f"it and {parts[0].tokens.path} are not both rows, or both a flat stream of tokens"
                 raise _error(part.tokens.path, cause, "combine them through data.mixture")
             for ends in part.ends:
-                offsets.write(data := (start + ends).astype("<i8").tobytes())
+                data = (start + ends).astype("<i8").tobytes()
+                offsets.write(data)
                 content.update(data)
             for at, ids in DiskArray([part.tokens]).blocks():
                 if (found := first_outside(ids, vocab_size)) is not None:

@@ -1,28 +1,34 @@
 """Config -> the training stream and the validation set."""
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
+from launcher.config.keys import choose_from
 from launcher.config.schema import Config
 from launcher.config.schema.data import DataConfig, SourceConfig
 from launcher.data.cache import cache_root
-from launcher.data.custom import CustomSource
-from launcher.data.cutting import CutCorpus
-from launcher.data.dataset import Dataset, Source
+from launcher.data.custom import CustomSource, Pairs
+from launcher.data.cutting import CorpusSamples, without_long_rows
+from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
-from launcher.data.findings import plural
-from launcher.data.long_rows import without_long_rows
-from launcher.data.mixture import read_part
 from launcher.data.overlap import shared_rows
-from launcher.data.pairs import Pairs
-from launcher.data.sources import DEFAULT_NAME, open_corpus
+from launcher.data.sources import CHAT_KEYS, DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.tables import plural
+
+_SETTINGS = [field.name for field in fields(SourceConfig)]
+_CHOICES = {field.name: field.metadata["choices"] for field in fields(SourceConfig) if "choices" in field.metadata}
+_NOT_TEXT = {"columns": (dict, "write it as {prompt: COLUMN}"), "csv_quotes": (bool, "use true or false")}
 
 
 def open_dataset(config: Config, vocab_size: int) -> Dataset:
     """The training stream. The first call tokenises into the cache, and later ones, in any process, only open it."""
     data = config.data
-    if len(named := [key for key in ("path", "mixture", "_target_") if getattr(data, key)]) > 1:
+    named = [key for key in ("path", "mixture", "_target_") if getattr(data, key)]
+    if len(named) > 1:
         cause = f"data.{named[0]} and data.{named[1]} both say where the data is"
         raise RequestError(Problem(f"data.{named[1]}", cause, "set only one of them"))
     if config.model.input_shape:
@@ -61,7 +67,7 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
             raise RequestError(Problem("data.validation_path", cause, "name the held-out files themselves"))
     cut = _open(config, source, "data.validation_path", vocab_size)
     if training is not None:
-        corpora = [each.corpus for each in training.sources if isinstance(each, CutCorpus)]
+        corpora = [each.corpus for each in training.sources if isinstance(each, CorpusSamples)]
         shared, first = shared_rows(cut.corpus, corpora)
         if shared:
             count = f"{shared:,} of {plural(len(cut.corpus), 'validation row')}"
@@ -69,27 +75,27 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
     return Dataset([cut], seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)
 
 
-def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> CutCorpus:
+def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> CorpusSamples:
     data, name = config.data, source.path or DEFAULT_NAME
     corpus = open_corpus(source, key, config.model, vocab_size, cache_root(data.cache_dir))
     if data.long_rows == "drop" and corpus.shape == "rows":
         corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
     elif data.long_rows == "drop":
         corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
-    cut = CutCorpus(corpus, name, data.seq_len, data.pack)
+    cut = CorpusSamples(corpus, name, data.seq_len, data.pack)
     if corpus.chat and corpus.chat.writes_date:
         hint = f"the chat template writes a date: data.chat_date={source.chat_date} on every day"
         cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
     return cut
 
 
-def _open_mixture(config: Config, vocab_size: int) -> tuple[list[Source], list[float]]:
-    sources: list[Source] = []
+def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], list[float]]:
+    sources: list[DataSource] = []
     weights = []
     problems: list[Problem] = []
     for number, part in enumerate(config.data.mixture):
         with collect(problems):
-            source, weight = read_part(part, f"data.mixture[{number}]", config.data)
+            source, weight = _read_entry(part, f"data.mixture[{number}]", config.data)
             if weight:
                 sources.append(_open(config, source, f"data.mixture[{number}].path", vocab_size))
                 weights.append(weight)
@@ -97,3 +103,38 @@ def _open_mixture(config: Config, vocab_size: int) -> tuple[list[Source], list[f
     if not sources:
         raise RequestError(Problem("data.mixture", "every weight is 0", "give at least one entry a weight above 0"))
     return sources, weights
+
+
+def _read_entry(part: dict[str, Any], key: str, data: DataConfig) -> tuple[SourceConfig, float]:
+    """An entry's source, which takes from `data` the settings that it leaves out, and its weight."""
+    refuse(_entry_problems(part, key))
+    own: dict[str, Any] = {
+        name: value if name in _NOT_TEXT or value is None else str(value) for name, value in part.items()
+    }
+    weight = float(own.pop("weight", 1))
+    kind = own.get("kind", data.kind)
+    # A column of text is no use to an entry of chats, nor is a chat template to an entry of text.
+    if kind != data.kind or own.keys() & {"column", "columns"}:
+        data = replace(data, column=None, columns={})
+    if kind != "chat":
+        data = replace(data, **{name: getattr(SourceConfig, name) for name in CHAT_KEYS})
+    return replace(data, **own), weight
+
+
+def _entry_problems(part: dict[str, Any], key: str) -> Iterator[Problem]:
+    known = ["weight", *_SETTINGS]
+    for name in part:
+        if name not in known:
+            yield Problem(f"{key}.{name}", "no such key", choose_from(str(name), known))
+    if not part.get("path"):
+        yield Problem(f"{key}.path", "is missing", "write each entry as {path: FILE, weight: NUMBER}")
+    for name, value in part.items():
+        if name in _CHOICES and value not in _CHOICES[name]:
+            yield Problem(f"{key}.{name}", f"cannot be {value!r}", choose_from(str(value), _CHOICES[name]))
+        elif name in _NOT_TEXT and not isinstance(value, _NOT_TEXT[name][0]):
+            yield Problem(f"{key}.{name}", f"cannot be {value!r}", _NOT_TEXT[name][1])
+        elif name in ("split", "chat_date") and value is None:
+            yield Problem(f"{key}.{name}", "cannot be null", "leave it out")
+    weight = part.get("weight", 1)
+    if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+        yield Problem(f"{key}.weight", f"cannot be {weight!r}", "use a number, at least 0")

@@ -68,9 +68,8 @@ def too_long(where: str) -> RequestError:
 
 
 def too_deep(where: str) -> RequestError:
-    return RequestError(
-        Problem(where, f"the row is nested deeper than the limit of {MOST_NESTING} levels", "flatten it")
-    )
+    cause = f"the row is nested deeper than the limit of {MOST_NESTING} levels"
+    return RequestError(Problem(where, cause, "flatten it"))
 
 
 def check_nesting(value: Any, where: str) -> None:
@@ -95,3 +94,7 @@ def shown(value: Any, most: int = 40) -> str:
 
 def folded(name: object) -> str:
     return str(name).strip().casefold().replace(" ", "_")
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -25,7 +25,7 @@ _READ_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", 
 
 class ReadTurn(NamedTuple):
     turn: Turn
-    barred: bool
+    masked: bool
     """Whether the file says not to learn it."""
     converted: bool
     """Whether it has calls that the file wrote in another form than `tool_calls`."""
@@ -35,7 +35,7 @@ class ReadTurn(NamedTuple):
 
 def read_turn(given: Row, names: Names) -> ReadTurn:
     if plain := _plain_turn(given, names):
-        return ReadTurn(plain, barred=False, converted=False, other_keys=[])
+        return ReadTurn(plain, masked=False, converted=False, other_keys=[])
     role_key = match_column(given.value, names["role"], given.where) if isinstance(given.value, Mapping) else None
     if role_key is None or given.value[role_key] is None:
         raise given.error(f"{shown(given.value, 80)} has no role", f"{TURN_FIX}, or set data.columns.role=KEY")
@@ -58,7 +58,7 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
 
     content, thought = _text_of(content, role, given)
     # Files often hold one text under several of the keys, to suit several templates.
-    thoughts = [thought, *(_reasoning(turn, key, given) for key in REASONING_KEYS if turn.get(key))]
+    thoughts = [thought, *(checked_text(turn[key], given, f"'{key}'") for key in REASONING_KEYS if turn.get(key))]
     reasoning = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
     if reasoning:
         turn |= dict.fromkeys(REASONING_KEYS, reasoning)
@@ -67,8 +67,10 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     if not isinstance(content, str):
         raise given.error(f"'content' is {shown(content)}, not text", TURN_FIX)
 
-    read = {role_key, content_key, *(["name"] if role in RESULT_ROLES else [])}
-    # Another speaker's turn can be barred, but no weight makes it learnt.
+    read = {role_key, content_key}
+    if role in RESULT_ROLES:
+        read.add("name")
+    # A weight of 0 masks any speaker's turn out of the loss. A weight of 1 counts only on the assistant's.
     weighed = [key for key in _WEIGHT_KEYS if key in turn and (role == "assistant" or truth(turn[key]) is False)]
     weights = [_weight(turn, key, given) for key in weighed]
     read.update(weighed)
@@ -110,10 +112,6 @@ def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
 
 def _type_of(part: Any) -> Any:
     return part.get("type") if isinstance(part, Mapping) else None
-
-
-def _reasoning(turn: Turn, key: str, given: Row) -> str:
-    return checked_text(turn[key], given, f"'{key}'")
 
 
 def _weight(turn: Turn, key: str, given: Row) -> bool:

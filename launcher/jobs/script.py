@@ -6,7 +6,7 @@ from functools import partial
 from logging import INFO
 from typing import Any, TextIO
 
-from launcher.api.script import Rank, run_script
+from launcher.api.script import ScriptRank, run_script
 from launcher.cluster.rank import tell
 from launcher.config import Config
 from launcher.config.schema.cluster import ClusterConfig
@@ -20,7 +20,7 @@ def script_rank(config: Config, placement: Placement, cluster: ClusterConfig) ->
     _lift_deadline()
     shown: Any = _AlsoOnTerminal(sys.stdout)
     with redirect_stdout(shown) if placement.rank == 0 else nullcontext():
-        return run_script(Rank(config, placement, partial(_UntilTheEnd, cluster)))
+        return run_script(ScriptRank(config, placement, partial(_UntilTheEnd, cluster)))
 
 
 def _lift_deadline() -> None:

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import tqdm
 
-from launcher.errors import Problem, RequestError
+from launcher.errors import Problem, RequestError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -133,10 +133,6 @@ def stored_config(folder: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise RequestError(Problem(str(file), "it is not a model's config", "restore the file"))
     return values
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class _NoBar(tqdm):

@@ -11,12 +11,14 @@ from typing import Any
 from jinja2 import Environment
 from plotly.offline import get_plotlyjs
 
+from launcher.config.changes import changed
 from launcher.config.schema.planning import HardwareConfig
 from launcher.errors import RequestError
 from launcher.reporting import charts
-from launcher.reporting.runs import Json, Run
+from launcher.reporting.runs import Json, ReportedRun
 from launcher.tables import format_seconds, format_size
 from launcher.topology import Degrees
+from launcher.topology.axes import FILL_AXIS, LAYER_AXIS
 
 _CURVES = {"loss": "Loss", "grad_norm": "Gradient norm", "tokens_per_second": "Throughput (tokens/s)"}
 _MOST_NODES, _MOST_DETAILED = 16, 12
@@ -36,7 +38,7 @@ class Card:
 
 
 @dataclass
-class Section:
+class PageSection:
     title: str
     cards: list[Card]
     figures: dict[str, str] = field(default_factory=dict)
@@ -44,11 +46,11 @@ class Section:
     config: str = ""
 
 
-def render(title: str, runs: Sequence[Run], is_sweep: bool) -> str:
+def render(title: str, runs: Sequence[ReportedRun], is_sweep: bool) -> str:
     plans = _plans(runs)
     if is_sweep:
         details = [_section(run, plan, curves=False) for run, plan in zip(runs, plans, strict=True) if run.metrics]
-        sections = [Section(title, list(_sweep_cards(runs, plans))), *details[:_MOST_DETAILED]]
+        sections = [PageSection(title, list(_sweep_cards(runs, plans))), *details[:_MOST_DETAILED]]
     else:
         sections = [_section(runs[0], plans[0], curves=True)]
     template = (files("launcher.reporting") / "page.html").read_text(encoding="utf-8")
@@ -56,17 +58,17 @@ def render(title: str, runs: Sequence[Run], is_sweep: bool) -> str:
     return page.render(title=title, sections=sections, plotly=get_plotlyjs())
 
 
-def _plans(runs: Sequence[Run]) -> list[Json | None]:
+def _plans(runs: Sequence[ReportedRun]) -> list[Json | None]:
     """For the ranks and the device that each run had. A model that is not on this machine cannot be planned."""
+    plans: list[Json | None] = [None] * len(runs)
     if not any(run.topology for run in runs):
-        return [None] * len(runs)
-    from launcher.config.changes import changed
+        return plans
+    # These import torch, which a page without plans does not need.
     from launcher.hardware import find_hardware
     from launcher.planning.advice import quietly
     from launcher.planning.model import Model
     from launcher.planning.plan import Nodes, make_plan
 
-    plans: list[Json | None] = [None] * len(runs)
     models: dict[str, Model] = {}
     for number, run in enumerate(runs):
         if run.config and run.names_its_model and (topology := run.topology):
@@ -85,7 +87,7 @@ def _plans(runs: Sequence[Run]) -> list[Json | None]:
     return plans
 
 
-def _figures(run: Run) -> dict[str, str]:
+def _figures(run: ReportedRun) -> dict[str, str]:
     figures = {"status": run.status}
     if run.config and run.config.script:
         figures["script"] = run.config.script
@@ -105,7 +107,7 @@ def _figures(run: Run) -> dict[str, str]:
     return figures | {name: show(values) for name, key, show in shown if (values := run.series(key)[1])}
 
 
-def _section(run: Run, plan: Json | None, curves: bool) -> Section:
+def _section(run: ReportedRun, plan: Json | None, curves: bool) -> PageSection:
     cards = list(_curves(run)) if curves else []
     if peaks := run.series("peak_memory_bytes")[1]:
         note = "No plan could be made for this run here."
@@ -118,32 +120,30 @@ def _section(run: Run, plan: Json | None, curves: bool) -> Section:
         cards.append(Card("Where a step's time goes", charts.rank_times(run), note=note))
     if run.topology:
         cards.append(_grid(run))
-    if run.measured and len(rows := _traffic(run.measured["ranks"], plan)) > 1:
-        cards.append(Card("Traffic of the mean rank in a step", rows=rows))
+    if run.measured and any(rank["sent_bytes"] for rank in run.measured["ranks"]):
+        cards.append(Card("Traffic of the mean rank in a step", rows=_traffic(run.measured["ranks"], plan)))
     if run.starts:
         cards.append(_restarts(run))
-    return Section(run.name, cards, _figures(run), run.error, run.config_text)
+    return PageSection(run.name, cards, _figures(run), run.error, run.config_text)
 
 
-def _curves(run: Run) -> Iterator[Card]:
+def _curves(run: ReportedRun) -> Iterator[Card]:
     restarts = [start["step"] for start in run.starts[1:]]
     keys = dict.fromkeys(key for line in run.metrics for key in line)
+    held_out = [key for key in keys if key.startswith(("val", "eval")) and "loss" in key]
     for key, title in _CURVES.items():
-        together = [
-            key,
-            *(other for other in keys if key == "loss" and other.startswith(("val", "eval")) and "loss" in other),
-        ]
         if key in keys:
-            series = [(name, *run.series(name)) for name in together]
+            names = [key, *held_out] if key == "loss" else [key]
+            series = [(name, *run.series(name)) for name in names]
             yield Card(title, charts.lines(series, restarts, from_zero=key != "loss"))
 
 
-def _sweep_cards(runs: Sequence[Run], plans: Sequence[Json | None]) -> Iterator[Card]:
+def _sweep_cards(runs: Sequence[ReportedRun], plans: Sequence[Json | None]) -> Iterator[Card]:
     figures = [_figures(run) | ({"error": run.error.partition("\n")[0]} if run.error else {}) for run in runs]
     columns = list(dict.fromkeys(name for one in sorted(figures, key=len, reverse=True) for name in one))
     rows = [[run.name, *(one.get(name, "") for name in columns)] for run, one in zip(runs, figures, strict=True)]
     more = f"The first {_MOST_DETAILED} runs are shown in detail below. `launch report RUN_DIR` draws any other."
-    yield Card("Runs", rows=[["run", *columns], *rows], wide=True, note=more * (len(runs) > _MOST_DETAILED))
+    yield Card("Runs", rows=[["run", *columns], *rows], wide=True, note=more if len(runs) > _MOST_DETAILED else "")
     ran = [(run, plan) for run, plan in zip(runs, plans, strict=True) if run.series("peak_memory_bytes")[1]]
     if ran:
         for key, title in _CURVES.items():
@@ -153,11 +153,11 @@ def _sweep_cards(runs: Sequence[Run], plans: Sequence[Json | None]) -> Iterator[
         yield Card("Memory against the plan", charts.memory_of_sweep([run.name for run, _ in ran], measured, planned))
 
 
-def _grid(run: Run) -> Card:
+def _grid(run: ReportedRun) -> Card:
     topology, per_node = run.topology, run.starts[-1]["ranks_per_node"]
     assert topology is not None
     axes = [axis for axis, size in vars(topology.degrees).items() if size > 1]
-    coloured = "pp" if "pp" in axes else next(iter(axes), "dp")
+    coloured = LAYER_AXIS if LAYER_AXIS in axes else next(iter(axes), FILL_AXIS)
     nodes, grid = -(-topology.world // per_node), []
     for node in range(min(nodes, _MOST_NODES)):
         cells = []
@@ -167,7 +167,9 @@ def _grid(run: Run) -> Card:
             cells.append({"rank": rank, "at": [f"{axis} {at[axis]}" for axis in axes], "colour": colour})
         host = f" ({run.measured['ranks'][node * per_node]['host']})" if run.measured else ""
         grid.append((f"node {node}{host}", cells))
-    note = f"Coloured by {coloured}." + f" The first {_MOST_NODES} of {nodes:,} nodes." * (nodes > _MOST_NODES)
+    note = f"Coloured by {coloured}."
+    if nodes > _MOST_NODES:
+        note += f" The first {_MOST_NODES} of {nodes:,} nodes."
     return Card("Rank grid", grid=grid, note=note)
 
 
@@ -180,7 +182,7 @@ def _traffic(ranks: Sequence[Json], plan: Json | None) -> list[list[str]]:
     return rows
 
 
-def _restarts(run: Run) -> Card:
+def _restarts(run: ReportedRun) -> Card:
     rows = [["start", "time (UTC)", "after step", "layout"]]
     for number, start in enumerate(run.starts, start=1):
         when = datetime.fromtimestamp(start["time"], UTC).strftime("%Y-%m-%d %H:%M:%S")

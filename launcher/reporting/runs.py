@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Run:
+class ReportedRun:
     name: str
     status: str
     error: str | None = None
@@ -29,11 +29,9 @@ class Run:
     @property
     def topology(self) -> Topology | None:
         """That of the last start."""
-        return (
-            Topology(Degrees(**self.starts[-1]["degrees"]), self.config.parallel.order)
-            if self.starts and self.config
-            else None
-        )
+        if not self.starts or not self.config:
+            return None
+        return Topology(Degrees(**self.starts[-1]["degrees"]), self.config.parallel.order)
 
     @property
     def names_its_model(self) -> bool:
@@ -46,7 +44,7 @@ class Run:
         return [line["step"] for line in known], [line[key] for line in known]
 
 
-def read_runs(folder: Path) -> tuple[list[Run], bool]:
+def read_runs(folder: Path) -> tuple[list[ReportedRun], bool]:
     """The runs, and whether they are a sweep's."""
     if (folder / "sweep.json").is_file():
         return _sweep(folder), True
@@ -60,7 +58,7 @@ def read_runs(folder: Path) -> tuple[list[Run], bool]:
     raise RequestError(Problem(str(folder), cause, "name a run's folder, a sweep's, or one with run folders in it"))
 
 
-def _sweep(folder: Path) -> list[Run]:
+def _sweep(folder: Path) -> list[ReportedRun]:
     try:
         rows = json.loads((folder / "sweep.json").read_text(encoding="utf-8"))
         points = [(dict(row["overrides"]), row["run_dir"], row["status"], row["error"]) for row in rows]
@@ -75,26 +73,21 @@ def _sweep(folder: Path) -> list[Run]:
         name = " ".join(f"{key}={value}" for key, value in (varying or overrides).items())
         # The sweep may have been copied from the cluster.
         found = [path for path in (folder / Path(run_dir).name, Path(run_dir)) if path.is_dir()] if run_dir else []
-        runs.append(_run(found[0], name or found[0].name) if found else Run(name, status, said))
+        runs.append(_run(found[0], name or found[0].name) if found else ReportedRun(name, status, said))
     return runs
 
 
-def _run(folder: Path, name: str) -> Run:
+def _run(folder: Path, name: str) -> ReportedRun:
     status = read_status(folder)
-    run = Run(
-        name,
-        status.state if (folder / STATUS).exists() else "unknown",
-        status.error,
-        metrics=read_metrics(folder),
-    )
+    state = status.state if (folder / STATUS).exists() else "unknown"
+    run = ReportedRun(name, state, status.error, metrics=read_metrics(folder))
     with suppress(RequestError):
         run.config = thaw(folder / CONFIG)
         run.config_text = (folder / CONFIG).read_text(encoding="utf-8", errors="replace")
     run.starts = _lines(folder / "starts.jsonl")
     world = run.topology.world if run.topology else None
-    run.measured = next(
-        (line for line in reversed(_lines(folder / "ranks.jsonl")) if len(line["ranks"]) == world), None
-    )
+    measured = [line for line in _lines(folder / "ranks.jsonl") if len(line["ranks"]) == world]
+    run.measured = measured[-1] if measured else None
     return run
 
 

@@ -21,7 +21,7 @@ from launcher.training.task import Task
 _WHOLE_OPTIONS = ("position_ids", "s_aux")
 
 
-class _Kind(NamedTuple):
+class _AttentionKind(NamedTuple):
     window: int | None
     is_sdpa: bool
     """Whether the model's own function is torch's, rather than an eager one."""
@@ -41,7 +41,7 @@ def attend_by_document(job: Job) -> None:
         window = window if window and window < seq_len else None
         is_sdpa = attention_implementation(module.config) == "sdpa"
         softcap = None if is_sdpa else _plain_softcap(module, call)
-        kind = _Kind(window, is_sdpa, softcap, taped=job.config.train.recompute == "selective")
+        kind = _AttentionKind(window, is_sdpa, softcap, taped=job.config.train.recompute == "selective")
         wrap_attention(module, partial(_attend, job.task, kind))
     make_no_masks(job.model)
 
@@ -80,7 +80,7 @@ def _scale(query: Tensor, options: dict[str, Any]) -> float:
 
 def _attend(
     task: Task,
-    kind: _Kind,
+    kind: _AttentionKind,
     own: Attend,
     module: Any,
     query: Tensor,

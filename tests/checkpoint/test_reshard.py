@@ -14,7 +14,8 @@ from launcher.checkpoint import Key
 from launcher.checkpoint.destination import Destination
 from launcher.config import compose
 from launcher.errors import RequestError, RunError
-from launcher.models.layout import shards_of
+from launcher.plugin import lay_out
+from launcher.shards.model_plan import ModelPlan
 from launcher.topology import resolve_topology
 from tests.checkpoint.helpers import (
     assert_equal,
@@ -42,15 +43,15 @@ def test_each_rank_finds_what_it_owns_in_its_own_file(moe, layout, tmp_path):
     assert launch("reshard", moe, tmp_path / "b", *overrides) == 0
     assert_equal(tensors_of(tmp_path / "b"), tensors_of(moe))
 
-    document, parallel = manifest(tmp_path / "b"), compose(overrides).parallel
-    topology = resolve_topology(parallel)
+    document, config = manifest(tmp_path / "b"), compose(overrides)
+    topology = resolve_topology(config.parallel)
     assert document["degrees"] == vars(topology.degrees)
-    shapes = {entry["name"]: entry["shape"] for entry in document["tensors"]}
+    plan = ModelPlan({entry["name"]: entry["shape"] for entry in document["tensors"]}, **document["cuts"])
     stored = {(t["name"], c["file"], *c["offset"], *c["size"]) for t in document["tensors"] for c in t["chunks"]}
     assert stored == {
         (shard.name, f"rank_{rank}.safetensors", *piece.box.offset, *piece.box.size)
         for rank in range(topology.world)
-        for shard in shards_of(document["cuts"], shapes, parallel, topology, rank)
+        for shard in lay_out(plan, config, topology.degrees, topology.coordinates(rank)).held_shards()
         for piece in shard.pieces
         if piece.owned
     }

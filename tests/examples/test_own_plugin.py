@@ -7,19 +7,14 @@ import pytest
 from launcher.cli.main import main
 from launcher.plugin import installed_plugins
 from launcher.testing import assert_parity
-from tests.examples.commands import EXAMPLES, launch
+from tests.examples.commands import EXAMPLES, install, launch
 
 SMALL = ("data.seq_len=20", "cluster.device=cpu")
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder into which pip has installed the example. It is built from a copy, to leave the source clean."""
-    folder = tmp_path_factory.mktemp("plugin")
-    source = shutil.copytree(EXAMPLES / "own_plugin", folder / "source")
-    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", folder / "site"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True, timeout=200)
-    return folder / "site"
+    return install("own_plugin", tmp_path_factory.mktemp("plugin"))
 
 
 @pytest.fixture

@@ -8,19 +8,17 @@ from graphlib import TopologicalSorter
 
 import pytest
 
-from launcher.config.schema.parallel import ParallelConfig
-from launcher.models.layout import stage_ranks
-from launcher.planning.pipeline import pipeline_seconds
-from launcher.plugins.pipeline.order import Kind, Pass, Receive, Send, actions_of, fits, needed_by, passes_of
+from launcher.plugins.pipeline.order import Kind, Pass, Receive, Send, actions_of, needed_by, passes_of
+from launcher.plugins.pipeline.schedules import SCHEDULES
 from tests.parity.harness import assert_parity, slow
 
 WIRE = 0.02
-SCHEDULES = [("gpipe", 2), ("1f1b", 2), ("interleaved", 2), ("interleaved", 4), ("zero_bubble", 2), ("dualpipe", 2)]
+KINDS = [("gpipe", 2), ("1f1b", 2), ("interleaved", 2), ("interleaved", 4), ("zero_bubble", 2), ("dualpipe", 2)]
 CASES = [
-    (ParallelConfig(pp=pp, schedule=schedule, stages_per_rank=stages), count)
-    for schedule, stages in SCHEDULES
+    (SCHEDULES[schedule](pp, stages), count)
+    for schedule, stages in KINDS
     for pp, count in [(2, 2), (2, 8), (3, 6), (3, 7), (4, 16), (4, 32), (8, 32)]
-    if fits(ParallelConfig(pp=pp, schedule=schedule), count)
+    if SCHEDULES[schedule](pp, stages).fits(count)
 ]
 
 
@@ -51,17 +49,19 @@ def by_pair(source, target):
     return frozenset((source, target))
 
 
-@pytest.mark.parametrize(("parallel", "count"), CASES, ids=lambda one: getattr(one, "schedule", one))
-def test_no_schedule_deadlocks_or_loses_time_to_the_order_of_its_messages(parallel, count):
-    ranks, passes = stage_ranks(parallel), passes_of(parallel, count)
+@pytest.mark.parametrize(
+    ("schedule", "count"), CASES, ids=lambda one: one if isinstance(one, int) else type(one).__name__
+)
+def test_no_schedule_deadlocks_or_loses_time_to_the_order_of_its_messages(schedule, count):
+    ranks, passes = schedule.stage_ranks(), passes_of(schedule, count)
     forward = [[one for one in row if one.kind is Kind.FORWARD] for row in passes]
-    training, evaluating = ([actions_of(one, ranks, rank) for rank in range(parallel.pp)] for one in (passes, forward))
+    training, evaluating = ([actions_of(one, ranks, rank) for rank in range(schedule.pp)] for one in (passes, forward))
     for rows in (training, evaluating):
         sent, received = ([a.message for row in rows for a in row if isinstance(a, kind)] for kind in (Send, Receive))
         assert sorted(sent) == sorted(received) == sorted(set(sent))
         # NCCL connects two ranks at their first message, and the host waits for that.
         replay(rows, ranks, by_pair, blocking=True)
-    ideal = pipeline_seconds(parallel, [3 * len(ranks) / parallel.pp] * parallel.pp, count)
+    ideal = schedule.seconds([3 * len(ranks) / schedule.pp] * schedule.pp, count)
     assert replay(training, ranks, by_pair) <= 1.03 * ideal
 
 

@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ from launcher.comm.groups import connect
 from launcher.config import compose
 from launcher.errors import RequestError, RunError
 from launcher.optim.optimizer import LossScale, learning_rate
+from launcher.plugins.tensor.apply import make_copies_equal
 from launcher.shards import Shard
 from launcher.topology import resolve_degrees
 from launcher.training import plugin, replicas
-from launcher.training.gradients import MpCopies, owned_square_sum
+from launcher.training.gradients import owned_square_sum
 from launcher.training.loop import train
 from launcher.training.trainer import Trainer, _move_buffers, group_kinds
 from tests.parity.harness import (
@@ -73,7 +75,8 @@ def test_several_buckets_of_a_stage_are_sent_during_the_backward_pass_and_none_t
 
 def _round_the_last_norm_differently(trainer):
     """As GPUs may, only far more."""
-    trainer._mp_copies, prepare = MpCopies(trainer.job, trainer.engine.trained), trainer._prepare_update
+    trainer.job.gradient_hooks.append(partial(make_copies_equal, trainer.job))
+    prepare = trainer._prepare_update
 
     def with_noise(*args):
         for shard, grad in zip(trainer.engine.trained, args[-1], strict=True):

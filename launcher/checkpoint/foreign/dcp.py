@@ -6,12 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.blobs import damaged, file_in, reading
+from launcher.checkpoint.blobs import damaged, file_in
 from launcher.checkpoint.foreign.pickles import read_pickle, read_torch_file
-from launcher.checkpoint.foreign.source import Source, assemble, common_step
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, assemble, common_step
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
-from launcher.checkpoint.safetensors_file import read_safetensors
+from launcher.checkpoint.safetensors_file import is_safetensors, read_safetensors
 from launcher.errors import Problem, RequestError
 
 _OPTIMIZER_STATE = re.compile(r"(?:.*?\.)??state\.(?P<name>.+)\.(?P<slot>\w+)")
@@ -21,7 +21,7 @@ def detect(path: Path) -> Path | None:
     return path / ".metadata" if (path / ".metadata").is_file() else None
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     metadata = read_pickle(index).state
     stored = _read_tensors(index, metadata)
     paths = metadata.get("planner_data") or {}
@@ -35,7 +35,7 @@ def read(index: Path, weights_only: bool) -> Source:
     if len(set(names.values())) < len(names):
         names = {key: key for key in names}
     tensors = {Key(WEIGHT, name): stored[key] for key, name in names.items()}
-    source = Source("DCP", tensors)
+    source = ForeignCheckpoint("DCP", tensors)
     if others := metadata["state_dict_metadata"].keys() - stored.keys():
         source.notes.append(f"{len(others)} entries are not tensors, such as {min(others)}, and were left out")
     if weights_only or not state:
@@ -72,7 +72,7 @@ def _read_tensors(index: Path, metadata: dict[str, Any]) -> dict[str, LazyTensor
         path = file_in(index.parent, place["relative_path"], index)
         if place.get("transform_descriptors"):
             raise ValueError(f"{key} is stored through {place['transform_descriptors']}")
-        if _is_safetensors(path, place["offset"]):
+        if is_safetensors(path, place["offset"]):
             chunk = in_safetensors(path, place["offset"])[key]
         else:
             chunk = read_torch_file(path, place["offset"], place["length"])
@@ -83,9 +83,3 @@ def _read_tensors(index: Path, metadata: dict[str, Any]) -> dict[str, LazyTensor
         key: assemble(index, key, entry["size"], entry["properties"].state[0], parts[key])
         for key, entry in entries.items()
     }
-
-
-def _is_safetensors(path: Path, start: int) -> bool:
-    with reading(path), path.open("rb") as file:
-        file.seek(start)
-        return file.read(9).endswith(b"{")

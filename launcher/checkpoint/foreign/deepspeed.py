@@ -8,12 +8,13 @@ from typing import Any
 
 from launcher.checkpoint.blobs import damaged, file_in, reading
 from launcher.checkpoint.foreign.pickles import read_torch_file
-from launcher.checkpoint.foreign.source import Source, common_step
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, common_step
 from launcher.checkpoint.lazy import LazyTensor, concatenate
 from launcher.checkpoint.manifest import WEIGHT, Key
 from launcher.errors import Problem, RequestError
 
 _OPTIMIZER_FILES = "*zero_pp_rank_*_optim_states.pt"
+_MODEL_PARALLEL_FILES = ("*expert_*", "expp_*", "layer_*", "*mp_rank_01*")
 Shapes = dict[str, Sequence[int]]
 
 
@@ -28,14 +29,10 @@ def detect(path: Path) -> Path | None:
     return found and _of_rank(found, 0)
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     folder = index.parent
-    if other := [
-        *folder.glob("*expert_*"),
-        *folder.glob("expp_*"),
-        *folder.glob("layer_*"),
-        *folder.glob("*mp_rank_01*"),
-    ]:
+    other = [file for pattern in _MODEL_PARALLEL_FILES for file in folder.glob(pattern)]
+    if other:
         cause = "it is also cut by tensor, pipeline or expert parallelism, in a way that only its model's code knows"
         raise RequestError(Problem(str(other[0]), cause, "convert it to a Hugging Face folder, and import that"))
     first = read_torch_file(index)["optimizer_state_dict"]
@@ -43,29 +40,31 @@ def read(index: Path, weights_only: bool) -> Source:
     world = max(counts) if isinstance(counts, list) else counts
     ranks = [first, *(read_torch_file(_of_rank(index, rank))["optimizer_state_dict"] for rank in range(1, world))]
     stage_3 = "fp32_flat_groups" in first
-    model_file = folder / f"{'zero_pp_rank_0_' * stage_3}mp_rank_00_model_states.pt"
+    prefix = "zero_pp_rank_0_" if stage_3 else ""
+    model_file = folder / f"{prefix}mp_rank_00_model_states.pt"
     model = read_torch_file(model_file)
 
     # slot -> rank -> that rank's part of each flat group
     masters = "fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"
     slots = {WEIGHT: [rank[masters] for rank in ranks]}
     states = [] if weights_only else [_group_states(rank) for rank in ranks]
-    for slot, value in states[0][0].items() if states and states[0] else ():
-        if slot != "step" and isinstance(value, LazyTensor):
-            slots[slot] = [[state[slot] for state in rank] for rank in states]
+    if states and states[0]:
+        for slot, value in states[0][0].items():
+            if slot != "step" and isinstance(value, LazyTensor):
+                slots[slot] = [[state[slot] for state in rank] for rank in states]
 
     tensors: dict[Key, LazyTensor] = {}
     for slot, partitions in slots.items():
         if stage_3:
-            found = _dealt_by_parameter(partitions, model["param_shapes"])
+            found = _partitioned_by_parameter(partitions, model["param_shapes"])
         else:
-            found = _dealt_by_group(partitions, model["param_shapes"], first.get("param_alignment_paddings"))
+            found = _partitioned_by_group(partitions, model["param_shapes"], first.get("param_alignment_paddings"))
         tensors |= {Key(slot, name): tensor for name, tensor in found}
     aliases = dict(model.get("shared_params") or {})
     for name, tensor in _untrained(model_file, model, world if stage_3 else None):
         if name not in aliases:
             tensors.setdefault(Key(WEIGHT, name), tensor)
-    source = Source("DeepSpeed ZeRO", tensors, aliases=aliases)
+    source = ForeignCheckpoint("DeepSpeed ZeRO", tensors, aliases=aliases)
     if states:
         updates = model["global_steps"] - model.get("skipped_steps", 0)
         step = common_step(index, (state.get("step", updates) for state in states[0]))
@@ -86,7 +85,7 @@ def _group_states(rank: dict[str, Any]) -> list[dict[str, Any]]:
     return [saved["state"][index] for index in sorted(saved["state"])]
 
 
-def _dealt_by_group(
+def _partitioned_by_group(
     partitions: list[list[LazyTensor]], groups: list[Shapes], paddings: list[list[int]] | None
 ) -> Iterator[tuple[str, LazyTensor]]:
     """Stages 1 and 2 lay a group's parameters end to end, and give each rank a run of the whole."""
@@ -99,7 +98,9 @@ def _dealt_by_group(
             raise ValueError(f"group {group} holds {flat.numel} elements, and its parameters have {start}")
 
 
-def _dealt_by_parameter(partitions: list[list[LazyTensor]], groups: list[Shapes]) -> Iterator[tuple[str, LazyTensor]]:
+def _partitioned_by_parameter(
+    partitions: list[list[LazyTensor]], groups: list[Shapes]
+) -> Iterator[tuple[str, LazyTensor]]:
     """Stage 3 gives each rank an equal run of every parameter, and lays those end to end."""
     flats, start = [concatenate(runs, 0) for runs in partitions], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):

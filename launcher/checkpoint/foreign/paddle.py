@@ -6,13 +6,13 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.blobs import damaged, file_in, reading
+from launcher.checkpoint.blobs import damaged, file_in
 from launcher.checkpoint.dtypes import BY_NAME, ITEMSIZE
 from launcher.checkpoint.foreign.pickles import read_arrays, read_pickle
-from launcher.checkpoint.foreign.source import Source, assemble
+from launcher.checkpoint.foreign.source import ForeignCheckpoint, assemble
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.manifest import WEIGHT, Key
-from launcher.checkpoint.safetensors_file import read_safetensors
+from launcher.checkpoint.safetensors_file import is_safetensors, read_safetensors
 from launcher.shards import Box
 
 
@@ -22,7 +22,7 @@ def detect(path: Path) -> Path | None:
     return max(numbered, key=lambda index: int(index.stem), default=None)
 
 
-def read(index: Path, weights_only: bool) -> Source:
+def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
     metadata = read_pickle(index).state
     files = {(at.state["tensor_key"], _place(at.state)): name for at, name in metadata["storage_metadata"].items()}
     read_file = cache(_read_file)
@@ -40,7 +40,7 @@ def read(index: Path, weights_only: bool) -> Source:
         ends = [Box(tuple(shard["global_offset"]), tuple(shard["local_shape"])).end for shard in shards.values()]
         shape = first.get("global_shape") or [max(along) for along in zip(*ends, strict=True)]
         tensors[Key(WEIGHT, name)] = assemble(index, name, shape, dtype, parts)
-    return Source("PaddlePaddle", tensors)
+    return ForeignCheckpoint("PaddlePaddle", tensors)
 
 
 def _place(record: dict[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -53,14 +53,11 @@ def _parts(path: Path, name: str, stored: LazyTensor, shard: dict[str, Any], dty
     # NumPy has no bf16 or fp8, so those are stored as integers of the same width.
     disguised = dtype.startswith(("BF", "F8")) and ITEMSIZE[dtype] == ITEMSIZE[stored.dtype]
     if not fits or (stored.dtype != dtype and not disguised):
-        raise damaged(
-            path, f"its shard of {name} is {stored.dtype}{list(stored.shape)}, which the metadata does not say"
-        )
+        found = f"{stored.dtype}{list(stored.shape)}"
+        raise damaged(path, f"its shard of {name} is {found}, which the metadata does not say")
     local = stored.unflattened(size, flat[0]) if flat else stored.parts
     return [replace(part, box=part.box.moved(offset), dtypes=(dtype,)) for part in local]
 
 
 def _read_file(path: Path) -> dict[str, LazyTensor]:
-    with reading(path), path.open("rb") as file:
-        is_safetensors = file.read(9).endswith(b"\0{")
-    return read_safetensors(path) if is_safetensors else read_arrays(path)
+    return read_safetensors(path) if is_safetensors(path) else read_arrays(path)
