@@ -23,14 +23,13 @@ from launcher.plugin import Options, Overrides, lay_out
 from launcher.shards import ShardedTensor, even_ranges
 from launcher.shards.heads import partition_heads, partition_section, share_of_sections
 from launcher.shards.layout import DataGroups, RankLayout, compute_dtype, microbatch_count
-from launcher.shards.model_plan import FIRST, LAST, Cut, ModelPlan, Region, is_in_layers, is_inside, parents, stays_fp32
+from launcher.shards.model_plan import FIRST, Cut, ModelPlan, Region, is_in_layers, is_inside, parents, stays_fp32
 from launcher.topology import Degrees
 from launcher.topology.traffic import shares_memory
 
 __all__ = [
     "FIRST",
     "FP32",
-    "LAST",
     "Activations",
     "Case",
     "Costs",

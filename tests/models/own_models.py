@@ -39,6 +39,8 @@ class Mlp(nn.Module):
                 return self.down(wide.tanh()) + hidden
             case "bypass":
                 return self.down(wide.tanh() * hidden.mean(dim=-1, keepdim=True))
+            case "reads_size":
+                return self.down(wide.view(*hidden.shape[:-1], self.up.out_features).tanh())
             case "neighbours":
                 return self.down(wide.unflatten(-1, (-1, 2)).softmax(dim=-1).flatten(-2))
         return self.down(wide.tanh())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def test_the_named_families_keep_their_cuts(family):
     """After a change that is meant, write the files anew with LAUNCHER_TEST_REWRITE=1, and read the difference."""
     plan = Blueprint(ModelConfig(type=family, config=tiny_values(family))).plan
     # What an exception says differs between versions of torch.
-    text = "".join(line.partition("Error: ")[0] + "\n" for line in describe_model_plan(plan).splitlines())
+    text = "".join(re.sub(r"(?<=Error): .*", "", line) + "\n" for line in describe_model_plan(plan).splitlines())
     if os.environ.get("LAUNCHER_TEST_REWRITE"):
         (GOLDEN / f"{family}.txt").write_text(text)
     assert text == (GOLDEN / f"{family}.txt").read_text()
@@ -75,8 +76,8 @@ def test_a_launch_searches_once_and_freezes_the_plan(tmp_path, monkeypatch):
     assert frozen == Blueprint(compose([]).model).plan
 
 
-def test_styles_overrule_a_probe_that_cannot_run_and_verify_passes(caplog):
-    words = expand(f"{COMMON} model.args.mlp=hides_from_probes mp=2")
+def test_styles_overrule_a_probe_that_is_mistaken_and_verify_passes(caplog):
+    words = expand(f"{COMMON} model.args.mlp=reads_size mp=2")
     assert "layers.0.mlp.up.weight" in Blueprint(compose(words).model).plan.whole
     words.append("model.plan.styles={up:column,down:row}")
     assert "sections" in Blueprint(compose(words).model).plan.tensors["layers.0.mlp.up.weight"]
@@ -86,4 +87,4 @@ def test_styles_overrule_a_probe_that_cannot_run_and_verify_passes(caplog):
 
 def test_verify_names_a_block_that_styles_have_split_wrongly():
     with pytest.raises(AssertionError, match=r"layers\.0\.mlp"):
-        assert_parity(*expand(f"{COMMON} model.args.mlp=neighbours mp=3 model.plan.styles={{up:column,down:row}}"))
+        assert_parity(*expand(f"{COMMON} model.args.mlp=norm mp=2 model.plan.styles={{up:column,down:row}}"))

@@ -20,7 +20,7 @@ _MOST_TRIES = 64
 _COLUMN_STYLES = ("column", "fused")
 
 
-class _Candidate(NamedTuple):
+class _Proposal(NamedTuple):
     block: ParallelBlock
     columns: list[str]
     parameters: set[str]
@@ -62,16 +62,16 @@ class BlockSearch:
         return name not in self.reasons
 
     def _try(self, row: str) -> None:
-        styles, candidate = self._patterns.styles, self._propose(row)
-        if candidate is None or styles.get(row) in _COLUMN_STYLES or candidate.parameters & self.cuts.keys():
+        styles, proposal = self._patterns.styles, self._propose(row)
+        if proposal is None or styles.get(row) in _COLUMN_STYLES or proposal.parameters & self.cuts.keys():
             return
-        block, columns, parameters, objection = candidate
+        block, columns, parameters, objection = proposal
         insisted = [name for name in columns if name in self._patterns.insisted and styles[name] in _COLUMN_STYLES]
         overrules = bool(insisted) and row in self._patterns.insisted
         sections: dict[str, Sections] = {}
         is_probed = False
         if objection is None:
-            sections, objection, is_probed = self._probe(candidate)
+            sections, objection, is_probed = self._probe(proposal)
         if overrules and not sections.keys() >= set(insisted):
             ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
             sections, is_probed = _chosen(ways, [options[0] for options in ways.values()]), False
@@ -85,7 +85,7 @@ class BlockSearch:
         self.blocks.append(replace(block, sections=sections, is_probed=is_probed))
         self.cuts |= _cuts(self._model, self.blocks[-1], parameters)
 
-    def _propose(self, row: str) -> _Candidate | None:
+    def _propose(self, row: str) -> _Proposal | None:
         """The block that ends in `row`, and begins where the linear layers that feed the row get their input."""
         trace = self._trace
         (layer,) = set(self._parts.layers).intersection(parents(row))
@@ -95,10 +95,10 @@ class BlockSearch:
         home = _holder([*columns, row])
         if not columns or not home or len(trace.calls.get(home, ())) != 1:
             return None
-        candidates = [self._entered_at(entry, row, home, columns) for entry in dict.fromkeys((home, _holder(columns)))]
-        return next((candidate for candidate in candidates if candidate.objection is None), candidates[0])
+        proposals = [self._entered_at(entry, row, home, columns) for entry in dict.fromkeys((home, _holder(columns)))]
+        return next((proposal for proposal in proposals if proposal.objection is None), proposals[0])
 
-    def _entered_at(self, entry: str, row: str, home: str, columns: list[str]) -> _Candidate:
+    def _entered_at(self, entry: str, row: str, home: str, columns: list[str]) -> _Proposal:
         trace, holder = self._trace, self._model.get_submodule(home)
         attending = [name for name in trace.attention if is_inside(name, entry)]
         attention, width = attending[0] if attending else entry, trace.calls[row][0].input.shape[-1]  # type: ignore[union-attr]
@@ -117,11 +117,11 @@ class BlockSearch:
         elif any(is_hooked(module) for module in holder.modules() if module is not holder):
             objection = "a hook would see a slice, or one rank's term of a sum"
         block = ParallelBlock(entry, row, home, attention if heads else None, heads)
-        return _Candidate(block, columns, parameters, objection)
+        return _Proposal(block, columns, parameters, objection)
 
-    def _probe(self, candidate: _Candidate) -> tuple[dict[str, Sections], str | None, bool]:
+    def _probe(self, proposal: _Proposal) -> tuple[dict[str, Sections], str | None, bool]:
         """The first slicing that passes, or else why the likeliest one fails; and whether this block was tried."""
-        block, columns, parameters, _ = candidate
+        block, columns, parameters, _ = proposal
         kind = self._kind(block, parameters)
         is_new = kind not in self._verdicts
         if is_new:
