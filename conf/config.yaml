@@ -2,6 +2,7 @@
 defaults:
   - schema
   - data: text
+  - objective: lm
   - optim: adamw
   - lr_schedule: constant
   - engine: torch

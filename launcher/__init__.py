@@ -1,6 +1,7 @@
 """Train an unmodified PyTorch model on any parallel layout, to the same weights as one process.
 
-These names, and `launcher.testing`, are the public API. Each is imported on first use, since torch takes seconds.
+These names, `launcher.testing` and `launcher.toolkit` are the public API. Each is imported on first use, since torch
+takes seconds.
 """
 
 from importlib import import_module
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from launcher.config import Config as Config
     from launcher.errors import Problem as Problem
     from launcher.models.blueprint import Blueprint as Blueprint
+    from launcher.objectives.base import Objective as Objective
     from launcher.plugin import Plugin as Plugin
     from launcher.shards import Shard as Shard
     from launcher.training.callback import Callback as Callback
@@ -32,6 +34,8 @@ _HOMES = {
     "connect": "api.run",
     "Run": "api.run",
     "ParallelModel": "api.model",
+    # Your own objective.
+    "Objective": "objectives.base",
     # Your own callback.
     "Callback": "training.callback",
     "Metrics": "training.callback",

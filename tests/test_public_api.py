@@ -12,7 +12,7 @@ def test_importing_it_does_not_import_torch():
 
 
 def test_the_names_are_those_that_were_promised():
-    promised = "Blueprint Callback Config Job Metrics ParallelModel Plugin Problem Run Shard Trainer connect"
+    promised = "Blueprint Callback Config Job Metrics Objective ParallelModel Plugin Problem Run Shard Trainer connect"
     assert sorted(launcher.__all__) == promised.split()
     assert [name for name in launcher.__all__ if not callable(getattr(launcher, name))] == []
     with pytest.raises(AttributeError):

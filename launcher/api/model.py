@@ -21,10 +21,10 @@ from launcher.comm.groups import Groups
 from launcher.config import Config
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
-from launcher.objectives.loss import loss_problems
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
 from launcher.training.loop import Loop
+from launcher.training.loss import loss_problems
 from launcher.training.preflight import model_problems
 from launcher.training.trainer import Trainer
 

@@ -28,7 +28,8 @@ def check_same_model(model: nn.Module, groups: Groups) -> None:
 
 def check_same_batch(samples: Samples, settings: tuple[Any, ...], groups: Groups) -> None:
     readers = groups.degrees.data_parallel_size
-    tensors = [torch.from_numpy(array) for array in vars(samples).values() if array is not None]
+    arrays = (samples.input_ids, samples.labels, samples.lengths, samples.positions, *samples.columns.values())
+    tensors = [torch.from_numpy(array) for array in arrays if array is not None]
     digests = {groups.topology.data_parallel_rank(groups.rank): _digest(None, tensors), readers: _digest(settings, ())}
     if places := _differences(digests, readers + 1, groups):
         if places == [readers]:

@@ -1,10 +1,11 @@
 """The run's stream of samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from launcher.data import order
 from launcher.data.arrays import Ints
@@ -25,6 +26,13 @@ class Samples:
     """[n]: tokens before the padding."""
     positions: Ints | None
     """[n, seq_len], only with `data.pack`: restarts at 0 at each document, and at the padding."""
+    columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    """What the objective reads beside the tokens: each [n], or [n, seq_len] with 0 on padding."""
+
+    def rows(self, chosen: slice) -> "Samples":
+        positions = None if self.positions is None else self.positions[chosen]
+        columns = {name: values[chosen] for name, values in self.columns.items()}
+        return Samples(self.input_ids[chosen], self.labels[chosen], self.lengths[chosen], positions, columns)
 
 
 @dataclass(frozen=True)

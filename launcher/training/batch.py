@@ -42,11 +42,8 @@ class Batch:
 
 
 def make_microbatches(samples: Samples, rows: int, share: TokenShare, device: torch.device) -> list[Batch]:
-    batches = []
-    for start in range(0, len(samples.input_ids), rows):
-        arrays: list[Any] = [None if array is None else array[start : start + rows] for array in vars(samples).values()]
-        batches.append(make_batch(Samples(*arrays), share, device))
-    return batches
+    starts = range(0, len(samples.input_ids), rows)
+    return [make_batch(samples.rows(slice(start, start + rows)), share, device) for start in starts]
 
 
 def document_lengths(samples: Samples) -> np.ndarray:

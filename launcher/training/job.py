@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from launcher.comm.groups import Groups
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
-from launcher.objectives.loss import make_loss
 from launcher.shards import Shard
 from launcher.shards.layout import RankLayout
 from launcher.training.batch import Batch
 from launcher.training.engine import Engine, GradientSync, TorchEngine
+from launcher.training.loss import make_loss
 from launcher.training.replicas import Replicas
 from launcher.training.task import Task
 

@@ -10,13 +10,13 @@ from launcher.data import Dataset, open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.analysis.soundness import soundness_problems
 from launcher.models.blueprint import Blueprint
-from launcher.objectives.loss import loss_problems
 from launcher.optim.custom import optimizer_problems
 from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.evaluation import check_validation, log_notes
+from launcher.training.loss import loss_problems
 from launcher.training.tracking import tracking_problems
 
 log = logging.getLogger(__name__)

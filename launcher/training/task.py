@@ -10,8 +10,8 @@ from launcher.compat.torch import is_hooked
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
 from launcher.models.stand_ins import StandIn, replacing
-from launcher.objectives.loss import Loss
 from launcher.training.batch import Batch
+from launcher.training.loss import Loss
 
 # Logits that exist at once. A GPU needs larger matmuls to be busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}

@@ -15,10 +15,10 @@ from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models.building import build_model
 from launcher.models.lora import add_adapters, plain_name
 from launcher.models.patterns import PlanPatterns
-from launcher.objectives.loss import make_loss
 from launcher.optim.custom import build_target
 from launcher.optim.optimizer import learning_rate
 from launcher.shards import Box
+from launcher.training.loss import make_loss
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial

@@ -8,6 +8,7 @@ from launcher.config.schema.cluster import ClusterConfig, RunConfig
 from launcher.config.schema.data import DataConfig
 from launcher.config.schema.model import LossConfig, ModelConfig
 from launcher.config.schema.nccl import NCCL_GROUPS, NcclSettings
+from launcher.config.schema.objective import ObjectiveConfig
 from launcher.config.schema.parallel import EngineConfig, ParallelConfig
 from launcher.config.schema.planning import BenchConfig, HardwareConfig, ProfileConfig, TuneConfig
 from launcher.config.schema.train import EvalConfig, LrScheduleConfig, OptimConfig, TrackConfig, TrainConfig
@@ -22,7 +23,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     """What to train it on."""
     loss: LossConfig = field(default_factory=LossConfig)
-    """What training makes small."""
+    """The loss of each token or sample, under `objective=lm`."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     """The layout."""
     nccl: dict[str, NcclSettings] = field(default_factory=dict, metadata={"keys": NCCL_GROUPS})
@@ -61,3 +62,5 @@ class Config:
     """What `launch bench` times."""
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     """Where a step's time goes."""
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    """What training makes small."""
