@@ -20,9 +20,9 @@ from launcher.cli.main import main as launch
 from launcher.cluster import run_ranks
 from launcher.config import compose
 from launcher.config.changes import as_overrides
-from launcher.jobs.auto import search_layouts
-from launcher.jobs.folder import read_metrics
 from launcher.planning.space import AXES, Space
+from launcher.run.folder import read_metrics
+from launcher.start.auto import search_layouts
 from launcher.topology import resolve_degrees
 from launcher.training.loop import train
 

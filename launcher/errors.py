@@ -1,4 +1,4 @@
-"""The two ways a command fails: a wrong request (exit 2) and a failed run (exit 1)."""
+"""How a command ends early: a wrong request (exit 2), a failed run (exit 1), or a signal (exit 128 + its number)."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -30,6 +30,15 @@ class RequestError(Exception):
 
 class RunError(Exception):
     """The run failed, and the message says why without a traceback."""
+
+
+class Stopped(BaseException):
+    """The run was asked to stop before its last step. `saved` is whether the ranks ended in good order."""
+
+    def __init__(self, number: int, saved: bool) -> None:
+        super().__init__(number, saved)
+        self.number = number
+        self.saved = saved
 
 
 def refuse(problems: Iterable[Problem]) -> None:

@@ -11,17 +11,16 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from launcher.cluster.signals import Stopped
-from launcher.config import hydra_errors
 from launcher.config.composition import prepare_command
-from launcher.errors import Problem, RunError, refuse
-from launcher.jobs.attend import Request
-from launcher.jobs.console import log_to_console
-from launcher.jobs.folder import METRICS, folder_of, read_status
-from launcher.jobs.hydra_app import App, config_of, hydra_job
-from launcher.jobs.start import is_one_of_many, start
-from launcher.jobs.summary import Row
-from launcher.jobs.sweep import Sweep
+from launcher.errors import Problem, RunError, Stopped, refuse
+from launcher.run.console import log_to_console
+from launcher.run.folder import BENCH_FILE, METRICS, folder_of
+from launcher.run.status import read_status
+from launcher.start.hydra_app import App, config_of, hydra_job
+from launcher.start.request import Request
+from launcher.start.start import prepare
+from launcher.sweep.summary import SweepRow, varying_keys
+from launcher.sweep.sweep import Sweep
 from launcher.tables import LINK_NAMES, format_size, table
 
 _log = logging.getLogger(__name__)
@@ -58,14 +57,15 @@ def _one(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | 
     config = config_of(app.composed, problems, in_sweep=False)
     if (folder_of(config) / METRICS).exists():
         problems.append(Problem("run.dir", f"{folder_of(config)} holds a training run", "choose another run.dir"))
-    with app.running(), hydra_job(app.composed, start):
-        start(Request(config, problems, ["bench", *overrides]))
-    if config.cluster.dry_run or (is_one_of_many(config) and not _is_first_copy()):
+    with app.running(), hydra_job(app.composed, prepare):
+        site, launch = prepare(Request(config, problems, ["bench", *overrides]))
+        site.run(launch)
+    if config.cluster.dry_run or (site.is_one_of_many and not _is_first_copy()):
         return None
-    if read_status(folder_of(config)).state == "queued":
-        _log.info("the results will be in %s", folder_of(config) / "bench.json")
+    if read_status(launch.folder).state == "queued":
+        _log.info("the results will be in %s", launch.folder / BENCH_FILE)
         return None
-    return _read(folder_of(config))
+    return _read(launch.folder)
 
 
 def _is_first_copy() -> bool:
@@ -74,18 +74,16 @@ def _is_first_copy() -> bool:
 
 def _sweep(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | None:
     refuse(problems)
-    with hydra_errors():
-        folder = Path(str(app.composed.hydra.sweep.dir)).resolve()
-    sweep = Sweep(folder, ["bench", *overrides], needs_losses=False)
+    sweep = Sweep(app.sweep_folder, ["bench", *overrides], needs_losses=False)
     app.sweep(sweep.run_points)
     if sweep.dry_run:
         return None
-    varying = [key for key in sweep.rows[0].overrides if len({row.overrides.get(key) for row in sweep.rows}) > 1]
+    varying = varying_keys(sweep.rows)
     points = [{"overrides": [f"{key}={row.overrides[key]}" for key in varying]} | _point(row) for row in sweep.rows]
     return {"ok": all(point["ok"] for point in points), "points": points}
 
 
-def _point(row: Row) -> Json:
+def _point(row: SweepRow) -> Json:
     if row.status == "done" and row.run_dir:
         return _read(Path(row.run_dir))
     return {"ok": row.status in ("skipped", "queued"), "error": (row.error or row.status).partition("\n")[0]}
@@ -93,7 +91,7 @@ def _point(row: Row) -> Json:
 
 def _read(folder: Path) -> Json:
     try:
-        return json.loads((folder / "bench.json").read_text())
+        return json.loads((folder / BENCH_FILE).read_text())
     except FileNotFoundError:
         raise RunError(f"the results are in the first node's {folder}, which this node does not see") from None
 

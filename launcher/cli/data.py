@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.config import compose
 from launcher.errors import Problem, RequestError
-from launcher.jobs.console import log_to_console
+from launcher.run.console import log_to_console
 
 if TYPE_CHECKING:
     from launcher.data import Dataset

@@ -4,7 +4,9 @@ import json
 from argparse import ArgumentParser
 
 from launcher.config import compose
-from launcher.jobs.console import log_to_console
+from launcher.config.changes import changed
+from launcher.run.console import log_to_console
+from launcher.start.auto import choose_layout
 
 
 def run(argv: list[str]) -> int:
@@ -22,7 +24,6 @@ def run(argv: list[str]) -> int:
     config = compose(overrides)
 
     from launcher.hardware import find_hardware
-    from launcher.jobs.auto import choose_layout
     from launcher.planning.advice import remedies
     from launcher.planning.model import Model
     from launcher.planning.plan import find_nodes, make_plan
@@ -30,7 +31,7 @@ def run(argv: list[str]) -> int:
 
     with log_to_console():
         if config.parallel.auto:
-            choose_layout(config, overrides)
+            config = changed(config, choose_layout(config, overrides))
         plan = make_plan(config, find_nodes(config, find_hardware(config)), Model(config))
     advice = [] if plan.fits else remedies(plan)
     if flags.json:

@@ -5,8 +5,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from launcher.errors import Problem, RequestError
-from launcher.jobs.folder import write_whole
 from launcher.reporting.runs import read_runs
+from launcher.run.folder import write_whole
 
 
 def run(argv: list[str]) -> int:

@@ -5,30 +5,28 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import hydra
 
-from launcher.cluster.signals import Stopped
-from launcher.config import hydra_argv, hydra_errors
-from launcher.config.composition import prepare
+from launcher.config import composition, hydra_argv
 from launcher.config.hydra_setup import CONFIG_NAME, CONFIG_PATH, VERSION_BASE
-from launcher.errors import Problem, RunError, refuse
-from launcher.jobs import submitit_habits
-from launcher.jobs.attend import Request
-from launcher.jobs.console import log_to_console, resume_hint, say_stopped
-from launcher.jobs.folder import folder_of, read_status
-from launcher.jobs.hydra_app import App, config_of, hydra_job
-from launcher.jobs.start import start
-from launcher.jobs.summary import print_summary
-from launcher.jobs.sweep import Sweep
+from launcher.errors import Problem, RunError, Stopped, refuse
+from launcher.run.console import log_to_console, resume_hint, say_stopped
+from launcher.run.folder import folder_of
+from launcher.run.status import read_status
+from launcher.start import hydra_submitit
+from launcher.start.hydra_app import App, config_of, hydra_job
+from launcher.start.request import Request
+from launcher.start.start import prepare
+from launcher.sweep.summary import print_summary
+from launcher.sweep.sweep import Sweep
 
 _log = logging.getLogger(__name__)
 
 
 def run(argv: list[str]) -> int:
     problems: list[Problem] = []
-    loader, flags = prepare(argv, problems)
+    loader, flags = composition.prepare(argv, problems)
     if flags.cfg or flags.info or flags.shell_completion or flags.hydra_help:
         return _let_hydra_answer(argv)
     for flag in ("resolve", "package", "experimental_rerun"):
@@ -45,26 +43,28 @@ def run(argv: list[str]) -> int:
 
 
 def _train(app: App, request: Request) -> int:
+    config = request.config
     try:
-        with app.running(), hydra_job(app.composed, start):
-            start(request)
+        with app.running(), hydra_job(app.composed, prepare):
+            site, launch = prepare(request)
+            config = launch.config  # A follower's folder is the leader's.
+            site.run(launch)
     except RunError as error:
-        folder = folder_of(request.config)
+        folder = folder_of(config)
         after = f"\nlogs: {folder / 'logs'}\n{resume_hint(folder)}" if resume_hint(folder) else ""
         raise RunError(f"{error}{after}") from None
     except (Stopped, KeyboardInterrupt) as stop:
-        folder = folder_of(request.config)
+        folder = folder_of(config)
         stopped = stop if isinstance(stop, Stopped) else Stopped(signal.SIGINT, saved=False)
         if isinstance(stop, Stopped) or read_status(folder).state == "stopped":
-            say_stopped(stopped, request.config)
+            say_stopped(stopped, config)
             _log.info("%s", resume_hint(folder))
         return 128 + stopped.number
     return 0
 
 
 def _sweep(app: App, argv: Sequence[str]) -> int:
-    with hydra_errors():
-        folder = Path(str(app.composed.hydra.sweep.dir)).resolve()
+    folder = app.sweep_folder
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     sweep = Sweep(folder, argv, needs_losses=app.composed.hydra.runtime.choices["hydra/sweeper"] != "basic")
     status = 0
@@ -94,7 +94,7 @@ def _sweep(app: App, argv: Sequence[str]) -> int:
 
 def _let_hydra_answer(argv: list[str]) -> int:
     """`--cfg`, `--info`, `--hydra-help` and completion, none of which runs anything."""
-    submitit_habits.register()
+    hydra_submitit.register()
     before, sys.argv = sys.argv, ["launch", *hydra_argv(argv)]
     try:
         hydra.main(CONFIG_PATH, CONFIG_NAME, VERSION_BASE)(run)()

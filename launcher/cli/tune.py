@@ -13,24 +13,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.cluster import warm_up
-from launcher.cluster.signals import Stopped
-from launcher.cluster.slurm.allocation import current_allocation, current_step
+from launcher.cluster.sites import find_site
+from launcher.cluster.sites.base import Scheduler
 from launcher.config import Config, freeze
+from launcher.config.changes import as_overrides, changed
 from launcher.config.composition import prepare_command
 from launcher.config.schema.cluster import RunConfig
 from launcher.config.schema.planning import TuneConfig
-from launcher.errors import Problem, refuse
-from launcher.jobs.attend import Request
-from launcher.jobs.auto import search_layouts
-from launcher.jobs.console import log_to_console
-from launcher.jobs.folder import CONFIG, folder_of
-from launcher.jobs.hydra_app import App, config_of
-from launcher.jobs.start import submits
+from launcher.errors import Problem, Stopped, refuse
+from launcher.run.console import log_to_console
+from launcher.run.folder import CONFIG, folder_of
+from launcher.start.auto import search_layouts
+from launcher.start.hydra_app import App, config_of
 from launcher.tables import format_seconds, format_size
 
 if TYPE_CHECKING:
-    from launcher.jobs.trials import Trial
     from launcher.planning.search import Search
+    from launcher.sweep.trials import TimedTrial
 
 
 def run(argv: list[str]) -> int:
@@ -46,7 +45,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     flags, overrides = parser.parse_known_args(argv)
     config = _compose(overrides)
-    if config.tune.trials and not submits(config):
+    if config.tune.trials and not isinstance(find_site(config), Scheduler):
         warm_up()
     try:
         # Trials show their progress, which must not mix with the JSON.
@@ -67,17 +66,15 @@ def _compose(overrides: list[str]) -> Config:
     if config.tune.trials and (used := folder_of(config) / "trials").exists():
         problems.append(Problem("run.dir", f"{used} holds earlier trials", "choose another run.dir"))
     refuse(problems)
-    allocation = None if current_step() else current_allocation()
-    if allocation and config.cluster.nodes == 1 and not Request(config, argv=overrides).names("cluster.nodes"):
-        config.cluster.nodes = allocation.nodes  # As a launch does.
-    config.tune.top = max(config.tune.top, config.tune.trials)
-    return config
+    site = find_site(config, overrides)
+    learnt = {} if site.is_one_of_many else site.learn()
+    nodes = learnt.get("cluster.nodes", config.cluster.nodes)
+    return changed(config, {"cluster.nodes": nodes, "tune.top": max(config.tune.top, config.tune.trials)})
 
 
 def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
-    from launcher.config.changes import changed
-    from launcher.jobs.trials import run_trials, trial_problems
     from launcher.planning.text import notes, nothing_fits
+    from launcher.sweep.trials import run_trials, trial_problems
 
     refuse(trial_problems(config) if config.tune.trials else ())
     search = search_layouts(config, overrides)
@@ -104,12 +101,11 @@ def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     return document | {
         "candidates": [_candidate(search, number, trials) for number in order],
         "notes": notes(search.candidates[0].plan),
-        "errors": [f"every trial failed; their logs are in {folder / 'trials'}"] * bool(trials and not timed),
+        "errors": [f"every trial failed; their logs are in {folder / 'trials'}"] if trials and not timed else [],
     }
 
 
-def _candidate(search: Search, number: int, trials: Sequence[Trial]) -> dict[str, Any]:
-    from launcher.config.changes import as_overrides
+def _candidate(search: Search, number: int, trials: Sequence[TimedTrial]) -> dict[str, Any]:
     from launcher.planning.text import reason
 
     candidate, trial = search.candidates[number], trials[number] if number < len(trials) else None
@@ -127,16 +123,15 @@ def _candidate(search: Search, number: int, trials: Sequence[Trial]) -> dict[str
 
 
 def _text(document: dict[str, Any]) -> str:
-    kept = f", keeping {', '.join(document['fixed'])}" * bool(document["fixed"])
+    kept = f", keeping {', '.join(document['fixed'])}" if document["fixed"] else ""
     lines = [f"{document['valid']:,} valid layouts on {document['world']:,} ranks of {document['hardware']}{kept}"]
     if document["too_large"] and document["candidates"]:
         lines.append(f"{document['too_large']:,} were dropped on the way because they do not fit")
     for place, one in enumerate(document["candidates"], start=1):
         mfu = f", MFU {one['mfu']:.1%}" if one["mfu"] else ""
-        figures = (
-            "planned " * bool(one["trial"])
-            + f"{format_seconds(one['step_seconds'])} a step{mfu}, peak {format_size(one['peak_memory_bytes'])}"
-        )
+        planned = "planned " if one["trial"] else ""
+        peak = format_size(one["peak_memory_bytes"])
+        figures = f"{planned}{format_seconds(one['step_seconds'])} a step{mfu}, peak {peak}"
         lines += ["", f"{place:>2}. {' '.join(one['overrides'])}", f"    {figures}; {one['reason']}"]
     lines += ["", *(f"note: {note}" for note in document["notes"]), *document["errors"]]
     if document["config"]:

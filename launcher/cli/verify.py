@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.cluster import warm_up
 from launcher.config import compose
+from launcher.config.changes import changed
 from launcher.errors import Problem, refuse
+from launcher.start.auto import choose_layout
 
 if TYPE_CHECKING:
     from launcher.verification import Verdict
@@ -38,15 +40,13 @@ def run(argv: list[str]) -> int:
     config = compose(overrides)
 
     warm_up()
-    from launcher.jobs.revision import freeze_revision
+    from launcher.start.revision import pin_revision
     from launcher.verification import verify
 
     logging.basicConfig(stream=sys.stderr, format="warning: %(message)s")
-    freeze_revision(config)
+    config = changed(config, pin_revision(config))
     if config.parallel.auto:
-        from launcher.jobs.auto import choose_layout
-
-        choose_layout(config, overrides)
+        config = changed(config, choose_layout(config, overrides))
     summary = _summary(verify(config, flags.steps, flags.max_ranks))
     print(json.dumps(summary) if flags.json else _text(summary))
     return 0 if summary["ok"] else 1

@@ -16,6 +16,7 @@ from typing import Any
 from launcher.cluster.allocator import allocator_variables
 from launcher.cluster.heap import heap_variables
 from launcher.cluster.signals import STOP_SIGNALS
+from launcher.compat.stdlib import forkserver_pid
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _hiding_main = threading.Lock()
@@ -55,7 +56,7 @@ def fork(target: Callable[..., None], *args: Any) -> BaseProcess:
 @atexit.register
 def _kill() -> None:
     """Left alone, it would finish its imports first, and keep our terminal or pipes open for seconds."""
-    if pid := forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]  # Private.
+    if pid := forkserver_pid():
         with suppress(ProcessLookupError, ChildProcessError):
             if os.waitpid(pid, os.WNOHANG) == (0, 0):
                 os.kill(pid, signal.SIGKILL)

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from launcher.cluster.agent import NodeTask, run_node
 from launcher.cluster.forkserver import warm_up
+from launcher.cluster.network import LOOPBACK, serve
+from launcher.cluster.rendezvous import Quorum, Rendezvous
 from launcher.cluster.signals import StopRequest
 
 _WEEK = 7 * 24 * 3600.0
@@ -18,11 +21,6 @@ def run_ranks(
     Raises the error of the rank at fault as a `RunError`, or as the `RequestError` that it was. After `timeout`
     seconds it raises with the ranks' stacks. Their output goes to `log_dir/rank_N.log`, or else to ours.
     """
-    warm_up()
-    # These import torch, so they come after the forkserver has begun to do the same.
-    from launcher.cluster.agent import Task, run_node
-    from launcher.cluster.network import LOOPBACK, serve
-    from launcher.cluster.rendezvous import Quorum, Rendezvous
-
-    task = Task(entry, args, ranks, timeout or _WEEK, log_dir)
+    warm_up()  # The forkserver imports torch while `serve` does the same here.
+    task = NodeTask(entry, args, ranks, timeout or _WEEK, log_dir)
     return list(run_node(task, Rendezvous(serve(LOOPBACK), Quorum(), StopRequest())).values())

@@ -1,4 +1,9 @@
-"""Addresses, and the store through which nodes and ranks meet."""
+"""Addresses, and the store through which nodes and ranks meet.
+
+torch is imported late here, so that a launch can start the forkserver first and both import it at once.
+"""
+
+from __future__ import annotations
 
 import errno
 import ipaddress
@@ -6,22 +11,42 @@ import math
 import socket
 import struct
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import psutil
-from torch.distributed import TCPStore
 
-from launcher.cluster.signals import Stopped, StopRequest
+from launcher.cluster.signals import StopRequest
 from launcher.errors import Problem, RequestError, RunError
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 Address = tuple[str, int]
 LOOPBACK = "127.0.0.1"
 
 
+class StoreLost(RunError):
+    """The node that serves the store no longer answers."""
+
+
+@contextmanager
+def store_errors(store: TCPStore) -> Iterator[None]:
+    """Turn a failed call of the store into `StoreLost`."""
+    from torch.distributed import DistError
+
+    try:
+        yield
+    except DistError as error:
+        raise StoreLost(f"lost the leading node at {store.host}:{store.port}") from error
+
+
 def serve(host: str, port: int = 0) -> TCPStore:
     """A store that listens on `host` alone. Given no socket, torch would listen on every interface."""
+    from torch.distributed import TCPStore
+
     family, bound = _resolve(host)
     if is_loopback(bound) and host not in ("localhost", bound):
         bound = ""  # Debian maps a machine's own name to loopback, where other nodes cannot reach it.
@@ -43,10 +68,11 @@ def serve_if_ours(address: Address) -> TCPStore | None:
 
 def reach(address: Address, wait: float, timeout: float, stop: StopRequest) -> TCPStore:
     """A client whose calls may take `timeout` seconds, once the store is up, which may take `wait`."""
+    from torch.distributed import TCPStore
+
     give_up = time.monotonic() + wait
     while not answers(address):  # torch retries too, but cannot be interrupted.
-        if stop.number:
-            raise Stopped(stop.number, saved=False)
+        stop.raise_if_signalled()
         if time.monotonic() > give_up:
             raise RunError(f"nothing answered at {address[0]}:{address[1]} for {wait:g} s")
         time.sleep(0.5)

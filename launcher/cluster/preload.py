@@ -14,7 +14,7 @@ _MODULES = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "launcher.cluster.rank",
-    "launcher.jobs.rank",
+    "launcher.start.rank",
     "launcher.training.warm",
 )
 

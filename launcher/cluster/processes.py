@@ -17,10 +17,9 @@ from typing import Any
 
 import psutil
 
-from launcher.cluster import rank as rank_module
 from launcher.cluster.failures import Failure, from_exit
 from launcher.cluster.forkserver import fork
-from launcher.cluster.rank import STACK_SIGNAL, Seat, kill_tree
+from launcher.cluster.rank import STACK_SIGNAL, RankSpec, kill_tree, main
 
 _EXIT_SECONDS = 10.0
 _STACK_SECONDS = 2.0
@@ -59,21 +58,17 @@ class Processes:
     _ranks: list[_Rank] = field(default_factory=list)
     _scratch: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
 
-    def start(self, seats: Sequence[Seat], call: bytes, log_dir: Path | None) -> None:
-        for seat in seats:
-            log = log_dir / f"rank_{seat.rank}.log" if log_dir else None
+    def start(self, specs: Sequence[RankSpec], call: bytes, log_dir: Path | None) -> None:
+        for spec in specs:
+            log = log_dir / f"rank_{spec.rank}.log" if log_dir else None
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             out, err = (Connection(os.open(log, flags, 0o666) if log else os.dup(own)) for own in (1, 2))
             log_start = log.stat().st_size if log else 0
             ours, theirs = Pipe()
             with out, err, theirs:
-                process = fork(rank_module.main, seat, call, theirs, (out, err), Path(self._scratch.name))
-            deadline = time.monotonic() + seat.startup_timeout
-            self._ranks.append(_Rank(seat.rank, process, ours, log, log_start, deadline=deadline))
-
-    @property
-    def pids(self) -> list[int | None]:
-        return [rank.process.pid for rank in self._ranks]
+                process = fork(main, spec, call, theirs, (out, err), Path(self._scratch.name))
+            deadline = time.monotonic() + spec.startup_timeout
+            self._ranks.append(_Rank(spec.rank, process, ours, log, log_start, deadline=deadline))
 
     @property
     def running(self) -> bool:

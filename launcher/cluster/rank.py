@@ -1,4 +1,4 @@
-"""The life of a rank's process, and what it tells its agent on the way."""
+"""A rank's process: how it is set up, and the messages that it sends its agent."""
 
 import faulthandler
 import logging
@@ -20,14 +20,12 @@ from typing import Any, TextIO
 
 import cloudpickle
 import psutil
-import torch
-from torch.distributed import PrefixStore, TCPStore
 
 from launcher.cluster.failures import from_exception
 from launcher.cluster.signals import STOP_SIGNALS, heeded_signals
 from launcher.placement import Placement
 
-# Ignored by default, and free: NCCL has caught SIGUSR1, and Slurm sends SIGUSR2.
+# A process with no handler ignores SIGURG. The usual choices are taken: SIGUSR1 by NCCL, and SIGUSR2 by Slurm.
 STACK_SIGNAL = signal.SIGURG
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
@@ -38,7 +36,7 @@ _stop_requested = False
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSpec:
     """All that a rank needs to find the others."""
 
     rank: int
@@ -91,6 +89,8 @@ def listen_for_stop() -> None:
 
 def share_cores(local_world: int) -> None:
     """Give this rank its share of the node's cores, unless the user chose a number of threads."""
+    import torch
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(chosen) if chosen.isdigit() else cores // local_world
@@ -106,32 +106,34 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def main(seat: Seat, call: bytes, agent: Connection, output: tuple[Connection, Connection], scratch: Path) -> None:
+def main(spec: RankSpec, call: bytes, agent: Connection, output: tuple[Connection, Connection], scratch: Path) -> None:
     """Run the pickled `call`, and leave its result in `scratch`."""
+    from torch.distributed import PrefixStore, TCPStore
+
     global _agent
     _agent = agent
     os.environ.clear()
-    os.environ.update(seat.environment)
+    os.environ.update(spec.environment)
     for descriptor, target in enumerate(output, start=1):
         os.dup2(target.fileno(), descriptor)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, os.open(scratch / f"{seat.rank}.stack", os.O_WRONLY | os.O_CREAT))
+    faulthandler.register(STACK_SIGNAL, os.open(scratch / f"{spec.rank}.stack", os.O_WRONLY | os.O_CREAT))
     threading.Thread(target=_die_with_agent, daemon=True).start()
     listen_for_stop()
-    _set_up_logging(seat.rank)
-    share_cores(seat.local_world)
+    _set_up_logging(spec.rank)
+    share_cores(spec.local_world)
     try:
         entry, args = pickle.loads(call)
-        store = TCPStore(*seat.store_address, timeout=timedelta(seconds=seat.startup_timeout))
+        store = TCPStore(*spec.store_address, timeout=timedelta(seconds=spec.startup_timeout))
         placement = Placement(
-            seat.rank, seat.world, seat.local_rank, seat.local_world, PrefixStore(seat.store_prefix, store)
+            spec.rank, spec.world, spec.local_rank, spec.local_world, PrefixStore(spec.store_prefix, store)
         )
         result = entry(placement, *args)
-        with (scratch / f"{seat.rank}.result").open("wb") as file:
+        with (scratch / f"{spec.rank}.result").open("wb") as file:
             cloudpickle.dump(result, file)
     except BaseException as error:
-        failure = from_exception(seat.rank, error)
+        failure = from_exception(spec.rank, error)
         with suppress(OSError):
             traceback.print_exc()
             sys.stdout.flush()

@@ -1,8 +1,10 @@
 """How nodes agree on who takes part in a round, and on how it ended. A round is one start of all ranks.
 
-torch's own dynamic rendezvous cannot leave nodes spare for a layout's sake, orders nodes by host name, and
-lets each count its restarts alone. Here every decision is a key that only its first writer can set.
+torch's own dynamic rendezvous cannot leave nodes spare where the degrees do not fit them, orders nodes by host name,
+and lets each count its restarts alone. Here every decision is a key that only its first writer can set.
 """
+
+from __future__ import annotations
 
 import json
 import logging
@@ -13,15 +15,15 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
-
-from torch.distributed import DistError, TCPStore
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+from typing import TYPE_CHECKING, Any
 
 from launcher.cluster.failures import Failure
-from launcher.cluster.network import address_towards
-from launcher.cluster.signals import Stopped, StopRequest
-from launcher.errors import RunError
+from launcher.cluster.network import StoreLost, address_towards, store_errors
+from launcher.cluster.signals import StopRequest
+from launcher.errors import RunError, Stopped
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
@@ -34,7 +36,7 @@ class Quorum:
     least: int = 1
     most: int = 1
     usable: Callable[[int], int] = int
-    """How many of so many nodes the layout can use."""
+    """How many of so many nodes the degrees can use."""
     wait: float = 60.0
     silence: float = 60.0
     """Seconds without a heartbeat after which a node is lost."""
@@ -50,7 +52,7 @@ class History:
 
 
 @dataclass
-class Report:
+class RoundReport:
     """How a round ended on one node."""
 
     failures: list[Failure] = field(default_factory=list)
@@ -74,7 +76,7 @@ class RoundOver(Exception):
     """The run ended while this node was spare."""
 
 
-class Rendezvous(RendezvousHandler):
+class Rendezvous:
     """One node's part in the rounds. Members are ranked by `order`, then by arrival.
 
     The node that `hosts` the store cannot leave alone, so a signal to it stops them all.
@@ -87,7 +89,6 @@ class Rendezvous(RendezvousHandler):
         self.history = History()
         self.members: list[dict[str, Any]] = []
         self.index = 0
-        self.regroup = False
         self._stop = stop
         self._hosts = hosts
         self._me = {"id": uuid.uuid4().hex, "order": order, "host": socket.gethostname()}
@@ -97,8 +98,8 @@ class Rendezvous(RendezvousHandler):
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        self.regroup = False
+    def join_round(self) -> None:
+        """Wait until this node is a member of a round."""
         while True:
             while self._has("next"):
                 self.history = History(**self._get("next"))
@@ -106,8 +107,7 @@ class Rendezvous(RendezvousHandler):
             self.members = self._gather()
             if self._me in self.members:
                 self.index = self.members.index(self._me)
-                address = RendezvousStoreInfo(self.store.host, self.store.port)
-                return RendezvousInfo(self.store, self.index, len(self.members), address)
+                return
             _log.info("waiting as a spare node")
             while not self._has("next"):
                 self._pause()
@@ -119,8 +119,9 @@ class Rendezvous(RendezvousHandler):
         enough = min(quorum.most, self.history.expected or quorum.most)
         since, count = time.monotonic(), 0
         while not self._has("members"):
-            if count != (count := self._joined()):
-                since = time.monotonic()
+            joined = self._joined()
+            if joined != count:
+                since, count = time.monotonic(), joined
             waited = time.monotonic() - since
             if count >= quorum.least and (count >= enough or waited > quorum.silence):
                 nodes = [json.loads(line) for line in self.store.get(self._key("nodes")).splitlines()]
@@ -135,7 +136,7 @@ class Rendezvous(RendezvousHandler):
     def _pause(self) -> None:
         if number := self.stop_signal():
             raise Stopped(number, saved=False)
-        if self.is_closed():
+        if self.store.check(["closed"]):
             raise RoundOver
         time.sleep(_POLL_SECONDS)
 
@@ -165,7 +166,7 @@ class Rendezvous(RendezvousHandler):
     def watch_neighbour(self) -> None:
         self._watch((self.index + 1) % len(self.members))
 
-    def exchange(self, report: Report) -> list[Report]:
+    def exchange(self, report: RoundReport) -> list[RoundReport]:
         """Every member's report, the same on all of them."""
         self._decide(f"report/{self.index}", asdict(report))
         missing = list(range(len(self.members)))
@@ -174,7 +175,7 @@ class Rendezvous(RendezvousHandler):
                 self._watch(index)
             time.sleep(_POLL_SECONDS)
         found = self.store.multi_get([self._key(f"report/{index}") for index in range(len(self.members))])
-        return [Report(**{**r, "failures": [Failure(**f) for f in r["failures"]]}) for r in map(json.loads, found)]
+        return [RoundReport(**{**r, "failures": [Failure(**f) for f in r["failures"]]}) for r in map(json.loads, found)]
 
     def hand_over(self, history: History) -> None:
         self._decide("next", asdict(history))
@@ -186,12 +187,12 @@ class Rendezvous(RendezvousHandler):
             self._beats[node["id"]] = beats, now
         if index != self.index and now - self._beats[node["id"]][1] > self.quorum.silence:
             cause = Failure("lost", -1, f"node {index} ({node['host']}) was lost: silent for cluster.node_timeout")
-            if self._decide(f"report/{index}", asdict(Report([cause], lost=True)))["lost"]:
+            if self._decide(f"report/{index}", asdict(RoundReport([cause], lost=True)))["lost"]:
                 self.raise_alarm(cause_known=True)
 
     def _beat(self) -> None:
-        """In a thread, since starting ranks waits for the forkserver's imports."""
-        with suppress(DistError):
+        """The heartbeat has a thread of its own, since starting ranks waits for the forkserver's imports."""
+        with suppress(StoreLost), store_errors(self.store):
             while not self._gone.wait(min(1.0, self.quorum.silence / 5)):
                 self.store.add(f"beats/{self._me['id']}", 1)
 
@@ -210,23 +211,10 @@ class Rendezvous(RendezvousHandler):
     def _decide(self, name: str, value: Any) -> Any:
         return json.loads(self.store.compare_set(self._key(name), "", json.dumps(value)))
 
-    def num_nodes_waiting(self) -> int:
-        """torch's agent kills the ranks as soon as this is above 0, so it stays 0 until they have saved."""
-        return int(self.regroup)
-
-    def is_closed(self) -> bool:
-        return self.store.check(["closed"])
-
-    def set_closed(self) -> None:
+    def end_run(self) -> None:
+        """Tell the spare nodes that no round will follow."""
         self.store.set("closed", "1")
 
-    def shutdown(self) -> bool:
+    def close(self) -> None:
         self._gone.set()
         self._heart.join(self.quorum.silence)
-        return True
-
-    def get_backend(self) -> str:
-        return "launcher"
-
-    def get_run_id(self) -> str:
-        return "launcher"

@@ -6,16 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from launcher.errors import Stopped
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
-
-
-class Stopped(BaseException):
-    """The run was asked to stop before its last step. `saved` is whether the ranks ended in good order."""
-
-    def __init__(self, number: int, saved: bool) -> None:
-        super().__init__(number, saved)
-        self.number = number
-        self.saved = saved
 
 
 @dataclass
@@ -28,6 +21,11 @@ class StopRequest:
         if self.number and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.number = self.number or number
+
+    def raise_if_signalled(self) -> None:
+        """For a wait before the ranks have started, when there is nothing to save."""
+        if self.number:
+            raise Stopped(self.number, saved=False)
 
 
 @contextmanager

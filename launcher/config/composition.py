@@ -13,9 +13,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.compat.hydra import get_args_parser
 from launcher.conf import GROUPS
 from launcher.config.checks import config_problems
-from launcher.config.hydra_setup import CONFIG_NAME, UNSET, config_loader, flag_parser
+from launcher.config.hydra_setup import CONFIG_NAME, UNSET, config_loader
 from launcher.config.keys import choose_from
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
@@ -76,7 +77,7 @@ def hydra_argv(argv: Sequence[str]) -> list[str]:
     loader, flags = prepare(argv, problems)
     if not flags.shell_completion:
         _compose(loader, flags, problems)
-    defaults = vars(flag_parser().parse_args([])) | {"overrides": flags.overrides}
+    defaults = vars(get_args_parser().parse_args([])) | {"overrides": flags.overrides}
     given = {f"--{name.replace('_', '-')}": value for name, value in vars(flags).items() if value != defaults[name]}
     return [*(flag if value is True else f"{flag}={value}" for flag, value in given.items()), *flags.overrides]
 
@@ -112,7 +113,7 @@ def _parse_flags(argv: Sequence[str]) -> Namespace:
         fix = "write config keys as KEY=VALUE, with no dashes; `launch --help` lists the flags"
         raise RequestError(Problem("command line", message, fix))
 
-    parser = flag_parser()
+    parser = get_args_parser()
     parser.error = reject  # type: ignore[method-assign]
     flags = parser.parse_intermixed_args(list(argv))
     for name in ("config_path", "config_dir"):

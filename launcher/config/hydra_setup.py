@@ -1,17 +1,12 @@
-"""Everything that touches Hydra's private names. Tried on Hydra 1.3.8."""
+"""Hydra's loader, with our schema, our presets and our YAML reader."""
 
 import re
-from argparse import ArgumentParser
 from dataclasses import asdict
 from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource as HydraFileSource
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
@@ -21,6 +16,13 @@ from hydra.version import setbase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.compat.hydra import (
+    ConfigLoaderImpl,
+    HydraFileSource,
+    SourcesRegistry,
+    create_config_search_path,
+    with_yaml_suffix,
+)
 from launcher.config.keys import schema_keys
 from launcher.config.schema import Config
 from launcher.config.yaml_files import parse_yaml, read_text
@@ -38,7 +40,7 @@ class FileConfigSource(HydraFileSource):
     """Hydra's source for users' folders, reading through `yaml_files`."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = Path(self.path, with_yaml_suffix(config_path))
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
@@ -75,11 +77,6 @@ def register() -> None:
     # Untyped, because OmegaConf would stop at the first wrong value. `build_config` applies the types.
     ConfigStore.instance().store("schema", asdict(Config()))
     SourcesRegistry.instance().types["file"] = FileConfigSource
-
-
-def flag_parser() -> ArgumentParser:
-    """The parser of Hydra's own flags."""
-    return get_args_parser()
 
 
 def config_loader(config_path: str | None, config_dir: str | None) -> ConfigLoader:

@@ -16,9 +16,10 @@ from launcher.comm import collectives
 from launcher.comm.groups import Groups, connect
 from launcher.config import Config
 from launcher.config.schema.planning import BenchConfig
-from launcher.diagnostics.bench_results import BENCH_FILE, save_profile, summarise
+from launcher.diagnostics.bench_results import save_profile, summarise
 from launcher.hardware import find_hardware
 from launcher.placement import Placement
+from launcher.run.folder import BENCH_FILE
 from launcher.topology import resolve_topology
 from launcher.training.job import compute_dtype
 from launcher.training.trainer import group_kinds

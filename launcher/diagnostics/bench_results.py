@@ -14,7 +14,6 @@ from launcher.hardware import Hardware
 from launcher.planning.links import latency_steps, spread
 from launcher.topology import Topology
 
-BENCH_FILE = "bench.json"
 PROFILE = Path("presets", "hardware", "measured.yaml")
 # In between, a message's time is partly the one and partly the other.
 _SHOWS_LATENCY, _SHOWS_BANDWIDTH = 2**16, 2**23

@@ -1,1 +1,1 @@
-"""A request on its way to a finished run: checks, the run folder, each way of starting ranks, and sweeps."""
+"""What batch scripts call. A script can wait in the queue across an upgrade, so these names never change."""

@@ -8,7 +8,8 @@ from typing import Any
 
 from launcher.config import Config, thaw
 from launcher.errors import Problem, RequestError
-from launcher.jobs.folder import CONFIG, METRICS, STATUS, parse_metrics, read_metrics, read_status
+from launcher.run.folder import CONFIG, METRICS, STATUS, parse_metrics, read_metrics
+from launcher.run.status import read_status
 from launcher.topology import Degrees, Topology
 
 Json = dict[str, Any]
@@ -52,7 +53,7 @@ def read_runs(folder: Path) -> tuple[list[Run], bool]:
         return _sweep(folder), True
     if (folder / METRICS).is_file() or (folder / STATUS).is_file():
         return [_run(folder, folder.resolve().name)], False
-    if inside := sorted(path.parent for path in folder.glob("*/metrics.jsonl")):
+    if inside := sorted(path.parent for path in folder.glob(f"*/{METRICS}")):
         return [_run(path, path.name) for path in inside], True
     if (folder / "trials" / "sweep.json").is_file():
         return _sweep(folder / "trials"), True

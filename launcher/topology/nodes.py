@@ -1,11 +1,16 @@
 """How many ranks a request asks for, and on which node each one sits."""
 
+from contextlib import suppress
 from math import lcm
 
+from launcher.config.changes import changed
+from launcher.config.checks import batch_problems
 from launcher.config.schema import Config
 from launcher.errors import Problem, RequestError
 from launcher.topology.degrees import resolve_degrees
-from launcher.topology.grid import Topology
+from launcher.topology.grid import Topology, resolve_topology
+
+WHAT_SHRINKS = "only dp and sharding shrink"
 
 
 def requested_ranks(config: Config) -> int | None:
@@ -23,6 +28,31 @@ def requested_ranks(config: Config) -> int | None:
         cause = f"{degrees} makes {degrees.world} ranks, which {cluster.nodes} nodes cannot share equally"
         raise RequestError(Problem("cluster.nodes", cause, f"use cluster.nodes={nodes}, or parallel.dp=auto"))
     return lcm(degrees.world, cluster.nodes)
+
+
+def fills_devices(config: Config) -> bool:
+    """Whether the degrees grow to use every device that the nodes have."""
+    return config.parallel.dp == "auto"
+
+
+def shrink_to(config: Config, ranks_per_node: int, nodes: int) -> Config | None:
+    """The same run on fewer nodes, if the degrees and the global batch fit them.
+
+    Only dp and sharding give way. Less sharding needs more memory, so it is tried last.
+    """
+    full = resolve_degrees(config.parallel, ranks_per_node * config.cluster.nodes)
+    world = ranks_per_node * nodes
+    copies, rest = divmod(world, full.pp * full.sep * full.mp)
+    if rest:
+        return None
+    shardings = [size for size in range(1, copies + 1) if copies % size == 0]
+    for sharding in sorted(shardings, key=lambda size: (size < full.sharding, abs(size - full.sharding))):
+        degrees = {"parallel.dp": copies // sharding, "parallel.sharding": sharding}
+        smaller = changed(config, degrees | {"cluster.nodes": nodes, "cluster.min_nodes": None})
+        with suppress(RequestError):
+            if not any(batch_problems(config, resolve_topology(smaller.parallel, world).degrees.data_parallel_size)):
+                return smaller
+    return None
 
 
 def nodes_spanned(topology: Topology, kind: str, per_node: int) -> list[int]:

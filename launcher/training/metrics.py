@@ -4,13 +4,14 @@ import json
 import math
 from pathlib import Path
 
+from launcher.run.folder import METRICS
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 
 
 class MetricsFile(Callback):
     def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / "metrics.jsonl"
+        self._path = run_dir / METRICS
 
     def on_start(self, trainer: Trainer) -> None:
         if trainer.groups.rank == 0 and self._path.exists():

@@ -9,18 +9,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.cluster.agent import Task, run_node
+from launcher.cluster.agent import NodeTask, run_node
 from launcher.cluster.network import LOOPBACK, reach, serve
 from launcher.cluster.rank import stop_requested, tell
 from launcher.cluster.rendezvous import Quorum, Rendezvous
-from launcher.cluster.signals import Stopped, StopRequest
-from launcher.errors import RunError
+from launcher.cluster.signals import StopRequest
+from launcher.errors import RunError, Stopped
 
 
 def run_nodes(entry, *args, nodes=2, quorum=None, stops=None, arrive=lambda index: None, **options):
     """Each node's results, or what it raised."""
     store = serve(LOOPBACK)
-    task = Task(entry, args, 1, 100, **options)
+    task = NodeTask(entry, args, 1, 100, **options)
 
     def node(index):
         arrive(index)

@@ -8,8 +8,8 @@ import pytest
 from launcher.cli.main import main
 from launcher.data import sources
 from launcher.errors import RequestError, RunError
-from launcher.jobs import sweep
-from launcher.jobs.checked_data import check_unchanged, data_now, save_checked
+from launcher.run.checked_data import check_unchanged, data_now, save_checked
+from launcher.sweep import sweep
 from tests.data.chats import PLAIN
 
 

@@ -8,7 +8,7 @@ import pytest
 from launcher.cli.main import main
 from launcher.cluster.slurm import queue
 from launcher.errors import Problem, RequestError
-from launcher.jobs.folder import read_status
+from launcher.run.status import read_status
 from launcher.training.callback import Callback
 
 QUICK = ["cluster.device=cpu", "data.seq_len=16", "train.global_batch=1"]

@@ -1,7 +1,7 @@
 import json
 import time
 
-from launcher.jobs.progress import show_progress
+from launcher.run.progress import show_progress
 
 
 def line(step, seconds):

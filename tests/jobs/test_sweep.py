@@ -12,9 +12,9 @@ import yaml
 from launcher.cli.main import main
 from launcher.config import compose
 from launcher.config.composition import prepare
-from launcher.jobs.attend import Request
-from launcher.jobs.hydra_app import App
-from launcher.jobs.summary import Row, save_summary
+from launcher.start.hydra_app import App
+from launcher.start.request import Request
+from launcher.sweep.summary import SweepRow, save_summary
 from tests.jobs.runs import assert_matches_one_process, launch_while, metrics, overrides, paused, until_step
 
 
@@ -100,7 +100,7 @@ def test_optuna_minimises_the_final_loss(run):
 
 
 def test_the_csv_holds_no_formula(tmp_path):
-    save_summary(tmp_path, [Row({"key": value}, None) for value in ("=1+1", "-1e-3", "a,b")])
+    save_summary(tmp_path, [SweepRow({"key": value}, None) for value in ("=1+1", "-1e-3", "a,b")])
     with (tmp_path / "sweep.csv").open() as file:
         assert [row["key"] for row in csv.DictReader(file)] == ["'=1+1", "-1e-3", "a,b"]
 

@@ -2,17 +2,16 @@ import json
 import os
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from launcher.cli.main import main
 from launcher.config import compose, thaw
 from launcher.config.changes import changed
-from launcher.jobs.auto import search_layouts
 from launcher.planning.plan import make_plan
 from launcher.planning.scaling import scaled_costs
 from launcher.planning.space import AXES, Space
+from launcher.start.auto import search_layouts
 from launcher.training.callback import Callback
 from tests.jobs.conftest import cluster, in_scratch_folder, slurm  # noqa: F401
 from tests.planning.test_plan import WIDE, plan_of
@@ -112,7 +111,8 @@ def test_trials_are_refused_on_other_hardware_than_the_searchs(word, said, capfd
 
 
 def test_a_search_in_an_allocation_is_for_all_its_nodes(capfd, monkeypatch):
-    monkeypatch.setattr("launcher.cli.tune.current_allocation", lambda: SimpleNamespace(nodes=2))
+    for name, value in {"ID": "1", "NODELIST": "n[1-2]", "NUM_NODES": "2"}.items():
+        monkeypatch.setenv(f"SLURM_JOB_{name}", value)
     assert tune(capfd, *NARROW, "tune.top=1")["world"] == 4
 
 

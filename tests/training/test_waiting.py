@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.distributed import ProcessGroup, Work
 
-from launcher.jobs.rank import Supervision
+from launcher.start.supervision import Supervision
 from launcher.training.loop import Loop
 from launcher.training.reader import Reader
 from tests.parity.harness import model_folder, on_ranks, on_same_ranks, parity_config

@@ -1,6 +1,6 @@
 """Read foreign pickles without running them: each allowed name maps to an inert stand-in, and nothing is imported.
 
-Tensors and arrays come out as lazy tensors. `pickle._Unpickler` is private.
+Tensors and arrays come out as lazy tensors.
 """
 
 import io
@@ -18,6 +18,7 @@ from launcher.checkpoint.blobs import Blob, damaged, reading, row_major
 from launcher.checkpoint.dtypes import BY_NAME, ITEMSIZE
 from launcher.checkpoint.foreign.source import interpreting
 from launcher.checkpoint.lazy import LazyTensor
+from launcher.compat.stdlib import PythonUnpickler
 from launcher.errors import Problem, RequestError
 
 
@@ -163,10 +164,10 @@ def read_torch_file(path: Path, start: int = 0, length: int | None = None) -> An
         return _unpickle(path, io.BytesIO(archive.read(index)), storage)
 
 
-class _ArrayUnpickler(pickle._Unpickler):
+class _ArrayUnpickler(PythonUnpickler):
     """Steps over strings of bytes and leaves their places instead, so that no array is read into memory."""
 
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Any]] = dict(PythonUnpickler.dispatch)
     append: Callable[[Any], None]
 
     def __init__(self, path: Path, file: BinaryIO) -> None:

@@ -1,4 +1,4 @@
-"""The batch script. The only user of submitit's private names; tried on submitit 1.5.4.
+"""The batch script, which submitit renders.
 
 submitit's executor is left out: it reports a task that raised as COMPLETED, waits for ever without `sacct`,
 and requeues without saving.
@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from launcher.compat.submitit import sbatch_script
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.errors import Problem, refuse
 
@@ -66,7 +67,7 @@ def resources(cluster: ClusterConfig, ranks_per_node: int) -> Options:
         "gpus-per-node": cluster.gpus_per_node or None,
         **{key: getattr(cluster, key) for key in ("time", "partition", "account", "qos", "constraint", "mem")},
         "requeue": "no-requeue" not in extra,
-        # To the batch process, which passes it on. USR2, because NCCL has caught USR1.
+        # The warning goes to the batch process, which passes it on. NCCL has a handler of its own for USR1.
         "signal": f"B:USR2@{_warning_seconds(cluster)}",
         **extra,
     }
@@ -76,8 +77,6 @@ def resources(cluster: ClusterConfig, ranks_per_node: int) -> Options:
 
 def batch_script(cluster: ClusterConfig, options: Options, log: Path, commands: Sequence[Sequence[str]]) -> str:
     """A script that runs the one command, or as an array one command a task. Only `log`'s name is a pattern."""
-    from submitit.slurm.slurm import _make_sbatch_string
-
     options = {"job-name": "launch", "output": f"{str(log.parent).replace('%', '%%')}/{log.name}", **options}
     body = f"exec {shlex.join(commands[0])}"
     if "%a" in log.name:
@@ -89,18 +88,8 @@ def batch_script(cluster: ClusterConfig, options: Options, log: Path, commands: 
     refuse(_line_breaks({f"sbatch --{key}": value for key, value in options.items()}))
     # sbatch takes a backslash as an escape even between single quotes.
     directives = {key: value if value is True else str(value).replace("\\", "\\\\") for key, value in options.items()}
-    return _make_sbatch_string(
-        body,
-        "/",
-        job_name=None,  # type: ignore[arg-type]
-        time=None,  # type: ignore[arg-type]
-        wckey=None,  # type: ignore[arg-type]
-        stderr_to_stdout=True,
-        use_srun=False,
-        additional_parameters=directives,
-        # sbatch reads directives up to the first command, so none can hide in the user's lines.
-        setup=["export PYTHONUNBUFFERED=1", *cluster.setup],
-    )
+    # sbatch reads directives up to the first command. With ours first, none can hide in the user's lines.
+    return sbatch_script(body, directives, setup=["export PYTHONUNBUFFERED=1", *cluster.setup])
 
 
 def _warning_seconds(cluster: ClusterConfig) -> int:

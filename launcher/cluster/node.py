@@ -1,0 +1,83 @@
+"""This process as a node's agent, and how the leader of several nodes tells the others what it found."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from launcher.cluster.agent import NodeTask, run_node
+from launcher.cluster.launch import Launch
+from launcher.cluster.rendezvous import Quorum, Rendezvous
+from launcher.cluster.signals import StopRequest
+from launcher.errors import Problem, RequestError, refuse
+from launcher.placement import Placement
+
+_SHARED_FILE_SECONDS = 10.0
+
+
+def run_agent(launch: Launch, rendezvous: Rendezvous, logs_restarts: bool = True) -> bool:
+    """Run this node's ranks. Returns False if the node was spare when the run ended."""
+    config = launch.config
+    task = NodeTask(
+        run_rank,
+        (launch,),
+        launch.ranks_per_node,
+        config.cluster.startup_timeout,
+        launch.folder / "logs",
+        config.cluster.max_restarts,
+        config.cluster.grace,
+        config.checkpoint.enabled,
+        lambda rank, world: launch.topology(world).describe(rank),
+        logs_restarts,
+    )
+    return bool(run_node(task, rendezvous))
+
+
+def run_rank(placement: Placement, launch: Launch) -> bool:
+    """The rank's program is found by name, since it needs transformers and an agent does not."""
+    return import_module("launcher.start.rank").train_rank(placement, launch)
+
+
+def quorum_of(launch: Launch, most: int) -> Quorum:
+    cluster = launch.config.cluster
+    return Quorum(launch.least_nodes, most, launch.usable, cluster.startup_timeout, cluster.node_timeout)
+
+
+def terms_of(launch: Launch) -> dict[str, Any]:
+    """What the leader publishes. Its folder is always among the keys, since each node composes a default of its own."""
+    return {"learnt": launch.learnt | {"run.dir": str(launch.folder)}, "model_plan": launch.model_plan}
+
+
+@contextmanager
+def publishing_problems(store: Any, key: str) -> Iterator[None]:
+    """Publish a refusal under `key`, so that the nodes that wait for it end with the same problems."""
+    try:
+        yield
+    except RequestError as error:
+        store.set(key, json.dumps({"problems": [astuple(problem) for problem in error.problems]}))
+        raise
+
+
+def await_published(store: Any, key: str, stop: StopRequest) -> dict[str, Any]:
+    """There is no limit, since the checks may be downloading a model, and a lost store raises."""
+    while not store.check([key]):
+        stop.raise_if_signalled()
+        time.sleep(0.2)
+    published: dict[str, Any] = json.loads(store.get(key))
+    refuse(Problem(*problem) for problem in published.get("problems", ()))
+    return published
+
+
+def unshared_folder(token: Path) -> Iterator[Problem]:
+    """A checkpoint whose parts lie on several nodes' own disks could never be read back."""
+    give_up = time.monotonic() + _SHARED_FILE_SECONDS
+    while not token.exists():
+        if time.monotonic() > give_up:
+            fix = "choose a run.dir on a file system that all nodes share, or use checkpoint.enabled=false"
+            yield Problem("run.dir", f"this node does not see the first node's {token.parent}", fix)
+            return
+        time.sleep(0.5)

@@ -1,0 +1,36 @@
+"""The ways of starting ranks, a class each. A new one is a subclass of `Site` or `Scheduler`, listed in `SITES`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.cluster.sites.base import Scheduler, Site
+from launcher.cluster.sites.joined import SrunTasks, Torchrun
+from launcher.cluster.sites.local import ThisMachine
+from launcher.cluster.sites.peers import Peers
+from launcher.cluster.sites.slurm_allocation import SlurmAllocation
+from launcher.cluster.sites.slurm_queue import SlurmQueue
+from launcher.config import Config
+from launcher.errors import Problem
+
+SITES: list[type[Site]] = [Torchrun, SrunTasks, Peers, SlurmQueue, SlurmAllocation, ThisMachine]
+
+
+def find_site(asked: Config, argv: Sequence[str] = ()) -> Site:
+    """The first that applies. A dry run asks the schedulers first, so that it prints its script wherever it is."""
+    kinds = [*_schedulers(), *SITES] if asked.cluster.dry_run else SITES
+    sites = (kind(asked, argv) for kind in kinds)
+    return next(site for site in sites if site.applies())
+
+
+def jobs_using(folder: Path) -> list[Problem]:
+    """An earlier command may have queued a job for the folder, whichever site this one uses."""
+    return [problem for scheduler in _schedulers() for problem in scheduler.jobs_using(folder)]
+
+
+def wait_for_jobs(folders: Sequence[Path]) -> None:
+    for scheduler in _schedulers():
+        scheduler.wait_for(folders)
+
+
+def _schedulers() -> list[type[Scheduler]]:
+    return [kind for kind in SITES if issubclass(kind, Scheduler)]

@@ -1,0 +1,74 @@
+"""What a way of starting ranks must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from launcher.cluster.launch import Launch, Learnt, ranks_per_node
+from launcher.config import Config
+from launcher.errors import Problem
+
+
+class Site(ABC):
+    """One way of starting ranks. A start asks `applies`, calls `agree`, and gives the result to `run`."""
+
+    is_one_of_many = False
+    """Whether the same command runs elsewhere too, as another node or rank of this run."""
+
+    def __init__(self, asked: Config, argv: Sequence[str]) -> None:
+        self.asked = asked
+        self.argv = argv
+
+    @abstractmethod
+    def applies(self) -> bool:
+        """Whether the config and the environment ask for this site."""
+
+    def has_devices(self) -> bool:
+        """Whether this machine has the devices that the ranks will have, which a login node does not."""
+        return True
+
+    def learn(self) -> Learnt:
+        """The config keys that the site dictates, such as its number of nodes."""
+        return {}
+
+    def started_ranks(self) -> int | None:
+        """The ranks on a node, if another program has started them already."""
+        return None
+
+    def ranks_per_node(self, config: Config) -> int:
+        return self.started_ranks() or ranks_per_node(config, self.has_devices())
+
+    def problems(self, config: Config) -> Iterator[Problem]:
+        """Why the run cannot start here."""
+        if config.cluster.dry_run and not self.is_one_of_many:
+            yield Problem("cluster.dry_run", "only a Slurm job has a script", "add cluster=slurm")
+
+    def agree(self, check: Callable[[], Launch], problems: Sequence[Problem]) -> Launch:
+        """The leader calls `check`. A follower takes the leader's terms, unless its own config has `problems`."""
+        return check()
+
+    @abstractmethod
+    def run(self, launch: Launch) -> None:
+        """Start the ranks. Raises `RunError` if the run fails, and `Stopped` if a signal ends it."""
+
+
+class Scheduler(Site):
+    """A site that queues runs, which may begin after this command has ended."""
+
+    def has_devices(self) -> bool:
+        return False
+
+    @staticmethod
+    @abstractmethod
+    def submit(launches: Sequence[Launch], sweep: Path | None = None) -> None:
+        """Freeze each launch in its folder, and queue it. `sweep` is the folder of their sweep, if any."""
+
+    @staticmethod
+    @abstractmethod
+    def wait_for(folders: Sequence[Path]) -> None:
+        """Return when the jobs that this scheduler has for them have ended, with each status telling how."""
+
+    @staticmethod
+    @abstractmethod
+    def jobs_using(folder: Path) -> Iterator[Problem]:
+        """A problem for another job that writes to this folder, or will."""

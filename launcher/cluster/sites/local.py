@@ -1,0 +1,34 @@
+"""Ranks on this machine alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from launcher.cluster.forkserver import warm_up
+from launcher.cluster.launch import Launch
+from launcher.cluster.lifecycle import open_run
+from launcher.cluster.network import LOOPBACK, serve
+from launcher.cluster.node import quorum_of, run_agent
+from launcher.cluster.rendezvous import Rendezvous
+from launcher.cluster.sites.base import Site
+from launcher.config import Config
+from launcher.errors import Problem
+
+
+class ThisMachine(Site):
+    def applies(self) -> bool:
+        return True
+
+    def problems(self, config: Config) -> Iterator[Problem]:
+        yield from super().problems(config)
+        if config.cluster.nodes > 1:
+            cause = f"nothing here can start ranks on {config.cluster.nodes} nodes"
+            fix = "add cluster=slurm, or run this command on each node with cluster.rendezvous=HOST:PORT of the first"
+            yield Problem("cluster.nodes", cause, fix)
+
+    def agree(self, check: Callable[[], Launch], problems: Sequence[Problem]) -> Launch:
+        if not problems and not any(self.problems(self.asked)):
+            warm_up()  # The forkserver imports torch while the checks do.
+        return check()
+
+    def run(self, launch: Launch) -> None:
+        with open_run(launch) as stop:
+            run_agent(launch, Rendezvous(serve(LOOPBACK), quorum_of(launch, 1), stop))

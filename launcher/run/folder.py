@@ -1,0 +1,93 @@
+"""The run folder: the names of its files, and the lock that keeps a second launch out."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.config import Config
+from launcher.errors import Problem, RequestError
+
+CONFIG = "config.yaml"
+STATUS = "status.json"
+METRICS = "metrics.jsonl"
+DATA = "data.json"
+MODEL_PLAN = "model_plan.json"
+BENCH_FILE = "bench.json"
+_LOCK = ".lock"
+
+
+def folder_of(config: Config) -> Path:
+    assert config.run.dir is not None
+    return Path(config.run.dir)
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any] | None) -> None:
+    """None removes the file, so that an earlier start's is not taken for this one's."""
+    if content is None:
+        path.unlink(missing_ok=True)
+    else:
+        write_whole(path, json.dumps(content, indent=2) + "\n")
+
+
+def folder_problems(folder: Path) -> Iterator[Problem]:
+    """Why a run could not start in `folder`. Creates nothing."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        why = "cannot be written to" if nearest.is_dir() else "is not a folder"
+        yield Problem("run.dir", f"{nearest} {why}", "choose another run.dir")
+    elif (folder / _LOCK).exists():
+        if is_held(folder):
+            yield _in_use(folder)
+    elif (folder / CONFIG).exists() and not any((folder / name).exists() for name in (STATUS, METRICS)):
+        cause = f"{folder / CONFIG} is not from a run, and would be overwritten"
+        yield Problem("run.dir", cause, "choose a folder of its own for the run")
+
+
+@contextmanager
+def hold(folder: Path) -> Iterator[None]:
+    """Keep other launches out, since two would write over each other's checkpoints."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _LOCK).open("a") as lock:
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RequestError(_in_use(folder)) from None
+        yield
+
+
+def is_held(folder: Path) -> bool:
+    with suppress(RequestError), hold(folder):
+        return False
+    return True
+
+
+def _in_use(folder: Path) -> Problem:
+    return Problem("run.dir", f"another launch is running in {folder}", "wait for it to end, or choose another run.dir")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    try:
+        return parse_metrics((folder / METRICS).read_bytes().splitlines())
+    except FileNotFoundError:
+        return []
+
+
+def parse_metrics(lines: list[bytes]) -> list[dict[str, Any]]:
+    """The whole lines. A killed writer may have left half of one."""
+    steps = []
+    for line in lines:
+        with suppress(ValueError):
+            if isinstance(step := json.loads(line), dict) and "step" in step:
+                steps.append(step)
+    return steps

@@ -1,0 +1,138 @@
+"""Show a run's progress by following its metrics.jsonl, from whichever process the user is watching."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Column
+
+from launcher.run.folder import METRICS, parse_metrics
+from launcher.tables import format_size
+
+_POLL_SECONDS = 0.2
+_PLAIN_LINES = 20
+_PLAIN_SECONDS = 30.0
+
+
+@contextmanager
+def show_progress(folder: Path, steps: int) -> Iterator[None]:
+    """A live bar on a terminal, and otherwise plain lines."""
+    console = Console()
+    display = _Bar(steps, console) if sys.stdout.isatty() and not console.is_dumb_terminal else _Lines(steps)
+    tail, pace, done = _Tail(folder / METRICS), _Pace(steps), threading.Event()
+
+    def follow() -> None:
+        with suppress(OSError):  # The run goes on if its terminal or pipe has gone.
+            last = False
+            while not last:
+                last = done.wait(_POLL_SECONDS)
+                for metrics in tail.read():
+                    display.show(int(metrics["step"]), pace.describe(metrics))
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            display.close()
+
+
+class _Tail:
+    """New lines of a file that a resumed run cuts back, in place or by replacing it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._last = b""
+        self._seen: set[int] = set()
+        self.read()
+
+    def read(self) -> list[dict[str, Any]]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset - len(self._last))
+                if file.read(len(self._last)) != self._last:
+                    self._offset, self._last = file.seek(0), b""
+                lines = [line for line in file.readlines() if line.endswith(b"\n")]
+        except FileNotFoundError:
+            return []
+        self._offset += sum(map(len, lines))
+        self._last = lines[-1] if lines else self._last
+        new = [line for line in lines if hash(line) not in self._seen]
+        self._seen.update(map(hash, new))
+        return parse_metrics(new)
+
+
+class _Pace:
+    """Speed over the latest steps. The first is left out once there are others, since it warms up."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._count = 0
+        self._validation = ""
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        self._count += 1
+        if self._count == 2:
+            self._recent.clear()
+        self._recent.append(metrics)
+        seconds = sum(step["step_seconds"] for step in self._recent) or 1e-9
+        speed = sum(step["tokens"] for step in self._recent) / seconds
+        left = timedelta(seconds=round((self._steps - metrics["step"]) * seconds / len(self._recent)))
+        loss = float("nan") if metrics["loss"] is None else metrics["loss"]
+        if metrics.get("val_loss") is not None:
+            self._validation = f"val {metrics['val_loss']:.4f} (step {metrics['step']})  "
+        memory = format_size(metrics["peak_memory_bytes"])
+        return f"loss {loss:.4f}  {self._validation}{speed:,.0f} tokens/s  {memory}  {left} left"
+
+
+class _Lines:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._due = 0.0
+        self._unsaid: str | None = None
+
+    def show(self, step: int, text: str) -> None:
+        self._unsaid = f"step {step:>{len(str(self._steps))}}/{self._steps}  {text}"
+        if step % max(1, self._steps // _PLAIN_LINES) == 0 or time.monotonic() > self._due:
+            self._due = time.monotonic() + _PLAIN_SECONDS
+            self.close()
+
+    def close(self) -> None:
+        if self._unsaid:
+            print(f"{self._unsaid}\n", end="", flush=True)
+        self._unsaid = None
+
+
+class _Bar:
+    def __init__(self, steps: int, console: Console) -> None:
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("step {task.completed}/{task.total}", table_column=Column(no_wrap=True)),
+            BarColumn(bar_width=None, table_column=Column(ratio=1, max_width=40)),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=4,
+            expand=True,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._task = self._progress.add_task("starting", total=steps)
+        self._progress.start()
+
+    def show(self, step: int, text: str) -> None:
+        self._progress.update(self._task, completed=step, description=text)
+
+    def close(self) -> None:
+        self._progress.stop()

@@ -1,0 +1,55 @@
+"""How a run stands."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import RequestError, RunError, Stopped
+from launcher.run.folder import STATUS, write_json
+
+
+@dataclass
+class Status:
+    """RUN_DIR/status.json. `state` is new, queued, running, done, stopped or failed."""
+
+    state: str = "new"
+    error: str | None = None
+    resume: str | None = None
+    """The command that continues the run."""
+    slurm_job: str | None = None
+    idle_requeues: int = 0
+    """Requeues in a row that gained no step."""
+    revision: str | None = None
+    """`model.revision` as it was asked for. The frozen config has the commit."""
+
+
+def read_status(folder: Path) -> Status:
+    try:
+        found = json.loads((folder / STATUS).read_text())
+    except (OSError, ValueError):
+        return Status()
+    return Status(**{field.name: found[field.name] for field in fields(Status) if field.name in found})
+
+
+def update_status(folder: Path, **changes: Any) -> None:
+    write_json(folder / STATUS, asdict(read_status(folder)) | changes)
+
+
+@contextmanager
+def record_outcome(folder: Path) -> Iterator[None]:
+    """The status is `running` inside the block, and afterwards says how the block ended."""
+    update_status(folder, state="running", error=None)
+    try:
+        yield
+    except (Stopped, KeyboardInterrupt):
+        update_status(folder, state="stopped")
+        raise
+    except Exception as error:
+        said = str(error) if isinstance(error, RunError | RequestError) else repr(error)
+        with suppress(OSError):  # A full disk may be the very cause.
+            update_status(folder, state="failed", error=said)
+        raise
+    update_status(folder, state="done")

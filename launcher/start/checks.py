@@ -1,0 +1,61 @@
+"""Everything that can be known to be wrong before a rank starts.
+
+Modules that need torch are imported late, so that the forkserver can import it meanwhile.
+"""
+
+from dataclasses import replace
+
+from launcher.cluster.launch import Launch
+from launcher.cluster.sites import jobs_using
+from launcher.cluster.sites.base import Site
+from launcher.config.changes import changed
+from launcher.errors import collect, refuse
+from launcher.run.checked_data import data_now
+from launcher.run.folder import folder_of, folder_problems
+from launcher.start.fit import check_fit, warn_of_bubble
+from launcher.start.request import Request
+from launcher.topology import Topology, resolve_topology
+
+
+def check(request: Request, site: Site) -> Launch:
+    """The launch, or a `RequestError` with the request's problems and all others that can be found."""
+    config, folder = request.config, folder_of(request.config)
+    problems = [*request.problems, *site.problems(config), *(jobs_using(folder) or folder_problems(folder))]
+    topology: Topology | None = None
+    with collect(problems):
+        launch = Launch(request.asked, request.learnt, site.ranks_per_node(config), request.resume)
+        topology = launch.topology()
+        problems += launch.problems()
+    if topology is None:
+        with collect(problems):
+            topology = resolve_topology(config.parallel)
+    if not site.has_devices():
+        config = changed(config, {"cluster.device": "cpu", "cluster.backend": "gloo"})
+    # With a wrong preset we would be checking the default one, and report problems that the user does not have.
+    known = not config.bench.enabled and not any(
+        problem.key in ("model", "data", "model.path", "data.path") for problem in problems
+    )
+    if config.script:
+        from launcher.api.checks import script_problems
+
+        problems += script_problems(config)
+    # A script may make its own model, which only its ranks can check.
+    if topology and known and (not config.script or config.model.path or config.model._target_):
+        from launcher.start.revision import pin_revision
+        from launcher.training.preflight import preflight
+
+        with collect(problems):
+            commit = pin_revision(config)
+            config = changed(config, commit)
+        if problems:  # Nobody should wait for a download of weights to hear of a misspelt key.
+            config = changed(config, {"model.pretrained": False})
+        with collect(problems):
+            blueprint = preflight(config, topology)
+            if not problems:
+                launch = launch.learning(commit)
+                launch = launch.learning(check_fit(launch, blueprint))
+                launch = replace(launch, data=data_now(config, blueprint.vocab_size))
+    refuse(problems)
+    if not config.bench.enabled:
+        warn_of_bubble(launch)
+    return launch

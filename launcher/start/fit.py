@@ -1,0 +1,114 @@
+"""What a launch makes of the plan: the sharding that experts need, a run that cannot fit, and an idle pipeline."""
+
+from __future__ import annotations
+
+import logging
+from itertools import count
+from math import prod
+from typing import TYPE_CHECKING
+
+from launcher.cluster.launch import Launch, Learnt
+from launcher.config import Config
+from launcher.config.changes import changed
+from launcher.errors import Problem, RequestError
+from launcher.planning.pipeline import pipeline_seconds
+
+if TYPE_CHECKING:
+    from launcher.models.blueprint import Blueprint
+    from launcher.planning.plan import Plan
+
+_log = logging.getLogger(__name__)
+# A plan this far over the limit is wrong by more than the planner's error and all that compiled layers save.
+_PLAINLY_TOO_LARGE = 1.25
+_MOST_BUBBLE = 0.2
+_SAMPLED_ROWS = 256
+
+
+def check_fit(launch: Launch, blueprint: Blueprint) -> Learnt:
+    """Settle `sharding=auto` for experts. Warn of a run that may not fit, and refuse one that plainly cannot.
+
+    A run that is far from the limit is not planned at all, so that small ones start no later.
+    """
+    import torch
+
+    from launcher.comm.device import device_type
+    from launcher.hardware import find_hardware
+
+    config = launch.config
+    on_cpus_here = config.cluster.name == "local" and device_type(config.cluster) == "cpu"
+    hardware = find_hardware(config, torch.device("cpu") if on_cpus_here else None)
+    if _generous_bytes(config, blueprint) + hardware.runtime_mib * 2**20 < hardware.capacity(launch.ranks_per_node):
+        return {}
+    from launcher.planning.advice import quietly, remedies
+    from launcher.planning.model import Model
+    from launcher.planning.plan import Nodes, make_plan
+    from launcher.planning.text import remedy_lines, verdict
+
+    try:
+        with quietly():
+            nodes = Nodes(hardware, launch.topology().world, launch.ranks_per_node)
+            plan = make_plan(config, nodes, Model(config, blueprint))
+            is_hopeless = not config.run.force and _is_hopeless(plan)
+        advice = [] if plan.fits else remedy_lines(plan, remedies(plan))
+    except Exception as error:  # A model that cannot be planned can still be trained.
+        _log.info("not checked whether the run fits: %s", str(error).partition("\n")[0])
+        return {}
+    learnt = {}
+    if (sharding := plan.case.degrees.sharding) != launch.topology().degrees.sharding:
+        _log.info("parallel.sharding=auto takes %d ranks, since the experts' state does not fit on fewer", sharding)
+        learnt["parallel.sharding"] = sharding
+    finding = f"by `launch plan`, on {hardware.name} this run {verdict(plan)}"
+    if is_hopeless:
+        otherwise = "if your devices are others, name them with hardware=; to start anyway, add run.force=true"
+        raise RequestError(Problem("parallel", finding, "\n  ".join([*advice, otherwise])))
+    if advice:
+        _log.warning("%s\n  %s", finding, "\n  ".join(advice))
+    return learnt
+
+
+def warn_of_bubble(launch: Launch) -> None:
+    parallel, train = launch.config.parallel, launch.config.train
+    rows = train.micro_batch * launch.topology().degrees.data_parallel_size
+
+    def bubble(microbatches: int) -> float:
+        return round(1 - microbatches / pipeline_seconds(parallel, [1.0] * parallel.pp, microbatches), 6)
+
+    microbatches = train.global_batch // rows
+    if bubble(microbatches) > _MOST_BUBBLE:
+        # Every schedule takes a multiple of pp from 2 pp on.
+        enough = next(n for n in count(2 * parallel.pp, parallel.pp) if bubble(n) <= _MOST_BUBBLE)
+        _log.warning(
+            "with %d microbatches a step, the pipeline's bubble is %.0f%% of the time; train.global_batch=%d makes it "
+            "%.0f%%",
+            *(microbatches, 100 * bubble(microbatches), enough * rows, 100 * bubble(enough)),
+        )
+
+
+def _is_hopeless(plan: Plan) -> bool:
+    """A plan is for full rows, and padding takes no memory. So what counts is a row that the data is seen to have."""
+    from launcher.data import open_dataset
+    from launcher.planning.model import Model
+    from launcher.planning.plan import Nodes, make_plan
+
+    case, blueprint = plan.case, plan.case.model.blueprint
+    if plan.peak_bytes <= _PLAINLY_TOO_LARGE * plan.capacity_bytes:
+        return False
+    longest = 2  # A script makes its own rows.
+    if not case.config.script:
+        longest = max(2, int(open_dataset(case.config, blueprint.vocab_size).take(0, _SAMPLED_ROWS).lengths.max()))
+    if blueprint.trace.reads_tokens and longest < case.config.data.seq_len:
+        config = changed(case.config, {"data.seq_len": longest})
+        plan = make_plan(
+            config, Nodes(case.hardware, case.degrees.world, case.ranks_per_node), Model(config, blueprint)
+        )
+    return plan.peak_bytes > _PLAINLY_TOO_LARGE * plan.capacity_bytes
+
+
+def _generous_bytes(config: Config, blueprint: Blueprint) -> int:
+    """More than any layout needs: the whole model and the whole batch on one rank, with unfused attention."""
+    trace, length = blueprint.trace, config.data.seq_len
+    outputs = (call.output for calls in trace.calls.values() for call in calls)
+    widths = sum(output.shape[-1] for output in outputs if getattr(output, "ndim", 0))
+    scores = sum(call.query.shape[1] for call in trace.attention.values()) * length
+    rows = config.train.global_batch if config.parallel.pp > 1 else config.train.micro_batch
+    return 40 * sum(map(prod, blueprint.shapes.values())) + 16 * rows * length * (widths + scores)

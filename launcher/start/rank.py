@@ -1,0 +1,34 @@
+"""The program that each rank runs: the built-in loop, the user's script, or `launch bench`."""
+
+from launcher.checkpoint import folders
+from launcher.cluster.launch import Launch
+from launcher.cluster.rank import tell
+from launcher.config.changes import changed
+from launcher.diagnostics.bench import bench_rank
+from launcher.placement import Placement
+from launcher.run.checked_data import check_unchanged
+from launcher.start.script import script_rank
+from launcher.start.supervision import Supervision
+from launcher.training.loop import train
+
+
+def train_rank(placement: Placement, launch: Launch) -> bool:
+    """Train on the ranks that came, and return whether they stopped early."""
+    config = launch.config_on(placement.world)
+    cluster = config.cluster
+    if config.bench.enabled:
+        bench_rank(config, placement, lambda: tell("progress", (0, cluster.timeout)))
+        return False
+    if placement.rank == 0:
+        if launch.is_elastic:
+            # A lost node's lock lasts until the file server gives up on it, which can be long after the others have.
+            folders.lock(launch.folder, cluster.startup_timeout / 2).close()
+        check_unchanged(config, launch.folder)
+    supervision = Supervision(cluster)
+    # A used folder was refused before the first start, so a checkpoint there now is this run's own.
+    resume = config.checkpoint.resume or "auto"
+    config = changed(config, {"cluster.timeout": supervision.patience, "checkpoint.resume": resume})
+    if config.script:
+        return script_rank(config, placement, cluster)
+    train(config, placement, [supervision])
+    return supervision.stopped_early

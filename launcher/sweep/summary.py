@@ -1,0 +1,99 @@
+"""A sweep's table: on the terminal, and in SWEEP_DIR/sweep.json and sweep.csv."""
+
+import csv
+import io
+import json
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import SoftFileLock, Timeout
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from launcher.run.folder import read_metrics, write_whole
+from launcher.run.status import read_status
+from launcher.tables import format_size
+
+_FIGURES = ("status", "final_loss", "tokens_per_second", "peak_memory_bytes", "steps", "run_dir", "error")
+
+
+@dataclass
+class SweepRow:
+    """One point. `status` is skipped, pending, queued, running, stopped, failed or done."""
+
+    overrides: dict[str, str]
+    run_dir: str | None
+    status: str = "pending"
+    final_loss: float | None = None
+    tokens_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+    steps: int = 0
+    error: str | None = None
+
+    def update(self) -> None:
+        """Read how the run stands. The first step warms up, so it is left out of the speed."""
+        if self.run_dir is None:
+            return
+        status, steps = read_status(Path(self.run_dir)), read_metrics(Path(self.run_dir))
+        self.status, self.error = status.state.replace("new", "pending"), status.error
+        if steps:
+            timed = steps[1:] or steps
+            self.steps = int(steps[-1]["step"])
+            self.final_loss = steps[-1]["loss"] if self.status == "done" else None
+            self.tokens_per_second = sum(s["tokens"] for s in timed) / sum(s["step_seconds"] for s in timed)
+            self.peak_memory_bytes = int(max(step["peak_memory_bytes"] for step in steps))
+
+
+def save_summary(folder: Path, rows: Sequence[SweepRow] | None = None) -> None:
+    """Bring `rows` up to date and save them. By default they are the rows that were saved before."""
+    # An array's tasks end at once on several nodes. One that died holding the lock must not block the rest.
+    lock = SoftFileLock(folder / ".sweep.lock")
+    with suppress(Timeout):
+        lock.acquire(timeout=10)
+    try:
+        if rows is None:
+            rows = [SweepRow(**row) for row in json.loads((folder / "sweep.json").read_text())]
+        for row in rows:
+            row.update()
+        write_whole(folder / "sweep.json", json.dumps([asdict(row) for row in rows], indent=2) + "\n")
+        keys, text = varying_keys(rows), io.StringIO()
+        lines = [[*(row.overrides.get(key) for key in keys), *(getattr(row, n) for n in _FIGURES)] for row in rows]
+        lines.insert(0, [*keys, *_FIGURES])
+        csv.writer(text).writerows(map(_inert, line) for line in lines)
+        write_whole(folder / "sweep.csv", text.getvalue())
+    finally:
+        lock.release()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    formula = isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[-+.\deE]+", cell)
+    return f"'{cell}" if formula else cell
+
+
+def print_summary(rows: Sequence[SweepRow]) -> None:
+    keys = varying_keys(rows)
+    figures = (Column(name, justify="right") for name in ("final loss", "tokens/s", "peak memory"))
+    table = Table(*(Column(Text(name), overflow="fold") for name in ("folder", *keys, "status")), *figures, box=None)
+    for row in rows:
+        cells = [
+            Path(row.run_dir).name if row.run_dir else "",
+            *(row.overrides.get(key, "") for key in keys),
+            row.status,
+            "" if row.final_loss is None else f"{row.final_loss:.4f}",
+            "" if row.tokens_per_second is None else f"{row.tokens_per_second:,.0f}",
+            "" if row.peak_memory_bytes is None else format_size(row.peak_memory_bytes),
+        ]
+        table.add_row(*map(Text, cells))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def varying_keys(rows: Sequence[SweepRow]) -> list[str]:
+    """The overrides in which the points differ."""
+    keys = dict.fromkeys(key for row in rows for key in row.overrides)
+    return [key for key in keys if len({row.overrides.get(key) for row in rows}) > 1]
