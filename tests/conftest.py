@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-collect_ignore = [] if "LAUNCHER_TEST_DEVICE" in os.environ else ["gpu"]
+collect_ignore = ["data_files"] if "LAUNCHER_TEST_DEVICE" in os.environ else ["data_files", "gpu"]
 
 
 def pytest_sessionstart():

@@ -18,7 +18,7 @@ from launcher.run.folder import BENCH_FILE, METRICS, folder_of
 from launcher.run.status import read_status
 from launcher.start.hydra_app import App, config_of, hydra_job
 from launcher.start.request import Request
-from launcher.start.start import prepare
+from launcher.start.start import prepare_launch
 from launcher.sweep.summary import SweepRow, varying_keys
 from launcher.sweep.sweep import Sweep
 from launcher.tables import LINK_NAMES, format_size, table
@@ -57,8 +57,8 @@ def _one(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | 
     config = config_of(app.composed, problems, in_sweep=False)
     if (folder_of(config) / METRICS).exists():
         problems.append(Problem("run.dir", f"{folder_of(config)} holds a training run", "choose another run.dir"))
-    with app.running(), hydra_job(app.composed, prepare):
-        site, launch = prepare(Request(config, problems, ["bench", *overrides]))
+    with app.running(), hydra_job(app.composed, prepare_launch):
+        site, launch = prepare_launch(Request(config, problems, ["bench", *overrides]))
         site.run(launch)
     if config.cluster.dry_run or (site.is_one_of_many and not _is_first_copy()):
         return None

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import hydra
 
-from launcher.config import composition, hydra_argv
+from launcher.config import hydra_argv
+from launcher.config.composition import prepare
 from launcher.config.hydra_setup import CONFIG_NAME, CONFIG_PATH, VERSION_BASE
 from launcher.errors import Problem, RunError, Stopped, refuse
 from launcher.run.console import log_to_console, resume_hint, say_stopped
@@ -17,7 +18,7 @@ from launcher.run.status import read_status
 from launcher.start import hydra_submitit
 from launcher.start.hydra_app import App, config_of, hydra_job
 from launcher.start.request import Request
-from launcher.start.start import prepare
+from launcher.start.start import prepare_launch
 from launcher.sweep.summary import print_summary
 from launcher.sweep.sweep import Sweep
 
@@ -26,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 def run(argv: list[str]) -> int:
     problems: list[Problem] = []
-    loader, flags = composition.prepare(argv, problems)
+    loader, flags = prepare(argv, problems)
     if flags.cfg or flags.info or flags.shell_completion or flags.hydra_help:
         return _let_hydra_answer(argv)
     for flag in ("resolve", "package", "experimental_rerun"):
@@ -45,8 +46,8 @@ def run(argv: list[str]) -> int:
 def _train(app: App, request: Request) -> int:
     config = request.config
     try:
-        with app.running(), hydra_job(app.composed, prepare):
-            site, launch = prepare(request)
+        with app.running(), hydra_job(app.composed, prepare_launch):
+            site, launch = prepare_launch(request)
             config = launch.config  # A follower's folder is the leader's.
             site.run(launch)
     except RunError as error:

@@ -107,7 +107,7 @@ class _Round:
     def _environment(self) -> dict[str, str]:
         members = self._rendezvous.members
         others = [node["ip"] for index, node in enumerate(members) if index != self._rendezvous.index]
-        # Left alone, gloo goes by the host name, which often means loopback or an interface that peers cannot reach.
+        # By default gloo goes by the host name, which often means loopback or an interface that peers cannot reach.
         interface = interface_of(address_towards([*others, self._rendezvous.store.host] if others else []))
         return {
             "GLOO_SOCKET_IFNAME": interface,

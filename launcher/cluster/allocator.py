@@ -9,7 +9,7 @@ _SETTING = "expandable_segments:True"
 def allocator_variables() -> dict[str, str]:
     """Microbatches and experts' tokens come in ever new sizes, which would cut fixed segments to pieces.
 
-    torch may read the variable as it is imported. The user's other settings stay, and so does their word on this one.
+    torch may read the variable as it is imported. The user's settings are kept, also one that turns this off.
     """
     name = next((name for name in _VARIABLES if os.environ.get(name)), _VARIABLES[-1])
     settings = os.environ.get(name, "")

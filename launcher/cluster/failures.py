@@ -63,7 +63,7 @@ def from_exception(rank: int, error: BaseException) -> Failure:
 
 
 def from_exit(rank: int, status: int, log_tail: str) -> Failure:
-    """A rank that ended without a word. NCCL's watchdog ends a rank that way when a collective times out."""
+    """A rank that exited without a report. NCCL's watchdog ends a rank that way when a collective times out."""
     if status == -signal.SIGABRT and _TIMED_OUT.search(log_tail):
         return Failure("timeout", rank, "a collective timed out")
     if status == -signal.SIGKILL:

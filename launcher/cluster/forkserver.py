@@ -55,7 +55,7 @@ def fork(target: Callable[..., None], *args: Any) -> BaseProcess:
 
 @atexit.register
 def _kill() -> None:
-    """Left alone, it would finish its imports first, and keep our terminal or pipes open for seconds."""
+    """The forkserver would otherwise finish its imports, and keep our terminal or pipes open for seconds."""
     if pid := forkserver_pid():
         with suppress(ProcessLookupError, ChildProcessError):
             if os.waitpid(pid, os.WNOHANG) == (0, 0):

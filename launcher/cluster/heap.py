@@ -19,7 +19,7 @@ _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
 
 
 def heap_variables() -> dict[str, str]:
-    """glibc reads them as a process starts. The user's own settings stand."""
+    """glibc reads them as a process starts. None are set if the user has set any."""
     chosen = any(name == "GLIBC_TUNABLES" or name.startswith("MALLOC_") for name in os.environ)
     if chosen or any(driver.exists() for driver in _GPU_DRIVERS):
         return {}

@@ -5,7 +5,7 @@ from importlib import import_module
 
 
 def import_torch_quietly() -> None:
-    """Its store prints a C++ stack for every call that fails, and an agent reports those in its own words.
+    """torch's store prints a C++ stack for every call that fails, and an agent reports those in its own words.
 
     The level is read at import. It is not left in the environment, since ranks should keep their warnings.
     """

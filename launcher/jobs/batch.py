@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from launcher.cluster.signals import catch_stop_signals
-from launcher.cluster.slurm.job import run_job
+from launcher.cluster.sites.slurm_job import run_job
 from launcher.sweep.summary import save_summary
 
 if __name__ == "__main__":

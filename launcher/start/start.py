@@ -10,7 +10,7 @@ from launcher.start.checks import check
 from launcher.start.request import Request
 
 
-def prepare(request: Request) -> tuple[Site, Launch]:
+def prepare_launch(request: Request) -> tuple[Site, Launch]:
     """Raises a `RequestError` with all that is wrong. Nothing is written to the run folder yet."""
     site = find_site(request.asked, request.argv)
     return site, site.agree(lambda: check(settle(request, site), site), request.problems)

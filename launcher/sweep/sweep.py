@@ -24,7 +24,7 @@ from launcher.run.folder import CONFIG, folder_of
 from launcher.run.status import read_status
 from launcher.start.hydra_app import Point, config_of, hydra_job
 from launcher.start.request import Request
-from launcher.start.start import prepare, settle
+from launcher.start.start import prepare_launch, settle
 from launcher.sweep.summary import SweepRow, save_summary, varying_keys
 
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Sweep:
         self._taken: set[Path] = set()
 
     def run_points(self, batch: list[Point]) -> list[float]:
-        """Their final losses. One that has none gets infinity, which no sweeper stops at, and none prefers."""
+        """Their final losses. A point without one gets infinity, so that a sweeper goes on and never prefers it."""
         points = [self._point(overrides, composed) for overrides, composed in batch]
         self._place(points)
         self._check_earlier_data(points)
@@ -98,7 +98,7 @@ class Sweep:
         return _Point(composed, request, SweepRow({key: value.strip("'") for key, value in values.items()}, None), site)
 
     def _place(self, points: list[_Point]) -> None:
-        """Give each point its folder. Numbered folders go by what ran in them, since a changed grid renumbers."""
+        """Give each point its folder. A changed grid renumbers points, so numbered ones are found by their config."""
         numbered = []
         for point in points:
             config, folder = point.request.config, point.folder
@@ -153,7 +153,7 @@ class Sweep:
         if not point.request.problems and _needs_no_start(point.folder):
             return
         try:
-            point.site, point.launch = prepare(point.request)
+            point.site, point.launch = prepare_launch(point.request)
         except (RequestError, RunError) as error:
             unknown = Problem(point.label, str(error), "run this point alone to see more")
             problems = error.problems if isinstance(error, RequestError) else [unknown]
@@ -174,16 +174,15 @@ class Sweep:
     def _run(self, point: _Point) -> None:
         if point.launch is None or isinstance(point.site, Scheduler):
             return
-        _log.info(
-            "point %d of %d: %s", [id(row) for row in self.rows].index(id(point.row)) + 1, len(self.rows), point.label
-        )
+        number = next(number for number, row in enumerate(self.rows, start=1) if row is point.row)
+        _log.info("point %d of %d: %s", number, len(self.rows), point.label)
         with catch_stop_signals() as stop:
             try:
                 with hydra_job(point.composed, point.site.run):
                     point.site.run(point.launch)
             except (RunError, RequestError) as error:
                 _log.info("error: %s", error)
-        if stop.number:  # It came too late to stop this point.
+        if stop.number:  # The signal came too late to stop this point, and must still stop the sweep.
             raise Stopped(stop.number, saved=True)
         point.row.update()
 

@@ -18,12 +18,12 @@ from launcher.errors import Problem, RequestError, RunError
 from launcher.hardware import find_hardware
 from launcher.run.folder import read_metrics
 from launcher.start.request import Request
-from launcher.start.start import prepare
+from launcher.start.start import prepare_launch
 from launcher.sweep.summary import SweepRow, save_summary
 
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 2
-# Random weights take as long as trained ones. A rank that runs out of memory would only do so again.
+# A step takes as long with random weights. There are no restarts, since a trial that ran out of memory would again.
 _BRIEFLY = {
     "model.pretrained": False,
     "checkpoint.enabled": False,
@@ -68,7 +68,7 @@ def run_trials(
     for number, values in enumerate(layouts):
         brief = _BRIEFLY | values | {"train.steps": config.tune.steps}
         trial = changed(config, brief | {"run.dir": str(folder / str(number))})
-        starts.append(prepare(Request(trial, argv=[*argv, *as_overrides(values)])))
+        starts.append(prepare_launch(Request(trial, argv=[*argv, *as_overrides(values)])))
         rows.append(SweepRow(dict(word.split("=") for word in as_overrides(values)), trial.run.dir))
     if isinstance(site := find_site(config), Scheduler):
         if not config.cluster.dry_run:

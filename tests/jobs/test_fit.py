@@ -12,7 +12,7 @@ from launcher.cluster import run_ranks
 from launcher.cluster.allocator import allocator_variables
 from launcher.config import compose
 from launcher.start.request import Request
-from launcher.start.start import prepare
+from launcher.start.start import prepare_launch
 from tests.parity.harness import slow
 from tests.planning.test_plan import plan_of
 
@@ -46,7 +46,7 @@ def test_rows_that_are_far_shorter_than_seq_len_are_only_warned_of(tmp_path, cap
 def test_with_experts_sharding_takes_the_ranks_that_the_run_needs(memory, named, dp, sharding, tmp_path):
     words = f"{ON_SLURM} model=tiny_moe model.config.intermediate_size=4096 parallel.ep=2 cluster.nodes=4 {named}"
     words += f" hardware.memory_gib={memory} data.seq_len=8 run.force=true run.dir={tmp_path}"
-    _, launch = prepare(Request(compose(words.split())))
+    _, launch = prepare_launch(Request(compose(words.split())))
     for degrees in (launch.topology().degrees, plan_of(words).case.degrees):
         assert (degrees.dp, degrees.sharding) == (dp, sharding)
 

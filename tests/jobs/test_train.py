@@ -15,7 +15,7 @@ from launcher.cli.main import main
 from launcher.config import compose, thaw
 from launcher.run.folder import hold
 from launcher.start.request import Request
-from launcher.start.start import prepare
+from launcher.start.start import prepare_launch
 from tests.jobs.runs import LAUNCH, assert_matches_one_process, metrics, overrides, status
 
 QUICK = ["train.steps=2", "train.global_batch=2", "data.seq_len=16"]
@@ -80,7 +80,7 @@ def test_a_folder_in_use_is_refused(run, capfd):
 
 def test_two_launches_at_once_do_not_collide(tmp_path):
     runs = [tmp_path / "a", tmp_path / "b"]
-    starts = [prepare(Request(compose(overrides(3, "parallel.dp=2", f"run.dir={run}")))) for run in runs]
+    starts = [prepare_launch(Request(compose(overrides(3, "parallel.dp=2", f"run.dir={run}")))) for run in runs]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda start: start[0].run(start[1]), starts))
     for run in runs:

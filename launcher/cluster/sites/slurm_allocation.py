@@ -1,6 +1,6 @@
 """Runs in a Slurm allocation: this process holds the store, and srun starts an agent on each node.
 
-The agents are `python -m launcher.cluster.slurm.node_agent`. None of them is special, so the run can lose any.
+The agents are `python -m launcher.cluster.sites.slurm_node`. None of them is special, so the run can lose any.
 """
 
 from __future__ import annotations
@@ -82,7 +82,7 @@ def run_on_allocation(launch: Launch, allocation: Allocation, stop: StopRequest)
         _log.info("Slurm gave the job %d of %d nodes", nodes, launch.config.cluster.nodes)
     store = serve(address_towards(reversed(node_addresses(allocation.node_list))))
     # -P, so that a file in the working folder cannot stand in for one of ours.
-    task = [sys.executable, "-P", "-m", "launcher.cluster.slurm.node_agent", str(launch.folder)]
+    task = [sys.executable, "-P", "-m", "launcher.cluster.sites.slurm_node", str(launch.folder)]
     srun = start_on_nodes([*task, store.host, str(store.port), str(nodes)], nodes, launch.least_nodes < nodes)
     try:
         give_up = float("inf")

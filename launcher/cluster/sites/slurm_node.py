@@ -1,4 +1,4 @@
-"""What srun runs on each node: `python -m launcher.cluster.slurm.node_agent RUN_DIR HOST PORT NODES`.
+"""What srun runs on each node: `python -m launcher.cluster.sites.slurm_node RUN_DIR HOST PORT NODES`.
 
 It leaves how the run ended in the store, for the process that called srun to report once as the job's status.
 """
@@ -20,7 +20,7 @@ from launcher.errors import RequestError, RunError, Stopped, refuse
 from launcher.run.console import log_to_console
 from launcher.run.folder import CONFIG
 
-_log = logging.getLogger("launcher.cluster.slurm.node_agent")
+_log = logging.getLogger("launcher.cluster.sites.slurm_node")
 _HEAD_SECONDS = 60.0
 
 

@@ -1,0 +1,2 @@
+pp: 2
+schedule: interleaved
