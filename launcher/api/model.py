@@ -39,7 +39,7 @@ class ParallelModel:
         if made is not None:
             check_same_model(made, groups)
             made.to("cpu", torch.float32)
-        blueprint = Blueprint(config.model, config.train.seed, made)
+        blueprint = Blueprint(config.model, config.train.seed, made, rank.plan if model is None else None)
         refuse(_problems(config, groups, blueprint))
         names_data = config.data.path or config.data.mixture or config.data._target_
         own_data: Any = None if names_data else OwnData(config, blueprint.vocab_size)

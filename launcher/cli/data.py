@@ -14,7 +14,7 @@ from launcher.config import compose
 from launcher.data import Dataset, open_dataset, open_validation
 from launcher.data.preview import Sample, figures, first_samples
 from launcher.errors import Problem, RequestError
-from launcher.jobs.console import log_to_console
+from launcher.run.console import log_to_console
 
 # A row could otherwise move the cursor, or hide a part of itself.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")

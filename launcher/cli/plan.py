@@ -4,7 +4,9 @@ import json
 from argparse import ArgumentParser
 
 from launcher.config import compose
-from launcher.jobs.console import log_to_console
+from launcher.config.changes import changed
+from launcher.run.console import log_to_console
+from launcher.start.auto import choose_layout
 
 
 def run(argv: list[str]) -> int:
@@ -23,7 +25,6 @@ def run(argv: list[str]) -> int:
     config = compose(overrides)
 
     from launcher.hardware import find_hardware
-    from launcher.jobs.auto import choose_layout
     from launcher.models.analysis.text import describe_model_plan
     from launcher.models.blueprint import Blueprint
     from launcher.planning.advice import remedies
@@ -37,7 +38,7 @@ def run(argv: list[str]) -> int:
         return 0
     with log_to_console():
         if config.parallel.auto:
-            choose_layout(config, overrides)
+            config = changed(config, choose_layout(config, overrides))
         plan = make_plan(config, find_nodes(config, find_hardware(config)), Model(config))
     advice = [] if plan.fits else remedies(plan)
     if flags.json:

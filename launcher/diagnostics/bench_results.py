@@ -14,7 +14,6 @@ from launcher.planning.links import latency_steps, spread
 from launcher.topology import Topology
 from launcher.topology.traffic import bus_factor
 
-BENCH_FILE = "bench.json"
 PROFILE = Path("presets", "hardware", "measured.yaml")
 # Messages up to the first size measure latency, and those from the second size measure bandwidth.
 _SHOWS_LATENCY, _SHOWS_BANDWIDTH = 2**16, 2**23
