@@ -12,10 +12,12 @@ from rich.text import Text
 
 from launcher.config import compose
 from launcher.data import Dataset, open_dataset, open_validation
+from launcher.data.findings import listed
 from launcher.data.preview import Sample, figures, first_samples
 from launcher.errors import Problem, RequestError
 from launcher.run.console import log_to_console
 
+_MOST_NUMBERS = 12
 # A row could otherwise move the cursor, or hide a part of itself.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -63,8 +65,8 @@ def run(argv: list[str]) -> int:
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    for number, sample in enumerate(samples, start=1):
-        _print_sample(number, sample)
+    for sample in samples:
+        _print_sample(sample)
     _print_figures(dataset, sources, "")
     if validation:
         _print_figures(validation, held_out, "validation: ")
@@ -73,17 +75,27 @@ def run(argv: list[str]) -> int:
 
 
 def _as_document(sample: Sample) -> dict[str, Any]:
-    return {"text": sample.text(), "learnt": sample.learnt(), "input_ids": sample.input_ids, "labels": sample.labels}
+    document: dict[str, Any] = {"text": sample.text(), "learnt": sample.learnt()}
+    document |= {"input_ids": sample.input_ids, "labels": sample.labels}
+    if sample.side:
+        document["side"] = sample.side
+    if sample.columns:
+        document["columns"] = sample.columns
+    return document
 
 
-def _print_sample(number: int, sample: Sample) -> None:
+def _print_sample(sample: Sample) -> None:
     labelled = sum(label >= 0 for label in sample.labels)
-    shown = Text(f"Sample {number}: {len(sample.input_ids):,} tokens, {labelled:,} of them [[learnt]]\n")
+    title = f"Pair {sample.number}, {sample.side}" if sample.side else f"Sample {sample.number}"
+    shown = Text(f"{title}: {len(sample.input_ids):,} tokens, {labelled:,} of them [[learnt]]\n")
     for text, is_learnt in sample.stretches():
         if is_learnt:
             shown.append(f"[[{_printable(text)}]]", "green")
         else:
             shown.append(_printable(text), "dim")
+    for name, values in sample.columns.items():
+        numbers = [f"{value:.4g}" for value in (values if isinstance(values, list) else [values])]
+        shown.append(f"\n{name}: {listed(numbers, _MOST_NUMBERS)}")
     Console(soft_wrap=True).print(shown, end="\n\n")
 
 

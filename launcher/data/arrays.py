@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from launcher.errors import RunError
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 BLOCK = 1 << 18
 _MOST_OPEN_FILES = 64
@@ -65,6 +66,10 @@ class DiskArray:
             )
             at = until
         return values
+
+    def read_floats(self, start: int, stop: int) -> Floats:
+        """From an array of `<u4` that holds their bits."""
+        return self.read(start, stop).astype(np.uint32).view(np.float32)
 
     def blocks(self, overlap: int = 0) -> Iterator[tuple[int, Ints]]:
         """The whole array in bounded pieces, each with its start and `overlap` values of the next."""

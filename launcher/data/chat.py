@@ -30,10 +30,11 @@ _MOST_REMEMBERED_KEYS = 1000
 
 class ChatEncoder(Encoder):
     shape: CorpusShape = "rows"
+    _reader_class = ConversationReader
 
     def __init__(self, tokenizer: Tokenizer, source: SourceConfig, vocab_size: int) -> None:
         self.findings = Findings()
-        self._reader = ConversationReader(source, self.findings)
+        self._reader = self._reader_class(source, self.findings)
         self.columns = self._reader.needed
         self._tokenizer, self._vocab_size, self._learn = tokenizer, vocab_size, source.learn
         self._own_template = _read_template(source.chat_template, tokenizer) if source.chat_template else None

@@ -14,7 +14,7 @@ from launcher.data.tool_calls import Turn, read_tools
 from launcher.data.turns import REASONING_KEYS, ROLES, TURN_FIX, read_turn
 
 MOST_TURNS = 1000
-_USUAL = {
+CHAT_COLUMNS = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "query"),
     "input": ("input",),
@@ -59,7 +59,7 @@ class ConversationReader:
         if source.column and match_column([source.column], ["completion", "instruction"], "data.column"):
             part = "completion" if match_column([source.column], ["completion"], "data.column") else "prompt"
             source = replace(source, column=None, columns={part: source.column} | source.columns)
-        self.columns = Columns(_USUAL, source, findings)
+        self.columns = Columns(CHAT_COLUMNS, source, findings)
         self._learn, self._findings = source.learn, findings
         chosen, names = self.columns.chosen, self.columns.names
         self._named_turns = bool(chosen.get("messages"))
@@ -78,6 +78,13 @@ class ConversationReader:
         asked, given = self._turns_of(fields)
         if not given and not asked:
             return Conversation(row, turns=[], tools=[], variables={}, learnt=frozenset())
+        conversation = self.conversation(fields, asked, given)
+        fields.note_unused()
+        return conversation
+
+    def conversation(self, fields: Fields, asked: list[Any], given: list[Any]) -> Conversation:
+        """From the turns that only ask and the others, with what the row's other columns add to them."""
+        row = fields.row
         before = self._history(fields)
         context = range(len(before), len(before) + len(asked))
         given = [*before, *asked, *given]
@@ -109,7 +116,6 @@ class ConversationReader:
             converted=any(each.converted for each in read),
             other_keys=tuple((number + shift, key) for number, each in enumerate(read) for key in each.other_keys),
         )
-        fields.note_unused()
         self._note_empty_turns(conversation)
         return conversation
 
@@ -120,7 +126,7 @@ class ConversationReader:
             fix = "to learn the preferred answers alone, name their column, as in data.column=chosen"
             if isinstance(fields.row.find("chosen"), Mapping | str) and (turns := fields.column("messages")):
                 fix = f"to learn the preferred answers, set data.columns.prompt={turns} data.columns.completion=chosen"
-            raise fields.row.error(cause, fix)
+            raise fields.row.error(cause, f"train on pairs with objective=dpo or objective=reward; {fix}")
 
     def _is_unwanted(self, fields: Fields) -> bool:
         where, label = fields.row.where, fields.peek("label")
@@ -160,7 +166,7 @@ class ConversationReader:
 
     def _is_only_an_answer(self, value: Any, row: Row) -> bool:
         """TRL keeps the prompt of `chosen` either inside it, or in a column of its own."""
-        if isinstance(value, str) and not _spells_turns(value):
+        if isinstance(value, str) and not spells_turns(value):
             return True
         turns = row.unquoted(value, "messages")
         if not isinstance(turns, list) or not turns:
@@ -186,7 +192,7 @@ class ConversationReader:
             wanted = self.columns.chosen.get("prompt") or "prompt"
             raise missing_column(row.where, wanted, list(row.value), "name it with data.columns.prompt=NAME")
         prompt = None if column is None else fields.take_column(column)
-        if isinstance(prompt, list) or (isinstance(prompt, str) and _spells_turns(prompt)):
+        if isinstance(prompt, list) or (isinstance(prompt, str) and spells_turns(prompt)):
             return self._as_turns(prompt, "user", fields)
         asked = "" if prompt is None else checked_text(prompt, row, "the request")
         is_prompt = column is not None and match_column([column], ["prompt"], row.where) is not None
@@ -205,7 +211,7 @@ class ConversationReader:
         return self._as_turns("\n\n".join(filter(None, parts)), "user", fields, is_text=True)
 
     def _as_turns(self, value: Any, role: str, fields: Fields, is_text: bool = False) -> list[Any]:
-        if not is_text and isinstance(value, str) and _spells_turns(value):
+        if not is_text and isinstance(value, str) and spells_turns(value):
             value = fields.row.unquoted(value, "prompt" if role == "user" else "completion")
         if isinstance(value, list):
             return value
@@ -273,6 +279,6 @@ def _parsed(fields: Fields, part: str) -> Any:
     return None if is_empty(value) else fields.row.unquoted(value, part)
 
 
-def _spells_turns(text: str) -> bool:
+def spells_turns(text: str) -> bool:
     """A table's cell holds turns as JSON. An answer may be JSON too, such as `[{"from": "Ayr", "to": "Brill"}]`."""
     return bool(_OPENS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text) and _HAS_CONTENT.search(text))

@@ -1,7 +1,7 @@
 """Tokenised documents on disk, end to end. A corpus knows nothing of `seq_len`, so a sweep over that shares it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from launcher.data.arrays import DiskArray, Extent, Ints
-from launcher.data.dataset import IGNORED, Chat, Tokens
+from launcher.data.arrays import DiskArray, Extent, Floats, Ints
+from launcher.data.dataset import IGNORED, NO_COLUMNS, Chat, Tokens
 
 CorpusShape = Literal["rows", "documents", "stream"]
 """Rows stay whole, or are truncated. Documents go on in the next sample. A stream is cut wherever a sample is full."""
@@ -24,6 +24,14 @@ class EncodedRow(NamedTuple):
     input_ids: Ints
     labels: Ints | None = None
     ends: bool = True
+    columns: Mapping[str, Floats] = NO_COLUMNS
+
+    @classmethod
+    def of(cls, row: Tokens) -> "EncodedRow":
+        return cls(row.input_ids, row.labels, columns=row.columns)
+
+    def tokens(self) -> Tokens:
+        return Tokens(self.input_ids, self.input_ids if self.labels is None else self.labels, self.columns)
 
 
 class Corpus:
@@ -48,6 +56,10 @@ class Corpus:
         self._labels = DiskArray.of_file(folder / "labels", "<i4") if labelled else None
         self.first_targets = DiskArray.of_file(folder / "first_targets", "<i4") if labelled else None
         """Where in each row the first predicted token is, or `NEVER`."""
+        self._columns = [
+            (name, per_token, DiskArray.of_file(folder / f"column{number}", "<u4"))
+            for number, (name, per_token) in enumerate(facts.get("columns", []))
+        ]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -65,12 +77,23 @@ class Corpus:
         input_ids = self.tokens.read(start, stop)
         return Tokens(input_ids, input_ids if self._labels is None else self._labels.read(start, stop))
 
+    def row(self, number: int, most: int = NEVER) -> Tokens:
+        """Its first `most` tokens, with the objective's columns."""
+        start, stop = self.offsets.read(number, number + 2).tolist()
+        stop = min(stop, start + most)
+        columns = {
+            name: values.read_floats(start, stop) if per_token else values.read_floats(number, number + 1).reshape(())
+            for name, per_token, values in self._columns
+        }
+        return self.read(start, stop)._replace(columns=columns)
+
 
 def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, vocab_size: int) -> dict[str, Any]:
     """Stream `rows` into `folder`, and return the facts that `Corpus` takes."""
     dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<").str
     labelled = shape == "rows"
     content = hashlib.sha256()
+    per_token: dict[str, bool] = {}
     with ExitStack() as stack:
         names = ["tokens", "offsets", "labels", "first_targets"] if labelled else ["tokens", "offsets"]
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
@@ -81,7 +104,7 @@ def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, v
 
         write("offsets", bytes(8))
         start = end = skipped = 0
-        for input_ids, labels, ends in rows:
+        for input_ids, labels, ends, columns in rows:
             end += len(input_ids)
             if end == start:
                 if ends:
@@ -92,11 +115,17 @@ def write_corpus(folder: Path, rows: Iterable[EncodedRow], shape: CorpusShape, v
                 labels = input_ids if labels is None else labels
                 write("labels", labels.astype("<i4").tobytes())
                 write("first_targets", first_target(labels).to_bytes(4, "little"))
+            for number, (name, values) in enumerate(columns.items()):
+                if name not in per_token:
+                    per_token[name] = values.ndim > 0
+                    files[f"column{number}"] = stack.enter_context((folder / f"column{number}").open("wb"))
+                    content.update(f"{name}:{values.ndim}".encode())
+                write(f"column{number}", values.astype("<f4").tobytes())
             if ends:
                 write("offsets", end.to_bytes(8, "little"))
                 start = end
     facts = {"shape": shape, "dtype": dtype, "labelled": labelled, "skipped": skipped}
-    return facts | {"fingerprint": content.hexdigest()}
+    return facts | {"columns": list(per_token.items()), "fingerprint": content.hexdigest()}
 
 
 def first_target(labels: Ints) -> int:

@@ -14,6 +14,9 @@ from launcher.data import order
 from launcher.data.cache import digest
 from launcher.data.corpus import first_target
 from launcher.data.dataset import Dataset, Samples, SourceReport, Tokens
+from launcher.data.needs import RowNeeds
+from launcher.data.pairs import why_incomparable
+from launcher.data.preferences import holds_token_ids
 from launcher.data.rows import Row
 from launcher.data.sources import make_encoder, unused_chat_keys
 from launcher.errors import Problem, RequestError
@@ -58,27 +61,28 @@ class _UserRows:
 class CustomSource:
     """A `DataSource` with one sample for each row of an object that has `__len__` and `__getitem__`."""
 
-    def __init__(self, config: Config, vocab_size: int) -> None:
+    def __init__(self, config: Config, vocab_size: int, needs: RowNeeds) -> None:
         data = config.data
         if data.pack or data.long_rows == "drop":
             key = "data.pack" if data.pack else "data.long_rows"
             cause = "needs every row's length beforehand, and data._target_ gives its rows one at a time"
             raise RequestError(Problem(key, cause, "save the rows as JSON Lines or Parquet, and set data.path"))
-        self._rows, self._seq_len = _UserRows(config), data.seq_len
-        if data.kind != "chat" and _holds_token_ids(self._row(0, epoch=0)):
+        self._rows, self._seq_len, self._paired = _UserRows(config), data.seq_len, needs.paired
+        first = self._row(0, epoch=0)
+        if data.kind != "chat" and (holds_token_ids(first.find("chosen")) if needs.paired else _holds_token_ids(first)):
             data = replace(data, kind="tokens")
-        self._encoder = make_encoder(data, config.model, vocab_size)
+        self._encoder = make_encoder(data, config.model, vocab_size, needs)
 
         checked = [self._whole(index, epoch=0) for index in self._rows.spread(_CHECKED_ROWS)]
         self._encoder.finish()
         findings = self._encoder.findings.lines()
-        self.fingerprint = digest([len(self), [np.stack(row).tolist() for row in checked]])
-        if not np.array_equal(checked[0], self._whole(0, epoch=0)):
+        self.fingerprint = digest([len(self), list(map(_as_lists, checked))])
+        if _as_lists(checked[0]) != _as_lists(self._whole(0, epoch=0)):
             raise self._rows.not_repeatable()
         self.chat = self._encoder.chat()
-        truncated = sum(len(row.input_ids) > self._seq_len for row in checked)
-        idle = sum(first_target(row.labels) >= self._seq_len for row in checked)
-        warnings = [*unused_chat_keys(data), *findings]
+        truncated = sum(any(len(row.input_ids) > self._seq_len for row in rows) for rows in checked)
+        idle = sum(first_target(rows[0].labels) >= self._seq_len for rows in checked)
+        warnings = [*unused_chat_keys(data, needs, self.chat), *findings]
         if truncated:
             warnings.append(f"of {len(checked)} rows checked, {truncated} truncated to data.seq_len={self._seq_len}")
         if idle:
@@ -89,18 +93,29 @@ class CustomSource:
         return len(self._rows)
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
-        input_ids, labels = self._whole(sample, epoch)
-        return [Tokens(input_ids[: self._seq_len], labels[: self._seq_len])]
+        return [row.cut(self._seq_len) for row in self._whole(sample, epoch)]
 
-    def _whole(self, index: int, epoch: int) -> Tokens:
+    def _whole(self, index: int, epoch: int) -> list[Tokens]:
         row = self._row(index, epoch)
         encoded = list(self._encoder.encode([row]))
+        if self._paired:
+            return self._comparable([each.tokens() for each in encoded], row)
         if not encoded:
             raise row.error("says that it is not to be learnt", "leave such rows out")
         input_ids, labels = np.concatenate([each.input_ids for each in encoded]), encoded[0].labels
         if not len(input_ids):
             raise row.error("is empty", "leave empty rows out")
-        return Tokens(input_ids, input_ids if labels is None else labels)
+        return [Tokens(input_ids, input_ids if labels is None else labels, encoded[0].columns)]
+
+    def _comparable(self, pair: list[Tokens], row: Row) -> list[Tokens]:
+        """A file's pair would be dropped. Here that would move every later sample."""
+        if not pair:
+            cause = "has nothing to compare: both rows have the same tokens, or one has none to score"
+            raise row.error(cause, "leave such pairs out")
+        if why := why_incomparable(*(each.cut(self._seq_len) for each in pair)):
+            cause = f"has nothing to compare once truncated to data.seq_len={self._seq_len}: {why}"
+            raise row.error(cause, "raise data.seq_len, or leave such pairs out")
+        return pair
 
     def _row(self, index: int, epoch: int) -> Row:
         with self._rows.drawing(index, epoch, "correct the dataset's __getitem__") as row:
@@ -145,6 +160,10 @@ class Pairs(Dataset):
             if target.shape != self._target_shape:
                 raise ValueError(f"the target is {list(target.shape)}, and row 0's {list(self._target_shape)}")
             return given.astype(np.float32), target.astype(np.float32 if target.dtype.kind == "f" else np.int64)
+
+
+def _as_lists(rows: list[Tokens]) -> list[Any]:
+    return [values.tolist() for row in rows for values in (row.input_ids, row.labels, *row.columns.values())]
 
 
 def _holds_token_ids(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """A corpus cut into samples of `seq_len` tokens at most."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,11 @@ class CorpusSamples:
         return len(self._starts) - 1
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
+        if self.corpus.shape == "rows" and not self._pack:
+            return [self.corpus.row(sample, self._seq_len)]
         start, stop = self._starts.read(sample, sample + 2).tolist()
         stop = min(stop, start + self._seq_len)
-        input_ids, labels = self.corpus.read(start, stop)
+        input_ids, labels, _ = self.corpus.read(start, stop)
         if not self._pack:
             return [Tokens(input_ids, labels)]
         offsets = self.corpus.offsets
@@ -149,13 +151,19 @@ def without_long_rows(corpus: Corpus, name: str, seq_len: int, vocab_size: int) 
     if dropped == len(corpus):
         cause = f"every row of {name} is longer than {seq_len} tokens, and data.long_rows=drop leaves none"
         raise RequestError(Problem("data.seq_len", cause, f"raise it; the rows have {shortest} to {longest} tokens"))
-
-    def copy(folder: Path) -> dict[str, Any]:
-        rows = (EncodedRow(*corpus.read(start, stop)) for start, stop in corpus.bounds() if stop - start <= seq_len)
-        return write_corpus(folder, rows, corpus.shape, vocab_size)
-
-    kept = Corpus(*cached(corpus.folder.parent, ["short rows", corpus.fingerprint, seq_len, vocab_size], copy))
-    kept.skipped, kept.files, kept.chat = corpus.skipped, corpus.files, corpus.chat
+    short = (number for number, (start, stop) in enumerate(corpus.bounds()) if stop - start <= seq_len)
+    kept = only_rows(corpus, short, ["short rows", corpus.fingerprint, seq_len], vocab_size)
     count = f"{dropped:,} of {plural(len(corpus), 'row')}"
     kept.notes = [*corpus.notes, f"{count} dropped as longer than data.seq_len={seq_len}; the longest has {longest:,}"]
+    return kept
+
+
+def only_rows(corpus: Corpus, numbers: Iterable[int], key: list[object], vocab_size: int) -> Corpus:
+    """A copy with these rows, cached under `key`."""
+
+    def copy(folder: Path) -> dict[str, Any]:
+        return write_corpus(folder, (EncodedRow.of(corpus.row(number)) for number in numbers), corpus.shape, vocab_size)
+
+    kept = Corpus(*cached(corpus.folder.parent, [*key, vocab_size], copy))
+    kept.skipped, kept.files, kept.chat, kept.notes = corpus.skipped, corpus.files, corpus.chat, corpus.notes
     return kept

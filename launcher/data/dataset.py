@@ -1,17 +1,20 @@
 """The run's stream of samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data import order
-from launcher.data.arrays import Ints
+from launcher.data.arrays import Floats, Ints
 from launcher.data.cache import digest
+from launcher.errors import Problem, RequestError
 
 IGNORED = -100
+NO_COLUMNS: Mapping[str, Floats] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Tokens(NamedTuple):
 
     input_ids: Ints
     labels: Ints
+    columns: Mapping[str, Floats] = NO_COLUMNS
+    """The objective's numbers: each [] or [tokens]."""
+
+    def cut(self, length: int) -> "Tokens":
+        columns = {name: values[:length] if values.ndim else values for name, values in self.columns.items()}
+        return Tokens(self.input_ids[:length], self.labels[:length], columns)
 
 
 class SourceReport(NamedTuple):
@@ -82,7 +91,10 @@ class DataSource(Protocol):
     def __len__(self) -> int: ...
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
-        """What the sample holds: `seq_len` tokens at most, and one document unless it is packed."""
+        """What the sample holds: one document, those that are packed into one row, or the two rows of a pair.
+
+        No row has more than `seq_len` tokens.
+        """
         ...
 
 
@@ -92,6 +104,8 @@ class Dataset:
     chat: Chat | None = None
     """None unless some source holds conversations that went through a chat template."""
     sources: Sequence[DataSource] = ()
+    rows_per_sample = 1
+    """2 where a sample is a preference pair."""
 
     def __init__(
         self,
@@ -110,6 +124,9 @@ class Dataset:
         """Equal for equal streams, wherever their files lie."""
         self.reports = [source.report for source in sources]
         self.chat = _main_chat(sources, weights)
+        firsts = [source.documents(0, epoch=0) for source in sources]
+        self.rows_per_sample = 1 if pack else len(firsts[0])
+        self._column_shapes = _column_shapes(sources, [first[0] for first in firsts], seq_len)
 
     @property
     def notes(self) -> list[str]:
@@ -128,15 +145,19 @@ class Dataset:
     def take(self, start: int, count: int) -> Samples:
         """Samples `start` to `start + count - 1`. Unless the stream is endless, those past its end are empty.
 
+        A pair gives two rows: the chosen one, and then the rejected one.
+
         Any thread may call this, one at a time, unless the rows come from `data._target_`, which seeds the global
         generators.
         """
         numbers, places = order.blend(np.arange(start, start + count), self._weights)
+        rows = count * self.rows_per_sample
         samples = Samples(
-            input_ids=np.zeros((count, self._seq_len), np.int64),
-            labels=np.full((count, self._seq_len), IGNORED, np.int64),
-            lengths=np.zeros(count, np.int64),
-            positions=np.zeros((count, self._seq_len), np.int64) if self._pack else None,
+            input_ids=np.zeros((rows, self._seq_len), np.int64),
+            labels=np.full((rows, self._seq_len), IGNORED, np.int64),
+            lengths=np.zeros(rows, np.int64),
+            positions=np.zeros((rows, self._seq_len), np.int64) if self._pack else None,
+            columns={name: np.zeros((rows, *shape), np.float32) for name, shape in self._column_shapes.items()},
         )
         for number, source in enumerate(self.sources):
             slots = np.flatnonzero(numbers == number)
@@ -144,8 +165,24 @@ class Dataset:
             if self._seed is not None:
                 indices = order.shuffled(indices, epochs, len(source), f"{self._seed}/{number}")
             for slot, index, epoch in zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True):
-                _fill(samples, slot, source.documents(index, epoch) if self._endless or not epoch else [])
+                documents = source.documents(index, epoch) if self._endless or not epoch else []
+                if self._pack:
+                    _fill(samples, slot, documents)
+                else:
+                    for row, document in enumerate(documents, start=slot * self.rows_per_sample):
+                        _fill(samples, row, [document])
         return samples
+
+
+def _column_shapes(sources: Sequence[DataSource], rows: list[Tokens], seq_len: int) -> dict[str, tuple[int, ...]]:
+    """Of one row, given a row of each source."""
+    for source, row in zip(sources, rows, strict=True):
+        for name, values in row.columns.items():
+            if values.ndim != rows[0].columns[name].ndim:
+                both = f"{sources[0].report.name} and {source.report.name}"
+                cause = f"of {both}, one has a number for each row in '{name}', and the other a list"
+                raise RequestError(Problem("data.mixture", cause, "write it alike in all rows"))
+    return {name: (seq_len,) if values.ndim else () for name, values in rows[0].columns.items()}
 
 
 def _main_chat(sources: Sequence[DataSource], weights: Sequence[float]) -> Chat | None:
@@ -163,10 +200,12 @@ def _main_chat(sources: Sequence[DataSource], weights: Sequence[float]) -> Chat 
 
 def _fill(samples: Samples, slot: int, documents: list[Tokens]) -> None:
     end = 0
-    for input_ids, labels in documents:
+    for input_ids, labels, columns in documents:
         start, end = end, end + len(input_ids)
         samples.input_ids[slot, start:end] = input_ids
         samples.labels[slot, start:end] = labels
+        for name, values in columns.items():
+            samples.columns[name][(slot, slice(start, end)) if values.ndim else slot] = values
         if samples.positions is not None:
             samples.positions[slot, start:end] = np.arange(end - start)
             samples.labels[slot, start] = IGNORED

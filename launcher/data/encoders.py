@@ -11,6 +11,7 @@ from launcher.data.columns import Columns, Fields
 from launcher.data.corpus import CorpusShape, EncodedRow
 from launcher.data.dataset import IGNORED, Chat
 from launcher.data.findings import Findings
+from launcher.data.number_columns import NumberReader
 from launcher.data.readers import stretches
 from launcher.data.rows import MOST_ROW_CHARACTERS, Row, shown, too_long
 from launcher.data.tokenizer import Tokenizer
@@ -118,14 +119,16 @@ class TextEncoder(Encoder):
 class TokenEncoder(Encoder):
     shape: CorpusShape = "rows"
 
-    def __init__(self, source: SourceConfig, vocab_size: int) -> None:
+    def __init__(self, source: SourceConfig, vocab_size: int, numbers: tuple[str, ...] = ()) -> None:
+        """`numbers` are the objective's columns."""
         self.findings = Findings()
-        self._columns = Columns(_TOKEN_COLUMNS, source, self.findings)
+        usual = _TOKEN_COLUMNS | {name: (name,) for name in numbers if name not in _TOKEN_COLUMNS}
+        self._columns = Columns(usual, source, self.findings)
         self.columns = self._columns.names["input_ids"] or ("input_ids",)
-        self._vocab_size = vocab_size
+        self._ids_column, self._numbers, self._vocab_size = self.columns[0], NumberReader(numbers), vocab_size
 
     def identity(self) -> object:
-        return ["tokens", self._columns.chosen, self._vocab_size]
+        return ["tokens", self._columns.chosen, self._vocab_size, *self._numbers.names]
 
     def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
         return map(self._encode, rows)
@@ -134,7 +137,7 @@ class TokenEncoder(Encoder):
         self._columns.check_all_seen()
 
     def _encode(self, row: Row) -> EncodedRow:
-        name, fields = self.columns[0], self._columns.of(row)
+        name, fields = self._ids_column, self._columns.of(row)
         input_ids = _integers(fields.require("input_ids"), row, name)
         labels = self._per_token(input_ids, fields, "labels")
         for part in _LOSS_MASKS:
@@ -143,16 +146,19 @@ class TokenEncoder(Encoder):
                     cause = f"'{fields.column(part)}' holds other values than 0 and 1"
                     raise row.error(cause, "mark with 1 what is learnt")
                 labels = np.where(mask, input_ids if labels is None else labels, IGNORED)
+        length = len(input_ids)
+        kept: Ints | slice = slice(None)
         if (mask := self._per_token(input_ids, fields, "attention_mask")) is not None:
             kept = np.flatnonzero(mask)
             if (mask[kept] != 1).any() or (np.diff(kept) != 1).any():
                 raise row.error("'attention_mask' is not one run of 1s with 0s round it", "mask only the padding")
             input_ids, labels = input_ids[kept], None if labels is None else labels[kept]
+        numbers = self._numbers.read(fields, length, kept)
         fields.note_unused()
         self._check_range(input_ids, row, name)
         if labels is not None:
             self._check_range(labels[labels != IGNORED], row, "labels")
-        return EncodedRow(input_ids, labels)
+        return EncodedRow(input_ids, labels, columns=numbers)
 
     def _per_token(self, input_ids: Ints, fields: Fields, part: str) -> Ints | None:
         if (column := fields.column(part)) is None:
@@ -162,7 +168,7 @@ class TokenEncoder(Encoder):
             return None
         values = _integers(value, fields.row, column, is_mask=part != "labels")
         if len(values) != len(input_ids):
-            cause = f"'{column}' has {len(values)} values and '{self.columns[0]}' has {len(input_ids)}"
+            cause = f"'{column}' has {len(values)} values and '{self._ids_column}' has {len(input_ids)}"
             raise fields.row.error(cause, "give one for each token, not shifted")
         return values
 

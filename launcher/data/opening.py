@@ -14,7 +14,9 @@ from launcher.data.custom import CustomSource, Pairs
 from launcher.data.cutting import CorpusSamples, without_long_rows
 from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
+from launcher.data.needs import row_needs
 from launcher.data.overlap import shared_rows
+from launcher.data.pairs import PairSamples
 from launcher.data.sources import CHAT_KEYS, DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
 from launcher.tables import plural
@@ -31,12 +33,13 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
     if len(named) > 1:
         cause = f"data.{named[0]} and data.{named[1]} both say where the data is"
         raise RequestError(Problem(f"data.{named[1]}", cause, "set only one of them"))
+    needs = row_needs(config)
     if config.model.input_shape:
         return Pairs(config)
     if data.mixture:
         sources, weights = _open_mixture(config, vocab_size)
     elif data._target_:
-        sources, weights = [CustomSource(config, vocab_size)], [1.0]
+        sources, weights = [CustomSource(config, vocab_size, needs)], [1.0]
     else:
         sources, weights = [_open(config, data, "data.path", vocab_size)], [1.0]
     seed = config.train.seed if data.shuffle else None
@@ -69,20 +72,27 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
     if training is not None:
         corpora = [each.corpus for each in training.sources if isinstance(each, CorpusSamples)]
         shared, first = shared_rows(cut.corpus, corpora)
-        if shared:
+        if shared and isinstance(cut, PairSamples):
+            count = f"{shared:,} of {len(cut.corpus):,} validation answers also in the training data"
+            cut.report = cut.report.with_warning(f"{count}; the first is in pair {(first + 1) // 2:,}")
+        elif shared:
             count = f"{shared:,} of {plural(len(cut.corpus), 'validation row')}"
             cut.report = cut.report.with_warning(f"{count} also in the training data; the first is row {first:,}")
     return Dataset([cut], seq_len=data.seq_len, pack=data.pack, seed=None, endless=False)
 
 
 def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> CorpusSamples:
-    data, name = config.data, source.path or DEFAULT_NAME
-    corpus = open_corpus(source, key, config.model, vocab_size, cache_root(data.cache_dir))
-    if data.long_rows == "drop" and corpus.shape == "rows":
-        corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
-    elif data.long_rows == "drop":
-        corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
-    cut = CorpusSamples(corpus, name, data.seq_len, data.pack)
+    data, name, needs = config.data, source.path or DEFAULT_NAME, row_needs(config)
+    corpus = open_corpus(source, key, config.model, vocab_size, cache_root(data.cache_dir), needs)
+    cut: CorpusSamples
+    if needs.paired:
+        cut = PairSamples(corpus, name, data.seq_len, data.long_rows == "drop", vocab_size)
+    else:
+        if data.long_rows == "drop" and corpus.shape == "rows":
+            corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
+        elif data.long_rows == "drop":
+            corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
+        cut = CorpusSamples(corpus, name, data.seq_len, data.pack)
     if corpus.chat and corpus.chat.writes_date:
         hint = f"the chat template writes a date: data.chat_date={source.chat_date} on every day"
         cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
@@ -91,11 +101,11 @@ def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Co
 
 def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], list[float]]:
     sources: list[DataSource] = []
-    weights = []
+    weights, paired = [], row_needs(config).paired
     problems: list[Problem] = []
     for number, part in enumerate(config.data.mixture):
         with collect(problems):
-            source, weight = _read_entry(part, f"data.mixture[{number}]", config.data)
+            source, weight = _read_entry(part, f"data.mixture[{number}]", config.data, paired)
             if weight:
                 sources.append(_open(config, source, f"data.mixture[{number}].path", vocab_size))
                 weights.append(weight)
@@ -105,7 +115,7 @@ def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], li
     return sources, weights
 
 
-def _read_entry(part: dict[str, Any], key: str, data: DataConfig) -> tuple[SourceConfig, float]:
+def _read_entry(part: dict[str, Any], key: str, data: DataConfig, paired: bool) -> tuple[SourceConfig, float]:
     """An entry's source, which takes from `data` the settings that it leaves out, and its weight."""
     refuse(_entry_problems(part, key))
     own: dict[str, Any] = {
@@ -116,7 +126,7 @@ def _read_entry(part: dict[str, Any], key: str, data: DataConfig) -> tuple[Sourc
     # A column of text is no use to an entry of chats, nor is a chat template to an entry of text.
     if kind != data.kind or own.keys() & {"column", "columns"}:
         data = replace(data, column=None, columns={})
-    if kind != "chat":
+    if kind == "tokens" or (kind == "text" and not paired):
         data = replace(data, **{name: getattr(SourceConfig, name) for name in CHAT_KEYS})
     return replace(data, **own), weight
 

@@ -13,6 +13,7 @@ from launcher.data.arrays import BLOCK
 from launcher.data.corpus import Corpus
 from launcher.data.cutting import CorpusSamples
 from launcher.data.dataset import IGNORED, Dataset
+from launcher.data.preferences import SIDES
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import RequestError
 
@@ -28,6 +29,11 @@ class Sample(NamedTuple):
     input_ids: list[int]
     labels: list[int]
     decode: Decode
+    number: int
+    """From 1. The two rows of a pair share it."""
+    side: str | None
+    """In a pair, `chosen` or `rejected`."""
+    columns: dict[str, float | list[float]]
 
     def text(self) -> str:
         return self.decode(self.input_ids)
@@ -51,12 +57,18 @@ class Sample(NamedTuple):
 
 
 def first_samples(config: Config, dataset: Dataset, count: int) -> list[Sample]:
-    """In the order of training, and no more than an epoch has."""
+    """In the order of training, and no more than an epoch has. A pair gives two."""
     decode, samples = _decoder(config), []
     for place in range(min(count, len(dataset))):
         taken = dataset.take(place, 1)
-        length = taken.lengths[0]
-        samples.append(Sample(taken.input_ids[0, :length].tolist(), taken.labels[0, :length].tolist(), decode))
+        for row, length in enumerate(taken.lengths):
+            input_ids, labels = taken.input_ids[row, :length].tolist(), taken.labels[row, :length].tolist()
+            side = SIDES[row] if dataset.rows_per_sample == 2 else None
+            columns = {
+                name: (values[row, :length] if values.ndim == 2 else values[row]).tolist()
+                for name, values in taken.columns.items()
+            }
+            samples.append(Sample(input_ids, labels, decode, place + 1, side, columns))
     return samples
 
 

@@ -8,6 +8,10 @@ from launcher.errors import Problem, RequestError
 
 MOST_ROW_CHARACTERS = 16 << 20
 MOST_NESTING = 32
+PAIR_FIX = (
+    "give each row 'prompt', 'chosen' and 'rejected', or name yours with data.columns.chosen=NAME and "
+    "data.columns.rejected=NAME; plain rows are for objective=lm"
+)
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -58,6 +62,10 @@ def missing_column(where: str, name: str, columns: Sequence[str], fix: str = "")
     suited = [kind for column, kind in kinds.items() if column in map(folded, columns) and kind != kinds.get(name)]
     if suited and (name in kinds or not fix):
         fix = f"this looks like data={suited[0]}"
+    if name in ("chosen", "rejected"):
+        fix = f"the objective needs preference pairs: {PAIR_FIX}"
+    elif name in kinds and any("rejected" in folded(column) for column in columns):
+        fix = "this looks like preference pairs, which objective=dpo and objective=reward train on"
     fix = fix or "add it, or choose another with data.column=NAME"
     return RequestError(Problem(where, f"no column '{name}' among {shown(list(columns), 200)}", fix))
 

@@ -13,9 +13,12 @@ from launcher.data import delimited, hub, mapped, readers, tables
 from launcher.data.cache import cached, digest, identify
 from launcher.data.chat import ChatEncoder
 from launcher.data.corpus import Corpus, write_corpus
+from launcher.data.dataset import Chat
 from launcher.data.encoders import Encoder, TextEncoder, TokenEncoder
 from launcher.data.files import FoundFiles, find_files, not_found
 from launcher.data.formats import format_of, suffix_of
+from launcher.data.needs import RowNeeds
+from launcher.data.preferences import PairEncoder, TokenPairEncoder
 from launcher.data.progress import progress
 from launcher.data.rows import Row
 from launcher.data.streams import open_text
@@ -29,26 +32,38 @@ _IN_PLACE = {"npy", "megatron"}
 Facts = dict[str, object]
 
 
-def make_encoder(source: SourceConfig, model: ModelConfig, vocab_size: int) -> Encoder:
+def make_encoder(source: SourceConfig, model: ModelConfig, vocab_size: int, needs: RowNeeds) -> Encoder:
     if source.kind == "tokens":
-        return TokenEncoder(source, vocab_size)
+        return (TokenPairEncoder if needs.paired else TokenEncoder)(source, vocab_size, needs.columns)
+    if needs.columns:
+        raise needs.without_columns(f"data={source.kind}", "only rows of token ids carry numbers", "use data=tokens")
+    if needs.paired:
+        return PairEncoder(Tokenizer(model), source, vocab_size)
     if source.kind == "chat":
         return ChatEncoder(Tokenizer(model), source, vocab_size)
     return TextEncoder(Tokenizer(model), source, vocab_size)
 
 
-def unused_chat_keys(source: SourceConfig) -> list[str]:
-    given = [key for key in CHAT_KEYS if source.kind != "chat" and getattr(source, key) != getattr(SourceConfig, key)]
-    return [f"data.{key} is not used, since it is for data=chat" for key in given]
+def unused_chat_keys(source: SourceConfig, needs: RowNeeds, chat: Chat | None) -> list[str]:
+    given = [key for key in CHAT_KEYS if getattr(source, key) != getattr(SourceConfig, key)]
+    notes = []
+    if needs.paired and "learn" in given:
+        given.remove("learn")
+        notes.append("data.learn is not used, since all that follows a pair's prompt is scored")
+    if source.kind != "chat" and chat is None:
+        notes += [f"data.{key} is not used, since it is for data=chat" for key in given]
+    return notes
 
 
-def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: int, root: Path) -> Corpus:
+def open_corpus(
+    source: SourceConfig, key: str, model: ModelConfig, vocab_size: int, root: Path, needs: RowNeeds
+) -> Corpus:
     """`key` is the config key of the source's path, for messages."""
     problems: list[Problem] = []
     with collect(problems):
         files, notes = _find(source, key)
     with collect(problems):
-        encoder = make_encoder(source, model, vocab_size)
+        encoder = make_encoder(source, model, vocab_size, needs)
         encoder_identity = encoder.identity()
     refuse(problems)
     stamps = identify(files)
@@ -78,6 +93,10 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
     elif not files and (name := hub.hub_id(source.path)):
         corpus = tokenised([name, source.subset, source.split, source.revision], hub.hub_rows(name, source, key))
     elif format_of(files[0]) in _IN_PLACE:
+        if needs != RowNeeds():
+            wanted = "preference pairs" if needs.paired else f"{', '.join(map(repr, needs.columns))} in each row"
+            cause = f"the objective needs {wanted}, and {files[0]} holds token ids alone"
+            raise RequestError(Problem(key, cause, "save the rows as JSON Lines or Parquet"))
 
         def index(folder: Path) -> Facts:
             return check_unchanged(mapped.index_token_files(folder, files, vocab_size))
@@ -87,7 +106,7 @@ def open_corpus(source: SourceConfig, key: str, model: ModelConfig, vocab_size: 
         identity = [stamps, [suffix_of(file) for file in files], source.encoding, source.csv_quotes]
         corpus = tokenised(identity, _read_all(files, source, encoder))
     if key != "data.validation_path":
-        notes += [*_unused_file_keys(source, files), *unused_chat_keys(source)]
+        notes += [*_unused_file_keys(source, files), *unused_chat_keys(source, needs, corpus.chat)]
     corpus.notes = [*notes, *corpus.notes]
     return corpus
 

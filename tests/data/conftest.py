@@ -24,8 +24,9 @@ class Workspace:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return name
 
-    def config(self, path=None, tokenizer="bytes", seed=0, **data):
+    def config(self, path=None, tokenizer="bytes", seed=0, objective="lm", **data):
         config = Config()
+        setattr(config.objective, "_target_" if "." in objective else "name", objective)
         config.model.tokenizer, config.train.seed = tokenizer, seed
         config.data = DataConfig(path=path, **{"shuffle": False, "cache_dir": str(self.folder / ".cache"), **data})
         return config
