@@ -1,1 +1,5 @@
-name: reward
+# @package _global_
+objective:
+  name: reward
+model:
+  task: sequence_classification

@@ -43,16 +43,18 @@ def check_export(folder: Path, blueprint: Blueprint, weights: Mapping[str, LazyT
         try:
             auto = auto_class_of(blueprint.config, blueprint.hf_config)
             options = experts_option(blueprint.model)
-            found = _logits(auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **options), ids)
+            loaded = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **options)
+            found = _pooled_scores(loaded, ids, expected) if blueprint.config.task else _logits(loaded, ids)
         except Exception as error:
             raise _failed(f"from_pretrained cannot load or run it: {first_line(error)}") from error
+    what = "scores" if blueprint.config.task else "logits"
     if found.shape != expected.shape:
         raise _failed(f"it gives {found.shape[-1]} logits a token, and the checkpoint {expected.shape[-1]}")
     # Some models rule a token out with a logit of minus infinity.
     difference = torch.where(found == expected, 0.0, found - expected).abs().max().item()
     if not difference <= _TOLERANCE * expected[expected.abs() < 1e30].abs().max().item():
-        raise _failed(f"its logits differ from the checkpoint's by up to {difference:.3g}")
-    return f"Checked: from_pretrained loads it, and its logits differ from the checkpoint's by {difference:.1g}"
+        raise _failed(f"its {what} differ from the checkpoint's by up to {difference:.3g}")
+    return f"Checked: from_pretrained loads it, and its {what} differ from the checkpoint's by {difference:.1g}"
 
 
 def _checkpoint_model(blueprint: Blueprint, weights: Mapping[str, LazyTensor]) -> Any:
@@ -67,6 +69,18 @@ def _checkpoint_model(blueprint: Blueprint, weights: Mapping[str, LazyTensor]) -
 @torch.no_grad()
 def _logits(model: Any, ids: Tensor) -> Tensor:
     return model.eval()(input_ids=ids, use_cache=False).logits
+
+
+@torch.no_grad()
+def _pooled_scores(model: Any, ids: Tensor, expected: Tensor) -> Tensor:
+    """The score of each token of the one row `ids`, by the classifier's own pooling of the row cut off after it."""
+    pad = model.eval().config.get_text_config().pad_token_id
+    if pad is None:
+        return torch.stack([_logits(model, ids[:, :end]) for end in range(1, _TOKENS + 1)], dim=1)
+    is_kept = torch.ones(_TOKENS, _TOKENS, dtype=torch.bool).tril()
+    scores = model(input_ids=torch.where(is_kept, ids, pad), attention_mask=is_kept.long(), use_cache=False).logits
+    # No row ends with the pad token.
+    return torch.where(ids[..., None] == pad, expected, scores[None])
 
 
 def _failed(cause: str) -> RunError:

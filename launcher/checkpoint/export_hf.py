@@ -9,6 +9,7 @@ from launcher.checkpoint.export_check import check_export
 from launcher.checkpoint.export_files import copy_description, write_json
 from launcher.checkpoint.export_model import ExportedModel
 from launcher.checkpoint.export_options import ExportOptions
+from launcher.checkpoint.export_padding import save_padding
 from launcher.checkpoint.export_source import BaseModelFolder, find_base
 from launcher.checkpoint.export_tokenizer import chat_of, save_stops, save_template, save_tokenizer
 from launcher.checkpoint.folders import Warn
@@ -69,7 +70,10 @@ def _describe(
         left_out = copy_description(base.folder, folder, with_tokenizer=is_the_sources)
     tokenizer = save_tokenizer(name, folder, is_the_sources and is_hf, required=bool(named), warn=warn)
     _save_chat(metadata, tokenizer, folder, warn)
-    return [f"Left out of {base.origin.path}: {', '.join(left_out)}"] if base and left_out else []
+    said = [f"Left out of {base.origin.path}: {', '.join(left_out)}"] if base and left_out else []
+    if is_hf and metadata.config.get("model", {}).get("task"):
+        said += save_padding(metadata, tokenizer, folder, warn)
+    return said
 
 
 def _save_chat(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> None:

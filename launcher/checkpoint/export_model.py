@@ -21,7 +21,7 @@ from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.published.folder import PretrainedFolder, vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
 from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
-from launcher.checkpoint.published.weights import parts_of, some
+from launcher.checkpoint.published.weights import new_head, parts_of, some
 from launcher.checkpoint.stream import Stream
 from launcher.compat.transformers_files import get_model_conversion_mapping
 from launcher.config.schema.model import ModelConfig
@@ -93,7 +93,8 @@ class ExportedModel:
         match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
         buffers = self._names_with("buffer")
         missing = [name for name in match.missing(self._target) if name not in buffers]
-        faults = [*match.misfits.values(), *(f"{name} is missing" for name in missing)]
+        new = new_head(self.blueprint, missing, saved.config) if self.blueprint else []
+        faults = [*match.misfits.values(), *(f"{name} is missing" for name in missing if name not in new)]
         if not faults:
             return match
         cause = f"{self._base.origin.path} does not hold this model's tensors: {some(faults)}"
@@ -156,6 +157,11 @@ class ExportedModel:
 
         stored = without_quantisation(saved.config)
         values = export_config.with_changes(stored, before, config_values(self.blueprint.hf_config), counts)
+        if self._run.task:
+            own = config_values(self.blueprint.hf_config)
+            values |= {key: own[key] for key in ("id2label", "label2id")}
+            values["architectures"] = [type(self.blueprint.model).__name__]
+            values.pop("num_labels", None)
         if values == stored or not match.unused:
             return values, ()
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
@@ -178,9 +184,10 @@ class ExportedModel:
 
 
 def _blueprint(checkpoint: Checkpoint, weights: export_tensors.Tensors) -> Blueprint:
+    task = checkpoint.metadata.config.get("model", {}).get("task")
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(checkpoint.metadata.hf_config), encoding="utf-8")
-        blueprint = Blueprint(ModelConfig(path=scratch))
+        blueprint = Blueprint(ModelConfig(path=scratch, task=task))
     stored = {name: tensor.shape for name, tensor in weights.items()}
     if odd := sorted({name for name, _ in stored.items() ^ blueprint.shapes.items()}):
         cause = f"the installed transformers builds this model with other tensors: {listed(odd)}"

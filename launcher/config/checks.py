@@ -25,6 +25,19 @@ def config_problems(config: Config) -> Iterator[Problem]:
         yield Problem("bench.max_bytes", f"is below bench.min_bytes, {config.bench.min_bytes}", "raise it")
     if config.cluster.device == "cpu" and config.cluster.backend == "nccl":
         yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
+    yield from _task_problems(config)
+
+
+def _task_problems(config: Config) -> Iterator[Problem]:
+    task, name = config.model.task, config.objective.name
+    if config.objective._target_:
+        return
+    if task and name in ("lm", "dpo", "distill"):
+        cause = f"{task} gives one score, and objective={name} needs a logit for each word"
+        yield Problem("model.task", cause, "use objective=reward, or leave model.task out")
+    if not task and name == "reward":
+        cause = "objective=reward needs a model that gives one score"
+        yield Problem("model.task", cause, "set model.task=sequence_classification")
 
 
 def batch_problems(config: Config, data_parallel_size: int) -> Iterator[Problem]:

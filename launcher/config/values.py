@@ -31,7 +31,7 @@ def describe(key: SchemaKey) -> str:
     """The values that a key takes, in words."""
     limits = key.field.metadata
     if "choices" in limits:
-        return ", ".join(map(str, limits["choices"]))
+        return ", ".join(_spelt(limits["choices"]))
     if "words" in limits:
         return f"true, false, {', '.join(limits['words'])}, or a whole number"
     hint = key.types[0]
@@ -86,8 +86,12 @@ def _checked(key: SchemaKey, given: Any) -> Any:
     if key.is_free:
         fix += f", as in {key.name}.NAME={'NUMBER' if get_args(key.types[0])[1] is float else 'VALUE'}"
     if "choices" in limits:
-        fix = choose_from(str(given), [str(choice) for choice in limits["choices"]])
+        fix = choose_from(str(given), _spelt(limits["choices"]))
     raise RequestError(Problem(key.name, f"cannot be {'null' if given is None else repr(given)}", fix))
+
+
+def _spelt(choices: tuple[Any, ...]) -> list[str]:
+    return ["null" if choice is None else str(choice) for choice in choices]
 
 
 def _takes_auto(key: SchemaKey) -> bool:

@@ -42,6 +42,8 @@ def load_architecture(model: ModelConfig) -> Any:
     except Exception as error:
         cause, fix = " ".join(str(error).split()), f"give values that fit a {config_class.model_type} model"
         raise RequestError(Problem("model.config", cause, fix)) from error
+    if model.task:
+        config.num_labels = 1
     if model.trust_remote_code:
         config.name_or_path = model.path or ""
     for key in random_settings(config):

@@ -43,16 +43,24 @@ class Blueprint:
             raise
         except Exception as error:
             raise RequestError(_does_not_run(config, self.hf_config.model_type, error)) from error
-        self.parts = find_parts(self.model, self.trace, self.patterns)
+        self.parts = find_parts(self.model, self.trace, self.patterns, scores=bool(config.task))
         found = plan or Splits(self.model, self.parts, self.trace, self.patterns)
         table = self.model.get_submodule(self.parts.embedding or "")
-        self.vocab_size: int = min(getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1])
+        words, outputs = getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1]
+        if config.task and (outputs != 1 or not self.parts.embedding):
+            cause = (
+                f"the model must embed tokens and give one score for each, and gives {list(self.trace.logits.shape)}"
+            )
+            raise RequestError(Problem("model.task", cause, "give it one label, or a last layer with one output"))
+        self.vocab_size: int = words if config.task else min(words, outputs)
 
         self.adapted = lora_targets(self.model, config.lora, self.parts, self.trace)
         """The linear layers that have a LoRA adapter. The trace shows them without."""
         if self.adapted:
             with recorder.recording():
                 add_adapters(self.model, config.lora, self.adapted)
+            if config.task and self.parts.head:  # It may be new, and is too small to gain from an adapter.
+                self.model.get_submodule(self.parts.head).requires_grad_()
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
         freeze(self.model, config, self.idle)
@@ -140,7 +148,7 @@ def _tried(check: Callable[[], str | None]) -> str | None:
 
 def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: Any) -> Any:
     with recorder.recording():
-        model = build_model(config, hf_config) if made is None else as_causal_lm(made)
+        model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -19,6 +24,7 @@ from launcher.config.schema.model import ModelConfig
 from launcher.config.targets import blaming, find_target
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.trace import is_experts
+from launcher.models.scoring import check_has_classifier, scoring_each_token
 
 
 def auto_class(model_type: str | None) -> Any:
@@ -29,7 +35,10 @@ def auto_class(model_type: str | None) -> Any:
 
 
 def auto_class_of(config: ModelConfig, hf_config: Any) -> Any:
-    """The same for a model that may come with code of its own."""
+    """The same for a model that may come with code of its own, or that `model.task` asks for."""
+    if config.task:
+        check_has_classifier(config, hf_config)
+        return AutoModelForSequenceClassification
     if config.trust_remote_code and "AutoModelForCausalLM" in (getattr(hf_config, "auto_map", None) or {}):
         return AutoModelForCausalLM
     # The causal LM of this type finds none of its weights in the folder of the whole model.
@@ -58,7 +67,7 @@ def build_model(config: ModelConfig, hf_config: Any) -> Any:
             raise RequestError(Problem("model.path", cause, "name a model that predicts text from the text before it"))
         options = code_revision(config, getattr(hf_config, "auto_map", None) or {})
         model = auto.from_config(hf_config, dtype=torch.float32, trust_remote_code=config.trust_remote_code, **options)
-        return model.train()
+        return (scoring_each_token(model) if config.task else model).train()
     with blaming("model._target_", f"check {config._target_}, and the arguments for it in model.args"):
         model = find_target("model._target_", config._target_)(**config.args)
     if not isinstance(model, nn.Module):
@@ -66,7 +75,7 @@ def build_model(config: ModelConfig, hf_config: Any) -> Any:
         raise RequestError(
             Problem("model._target_", cause, "name a subclass of nn.Module, or a function that makes one")
         )
-    return as_causal_lm(model)
+    return as_causal_lm(model, config)
 
 
 def experts_option(model: nn.Module) -> dict[str, str]:
@@ -75,9 +84,11 @@ def experts_option(model: nn.Module) -> dict[str, str]:
     return {"experts_implementation": "eager"} if is_eager else {}
 
 
-def as_causal_lm(model: nn.Module) -> Any:
+def as_causal_lm(model: nn.Module, config: ModelConfig) -> Any:
     if not isinstance(model, PreTrainedModel):
         model.forward = partial(_like_a_causal_lm, model.forward)
+    elif config.task:
+        scoring_each_token(model)
     return model.float().train()
 
 

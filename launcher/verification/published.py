@@ -12,6 +12,7 @@ from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.errors import RunError
 from launcher.models import hub
 from launcher.models.building import auto_class_of, experts_option
+from launcher.models.scoring import scoring_each_token
 from launcher.verification.trial import Trial
 
 
@@ -20,7 +21,8 @@ def load_published(trial: Trial) -> tuple[Any, set[str]] | None:
     model, blueprint = trial.config.model, trial.blueprint
     if not (model.path and model.pretrained) or model._target_:
         return None
-    trial.notes += PretrainedWeights(model.path, blueprint).check()
+    ours = PretrainedWeights(model.path, blueprint)
+    trial.notes += ours.check()
     folder = hub.weights_folder(model.path, model.revision)
     stored, config = hub.stored_config(folder), copy.deepcopy(blueprint.hf_config)
     if quantisation := quantisation_of(stored):
@@ -44,8 +46,10 @@ def load_published(trial: Trial) -> tuple[Any, set[str]] | None:
         return None
     if grows:
         _grow(loaded, rows)
+    if model.task:
+        scoring_each_token(loaded)
     # A parameter that only our loader finds keeps the random values that it has here, and so fails the comparison.
-    return loaded, set(loaded.state_dict()) - (set(report["missing_keys"]) & blueprint.buffers)
+    return loaded, set(loaded.state_dict()) - (set(report["missing_keys"]) & {*blueprint.buffers, *ours.new})
 
 
 @torch.no_grad()

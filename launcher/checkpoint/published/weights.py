@@ -1,6 +1,7 @@
 """The weights that a run starts from. Each rank reads only its own boxes of them."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.models.lora import is_adapter, plain_name
+from launcher.models.scoring import SCORE, saved_as_classifier
 from launcher.shards import Box
 
 _SLAB_ELEMENTS = 1 << 22
@@ -33,6 +35,13 @@ def matched_tensor(name: str, target: Target, match: Match, saved: Mapping[str, 
     return gathered(shape, places, saved)
 
 
+def new_head(blueprint: Blueprint, missing: list[str], stored_config: dict[str, Any]) -> list[str]:
+    """Those of the `missing` tensors that a classifier makes anew when it starts from a language model."""
+    if not blueprint.config.task or saved_as_classifier(stored_config):
+        return []
+    return [name for name in missing if name.rpartition(".")[0] == blueprint.parts.head and not is_adapter(name)]
+
+
 def some(names: list[str]) -> str:
     return "; ".join(names[:3]) + (f", and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -44,6 +53,8 @@ class PretrainedWeights:
         self._path, self._blueprint, self._target = path, blueprint, Target.of(blueprint)
         self._saved = saved = read_folder(hub.weights_folder(path, blueprint.config.revision))
         self._match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
+        self.new = new_head(blueprint, self._match.missing(self._target), saved.config)
+        """The parameters that keep their initial values."""
         self._refuse_unscaled()
         self._refuse_misfits()
         self._notes = [*saved.notes, *compare_preset(blueprint.config, blueprint.hf_config, saved.config)]
@@ -90,14 +101,16 @@ class PretrainedWeights:
                     raise RequestError(Problem("model.path", cause, PLAIN_WEIGHTS))
 
     def _refuse_misfits(self) -> None:
-        optional = {plain_name(name) for name in self._blueprint.buffers}
+        optional = {*map(plain_name, self._blueprint.buffers), *self.new}
         missing = [name for name in self._match.missing(self._target) if name not in optional and not is_adapter(name)]
         faults = [*self._match.misfits.values(), *(f"{name} is missing" for name in missing)]
         if not faults:
             return
         model = self._blueprint.config
         key, fix = "model.path", "name a folder with all the weights of the model that its config.json describes"
-        if model.type:
+        if model.task and list(self._match.misfits) == [f"{SCORE}.weight"]:
+            fix = "name a classifier with one label, or the language model that it was made from"
+        elif model.type:
             fix = f"use model=hf model.path={self._path}, which takes the architecture from there"
         elif model.config or model._target_:
             key = "model.args" if model._target_ else "model.config"
@@ -109,7 +122,11 @@ class PretrainedWeights:
         match, target = self._match, self._target
         if unused := [name for name in match.unused if not is_computed(name)]:
             yield f"not loaded from {self._path}, since the model has no place for them: {parts_of(unused)}"
-        if missing := [name for name in match.missing(target) if not is_adapter(name)]:
+        if self.new:
+            yield f"{some(self.new)}: new, and drawn from train.seed, since {self._path} is no classifier"
+        if set(self.new) & set(map(plain_name, self._blueprint.frozen)):
+            yield f"the new head stays random while it is frozen: add model.trainable=[{self._blueprint.parts.head}]"
+        if missing := [name for name in match.missing(target) if not is_adapter(name) and name not in self.new]:
             yield f"{self._path} lacks these buffers, so they have their initial values: {some(missing)}"
         if grown := sorted({target.aliases.get(name, name) for name in match.grown}):
             sizes = f"from {vocab_size_in(self._saved.config)} to {target.vocab_size} rows"

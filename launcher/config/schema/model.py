@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.config.schema.fields import number
+from launcher.config.schema.fields import number, one_of
 
 
 @dataclass
@@ -52,6 +52,8 @@ class ModelConfig:
     """A hub id or a folder, with the weights and the tokenizer, and the architecture unless `type` is set."""
     revision: str | None = None
     """A commit, branch or tag of the hub id at `path`. A launch freezes it as a commit. Default: the main branch."""
+    task: str | None = one_of(None, "sequence_classification")
+    """Default: a causal LM. `sequence_classification`, which `objective=reward` sets, has a head with one score."""
     pretrained: bool = True
     """Start from the weights at `path`. If false, start from random weights drawn from `train.seed`."""
     tokenizer: str | None = None

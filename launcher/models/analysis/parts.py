@@ -10,6 +10,7 @@ from launcher.compat.torch import tree_leaves
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.trace import Trace, is_experts
 from launcher.models.patterns import PlanPatterns
+from launcher.models.scoring import SCORE
 from launcher.shards.model_plan import is_inside, parents
 
 # How the trace makes a weight, which the head may share with the embedding.
@@ -41,7 +42,8 @@ class Parts:
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
 
 
-def find_parts(model: Any, trace: Trace, patterns: PlanPatterns) -> Parts:
+def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, scores: bool = False) -> Parts:
+    """With `scores`, the head gives one score a token in place of the logits of all words."""
     names = {module: name for name, module in model.named_modules()}
     wanted = set(patterns.layers or _largest_stack(model, trace))
     layers = tuple(name for name in trace.calls if name in wanted)
@@ -56,7 +58,7 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns) -> Parts:
     ran = order.keys() | {parent for name in order for parent in parents(name)}
     outside = _on_one_side(model, trace, layers, [name for name in others if name in order])
     experts = tuple(name for module, name in names.items() if is_experts(module) and name in order)
-    embedding, head = _ends(model, names, trace)
+    embedding, head = _ends(model, names, trace, scores)
     return Parts(
         layers=layers,
         before=tuple(name for name in outside if order[name] < order[layers[0]] and _runs_once_alone(trace, name)),
@@ -115,15 +117,16 @@ def _runs_once_alone(trace: Trace, name: str) -> bool:
     return not again and call.input is not None and isinstance(call.output, Tensor)
 
 
-def _ends(model: Any, names: dict[nn.Module, str], trace: Trace) -> tuple[str | None, str | None]:
+def _ends(model: Any, names: dict[nn.Module, str], trace: Trace, scores: bool) -> tuple[str | None, str | None]:
     """The embedding and the head."""
     if not trace.reads_tokens:
         return None, None
     if hasattr(model, "get_output_embeddings"):
-        return names.get(model.get_input_embeddings()), names.get(model.get_output_embeddings())
+        return names.get(model.get_input_embeddings()), SCORE if scores else names.get(model.get_output_embeddings())
     ran = [(module, name) for module, name in names.items() if name in trace.calls]
     words = trace.logits.shape[-1]
-    embeddings = [name for module, name in ran if getattr(module, "num_embeddings", None) == words]
+    tables = {name: module.num_embeddings for module, name in ran if hasattr(module, "num_embeddings")}
+    embeddings = [name for name, rows in tables.items() if scores or rows == words]
     ids = trace.calls[""][0].input
     heads = [name for module, name in ran if getattr(module, "out_features", None) == words]
     return (

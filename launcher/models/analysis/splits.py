@@ -79,6 +79,8 @@ class Splits:
         if any(map(self._patterns.keeps_whole, names)):
             return "the embedding or the head has the style replicated"
         embedding, head = map(self._model.get_submodule, names)
+        if self._trace.logits.shape[-1] == 1:
+            return "the head gives one score, and the embedding is split only together with a head of words"
         if not isinstance(embedding, nn.Embedding) or len(list(embedding.parameters())) != 1 or embedding.max_norm:
             return "the embedding is no plain lookup"
         if type(head) is not nn.Linear or calls[names[1]][0].output.shape != self._trace.logits.shape:
