@@ -163,7 +163,8 @@ class Pairs(Dataset):
 
 
 def _as_lists(rows: list[Tokens]) -> list[Any]:
-    return [values.tolist() for row in rows for values in (row.input_ids, row.labels, *row.columns.values())]
+    parts = (part for row in rows for part in (row.input_ids, row.labels, *row.columns.values()))
+    return [np.asarray(part).tolist() for part in parts]
 
 
 def _holds_token_ids(row: Row) -> bool:

@@ -1,5 +1,6 @@
 """The tokens and masks of preference pairs, against those that trl's own trainers make."""
 
+from datetime import date
 from types import SimpleNamespace
 
 import pytest
@@ -31,7 +32,7 @@ TEXTS = [
 def ours(loaded, row):
     tokenizer = Tokenizer(ModelConfig(tokenizer="made up"))
     tokenizer.loaded = loaded
-    rows = PairEncoder(tokenizer, SourceConfig(), len(loaded)).encode([Row("row", row)])
+    rows = PairEncoder(tokenizer, SourceConfig(chat_date=str(date.today())), len(loaded)).encode([Row("row", row)])
     return [(each.input_ids.tolist(), each.labels.tolist()) for each in rows]
 
 
