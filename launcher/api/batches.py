@@ -1,6 +1,6 @@
 """Between a script's batches, named as a tokenizer names them, and `Samples`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,9 @@ from torch import Tensor
 from launcher.config import Config
 from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import Problem, RequestError
-from launcher.training.trainer import Trainer
+from launcher.training.rank_model import RankModel
 
-_KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
 class OwnData:
@@ -37,16 +37,19 @@ def as_tensors(samples: Samples) -> dict[str, Tensor]:
     if samples.input_ids.dtype.kind == "f":
         return {"inputs": torch.from_numpy(samples.input_ids), "targets": torch.from_numpy(samples.labels)}
     mask = (np.arange(samples.input_ids.shape[1]) < samples.lengths[:, None]).astype(np.int64)
-    arrays = zip(_KEYS, (samples.input_ids, samples.labels, mask, samples.positions), strict=True)
-    return {key: torch.from_numpy(array) for key, array in arrays if array is not None}
+    arrays = zip(KEYS, (samples.input_ids, samples.labels, mask, samples.positions), strict=True)
+    named = {key: array for key, array in arrays if array is not None} | samples.columns
+    return {key: torch.from_numpy(array) for key, array in named.items()}
 
 
-def as_samples(batch: Mapping[str, Any], trainer: Trainer, may_be_short: bool) -> Samples:
-    """The batch, padded as a dataset pads its samples."""
-    rows, data, vocab = len(trainer.my_rows), trainer.config.data, trainer.blueprint.vocab_size
-    if shape := trainer.config.model.input_shape:
+def as_samples(
+    batch: Mapping[str, Any], model: RankModel, rows: int, columns: Sequence[str], may_be_short: bool
+) -> Samples:
+    """The batch of `rows` rows, padded as a dataset pads its samples. `columns` are those that the objective reads."""
+    data, vocab = model.config.data, model.blueprint.vocab_size
+    if shape := model.config.model.input_shape:
         return _pairs(batch, [rows, *shape])
-    arrays = _arrays(batch)
+    arrays = _arrays(batch, columns)
     ids = arrays["input_ids"]
     if len(ids) > rows or (len(ids) < rows and not may_be_short):
         cause = f"it has {len(ids)} rows, and this rank's slice of train.global_batch has {rows}"
@@ -74,7 +77,11 @@ def as_samples(batch: Mapping[str, Any], trainer: Trainer, may_be_short: bool) -
         labels[positions == 0] = IGNORED
     elif (real & (positions != counting)).any():
         raise _wrong("its position_ids restart within a row", "set data.pack=true")
-    return Samples(padded(ids, 0), labels, lengths, positions if data.pack else None)
+    extra = {}
+    for name in columns:
+        values = _column(batch, name, ids.shape)
+        extra[name] = padded(values, 0) if values.ndim == 2 else np.pad(values, (0, rows - len(values)))
+    return Samples(padded(ids, 0), labels, lengths, positions if data.pack else None, extra)
 
 
 def twice_over(pairs: Samples) -> Samples:
@@ -93,11 +100,21 @@ def _pairs(batch: Mapping[str, Any], shape: list[int]) -> Samples:
     return Samples(inputs.float().contiguous().numpy(), targets.contiguous().numpy(), np.ones(shape[0], np.int64), None)
 
 
-def _arrays(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    if not isinstance(batch, Mapping) or "input_ids" not in batch or batch.keys() - set(_KEYS):
+def _column(batch: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if name not in batch:
+        raise _wrong(f"it has no {name}, which the objective reads", "add it")
+    values = torch.as_tensor(batch[name]).detach().float().cpu().numpy()
+    if values.shape not in (shape, shape[:1]):
+        raise _wrong(f"its {name} has the shape {list(values.shape)}", f"make that {list(shape[:1])} or {list(shape)}")
+    return values
+
+
+def _arrays(batch: Mapping[str, Any], columns: Sequence[str]) -> dict[str, np.ndarray]:
+    if not isinstance(batch, Mapping) or "input_ids" not in batch or batch.keys() - {*KEYS, *columns}:
         found = f"has {', '.join(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
-        raise _wrong(f"it {found}", f"pass a dict of input_ids and, if you need them, {', '.join(_KEYS[1:])}")
-    tensors = {key: torch.as_tensor(values).cpu() for key, values in batch.items()}
+        fix = f"pass a dict of input_ids and, if you need them, {', '.join(KEYS[1:])} and the objective's columns"
+        raise _wrong(f"it {found}", fix)
+    tensors = {key: torch.as_tensor(batch[key]).cpu() for key in KEYS if key in batch}
     for key, tensor in tensors.items():
         fractional = tensor.is_floating_point() and key != "attention_mask"
         if tensor.ndim != 2 or tensor.shape != tensors["input_ids"].shape or fractional:

@@ -13,19 +13,25 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from launcher.api.batches import OwnData, as_samples, as_tensors, twice_over
+from launcher.api.batches import KEYS, OwnData, as_samples, as_tensors, twice_over
 from launcher.api.sameness import check_same_batch, check_same_model
 from launcher.api.script import Preempted, ScriptRank
 from launcher.checkpoint import folders
+from launcher.comm.collectives import largest
 from launcher.comm.groups import Groups
 from launcher.config import Config
+from launcher.config.schema.model import LoraConfig, PlanConfig
+from launcher.data import Samples
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
+from launcher.objectives.base import Objective, make_objective
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
 from launcher.training.loop import Loop
 from launcher.training.loss import loss_problems
-from launcher.training.preflight import model_problems
+from launcher.training.preflight import check_objective, model_problems
+from launcher.training.rank_model import RankModel
+from launcher.training.teacher import frozen_config, frozen_degrees, frozen_model
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,16 +40,22 @@ log = logging.getLogger(__name__)
 class ParallelModel:
     """This rank's share of a model and its optimizer. All ranks call each method together."""
 
-    def __init__(self, rank: ScriptRank, groups: Groups, cleanup: ExitStack, model: nn.Module | str | None) -> None:
-        config, made = _config_for(rank.config, model), model if isinstance(model, nn.Module) else None
-        if made is not None:
-            check_same_model(made, groups)
-            made.to("cpu", torch.float32)
+    def __init__(
+        self,
+        rank: ScriptRank,
+        groups: Groups,
+        cleanup: ExitStack,
+        model: nn.Module | str | None,
+        objective: Objective | None,
+    ) -> None:
+        config, made = _config_for(rank.config, model), _made(model, groups)
         blueprint = Blueprint(config.model, config.train.seed, made, rank.plan if model is None else None)
         refuse(_problems(config, groups, blueprint))
+        objective = objective or make_objective(config.objective)
+        check_objective(objective, config, groups.degrees, blueprint)
         names_data = config.data.path or config.data.mixture or config.data._target_
         own_data: Any = None if names_data else OwnData(config, blueprint.vocab_size)
-        self._trainer = Trainer(config, groups, blueprint=blueprint, dataset=own_data)
+        self._trainer = Trainer(config, groups, blueprint=blueprint, dataset=own_data, objective=objective)
         self._supervision = rank.supervise()
         self._loop = Loop(self._trainer, rank.placement, cleanup, [self._supervision])
         if made is not None:
@@ -70,7 +82,8 @@ class ParallelModel:
     def next_batch(self) -> dict[str, Tensor]:
         """This rank's slice of the next step's batch, from the config's `data`."""
         trainer = self._trainer
-        return as_tensors(trainer.dataset.take(trainer.samples + trainer.my_rows.start, len(trainer.my_rows)))
+        samples = trainer.dataset.take(trainer.samples + trainer.my_rows.start, len(trainer.my_rows))
+        return as_tensors(trainer.with_reference(samples))
 
     def train_step(
         self, batch: Mapping[str, Any], *, lr: float | None = None, clip_norm: float | None = None
@@ -86,7 +99,7 @@ class ParallelModel:
             raise RequestError(Problem("train.steps", f"the script wants more than {trainer.step} steps", "raise it"))
         if not all(value is None or 0 <= value < float("inf") for value in (lr, clip_norm)):
             raise ValueError(f"lr is {lr} and clip_norm is {clip_norm}: each must be a finite number from 0 up")
-        samples = as_samples(batch, trainer, may_be_short=False)
+        samples = self._samples(batch, may_be_short=False)
         if trainer.config.model.input_shape and trainer.step == self._resumed_at:
             refuse(loss_problems(trainer.config.loss, trainer.blueprint, twice_over(samples)))
         check_same_batch(samples, (lr, clip_norm), trainer.groups)
@@ -95,15 +108,22 @@ class ParallelModel:
         return self._unrecorded
 
     def evaluate(self, batch: Mapping[str, Any]) -> Metrics:
-        """The `loss` and the predicted `tokens` of a global batch, from this rank's slice, which may be short."""
+        """A global batch's `loss`, predicted `tokens` and objective's metrics, from a slice that may be short."""
         trainer = self._trainer
-        samples = as_samples(batch, trainer, may_be_short=True)
+        samples = self._samples(batch, may_be_short=True)
         check_same_batch(samples, (), trainer.groups)
         if trainer.interrupted():
             self._record()
         with self._own_randomness():
-            loss, tokens = trainer.summed_loss(samples)
-        return {"loss": loss / max(1, tokens), "tokens": tokens}
+            sums = trainer.evaluate(samples)
+        weight, tokens = sums.pop("weight"), int(sums.pop("tokens"))
+        return {name: total / (weight or 1) for name, total in sums.items()} | {"tokens": tokens}
+
+    def token_logprobs(self, batch: Mapping[str, Any]) -> Tensor:
+        """[rows, tokens] on the CPU, with no update: each token's given those before it, and 0 if it has no label."""
+        if self._trainer.interrupted():
+            self._record()
+        return _token_logprobs(self._trainer, batch, len(self._trainer.my_rows))
 
     def save(self) -> Path:
         """Write this step's checkpoint into the run folder now, and return its path."""
@@ -121,6 +141,13 @@ class ParallelModel:
             cause = f"it is from step {step}, and a run cannot go back from step {trainer.step}"
             raise RequestError(Problem(str(path), cause, "use weights_only=True, or checkpoint.resume in a new run"))
         self._loop.checkpointing.load_from(trainer, found, weights_only)
+
+    def _samples(self, batch: Mapping[str, Any], may_be_short: bool) -> Samples:
+        trainer, objective = self._trainer, self._trainer.objective
+        columns = list(objective.columns)
+        if objective.needs_reference and "reference" in batch:
+            columns.append("reference")
+        return as_samples(batch, trainer, len(trainer.my_rows) * objective.rows_per_example, columns, may_be_short)
 
     def _record(self) -> None:
         metrics, self._unrecorded = self._unrecorded, None
@@ -142,6 +169,43 @@ class ParallelModel:
         """A step seeds each rank in its own way, for dropout. The script's generators must stay alike."""
         device = self._trainer.groups.device
         return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+class FrozenModel:
+    """This rank's share of a second model, which is never trained or saved. All ranks call each method together."""
+
+    def __init__(self, rank: ScriptRank, groups: Groups, model: nn.Module | str | None) -> None:
+        named = replace(_config_for(rank.config, model).model, lora=LoraConfig(), freeze=[], trainable=[])
+        if model is not None:
+            named = replace(named, plan=PlanConfig(), pretrained=isinstance(model, str))
+        config = frozen_config(rank.config, named)
+        blueprint = Blueprint(named, config.train.seed, _made(model, groups), trains=False)
+        refuse(model_problems(config, frozen_degrees(groups.degrees, blueprint), blueprint))
+        self._model = frozen_model(config, groups, blueprint)
+        blueprint.init_ops.clear()  # They may hold the whole model.
+
+    def token_logprobs(self, batch: Mapping[str, Any]) -> Tensor:
+        """As `ParallelModel.token_logprobs`."""
+        config, degrees = self._model.config, self._model.groups.degrees
+        return _token_logprobs(self._model, batch, config.train.global_batch // degrees.data_parallel_size)
+
+
+def _token_logprobs(model: RankModel, batch: Mapping[str, Any], examples: int) -> Tensor:
+    """A slice may have any number of rows. All ranks pad theirs to the same multiple of a step's examples."""
+    tokens = {key: values for key, values in batch.items() if key in KEYS}
+    rows, length = torch.as_tensor(tokens.get("input_ids", [[]])).shape[:2]
+    most = int(largest(torch.tensor([rows]), model.groups.world, model.groups.device))
+    samples = as_samples(tokens, model, max(1, -(-most // examples)) * examples, (), may_be_short=True)
+    check_same_batch(samples, (), model.groups)
+    parts = [samples.rows(slice(start, start + examples)) for start in range(0, len(samples.lengths), examples)]
+    return torch.cat([model.token_logprobs(part) for part in parts])[:rows, :length].cpu()
+
+
+def _made(model: nn.Module | str | None, groups: Groups) -> nn.Module | None:
+    if not isinstance(model, nn.Module):
+        return None
+    check_same_model(model, groups)
+    return model.to("cpu", torch.float32)
 
 
 def _config_for(config: Config, model: nn.Module | str | None) -> Config:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from launcher.api.model import ParallelModel
+from launcher.api.model import FrozenModel, ParallelModel
 from launcher.api.script import Preempted, ScriptRank, this_rank
 from launcher.comm import groups as comm
 from launcher.config import Config
@@ -20,6 +20,7 @@ from launcher.config.checks import batch_problems
 from launcher.config.keys import choose_from
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, refuse
+from launcher.objectives.base import Objective
 from launcher.topology import GROUP_KINDS, Degrees, Topology, resolve_degrees
 from launcher.topology.axes import SAME_ROWS_AXES
 from launcher.topology.grid import GRID_AXES
@@ -111,16 +112,20 @@ class Run:
         dist.all_reduce(result, _OPERATIONS[op], group=self._groups.control)
         return result / self.topology.degrees.data_parallel_size if op == "mean" else result
 
-    def parallelize(self, model: nn.Module | str | None = None) -> ParallelModel:
+    def parallelize(self, model: nn.Module | str | None = None, *, objective: Objective | None = None) -> ParallelModel:
         """Cut a model for this layout, and resume it from the run's newest checkpoint if there is one.
 
         `model` is one that every rank has made alike, which is taken apart; or a hub id or a folder, of which each
-        rank reads only its share; or None for the model of the config.
+        rank reads only its share; or None for the model of the config. `objective` takes the place of the config's.
         """
         if self._model is not None:
-            raise RuntimeError("a run trains one model, and parallelize was called before")
-        self._model = ParallelModel(self._rank, self._groups, self._cleanup, model)
+            raise RuntimeError("a run trains one model, and parallelize was called before; see parallelize_frozen")
+        self._model = ParallelModel(self._rank, self._groups, self._cleanup, model, objective)
         return self._model
+
+    def parallelize_frozen(self, model: nn.Module | str | None = None) -> FrozenModel:
+        """Cut a further model for this layout, such as a reference, which only runs forward."""
+        return FrozenModel(self._rank, self._groups, model)
 
     def _end(self) -> None:
         if self._model is not None:

@@ -32,6 +32,7 @@ def resume_problems(
     yield from _optimizer_problems(checkpoint, config, slots)
     yield from _data_problems(checkpoint, config, fingerprint)
     yield from _tuning_problems(checkpoint, config, blueprint)
+    yield from _objective_problems(checkpoint, config)
     name = f"step_{checkpoint.step}"
     if config.run.dir and checkpoint.path.parent == Path(config.run.dir, CHECKPOINTS) and checkpoint.path.name != name:
         # A resume picks the highest number in a name, so a wrong name could hide the checkpoints saved later.
@@ -102,6 +103,15 @@ def _tuning_problems(checkpoint: Checkpoint, config: Config, blueprint: Blueprin
     if changes:
         cause = f"what is trained has changed since {checkpoint.path} was saved: {listed(changes, 3)}"
         yield Problem("model", cause, f"undo the change, {_WEIGHTS_ONLY}")
+
+
+def _objective_problems(checkpoint: Checkpoint, config: Config) -> Iterator[Problem]:
+    # The first release trained language models only.
+    saved = checkpoint.metadata.config.get("objective", {"name": "lm"})
+    before, now = saved.get("_target_") or saved["name"], config.objective._target_ or config.objective.name
+    if before != now and not checkpoint.metadata.imported_from:
+        cause = f"{checkpoint.path} was trained with {before}, not with {now}"
+        yield Problem("objective", cause, f"undo the change, {_WEIGHTS_ONLY}")
 
 
 def _data_problems(checkpoint: Checkpoint, config: Config, fingerprint: str) -> Iterator[Problem]:

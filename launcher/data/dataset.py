@@ -29,7 +29,7 @@ class Samples:
     columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     """What the objective reads beside the tokens: each [n], or [n, seq_len] with 0 on padding."""
 
-    def rows(self, chosen: slice) -> "Samples":
+    def rows(self, chosen: slice | Ints) -> "Samples":
         positions = None if self.positions is None else self.positions[chosen]
         columns = {name: values[chosen] for name, values in self.columns.items()}
         return Samples(self.input_ids[chosen], self.labels[chosen], self.lengths[chosen], positions, columns)

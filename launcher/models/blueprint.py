@@ -30,7 +30,9 @@ from launcher.shards.model_plan import ModelPlan
 class Blueprint:
     """Plugins go on to cut `model`; everything else here keeps describing the unsplit one."""
 
-    def __init__(self, config: ModelConfig, seed: int = 0, made: Any = None, plan: ModelPlan | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, seed: int = 0, made: Any = None, plan: ModelPlan | None = None, trains: bool = True
+    ) -> None:
         """`made` is a model that a script has made, in place of the config's. Given a `plan`, nothing is searched."""
         self.config, self._seed = config, seed
         self.hf_config = load_architecture(config) if made is None or config._target_ else made.config
@@ -55,7 +57,10 @@ class Blueprint:
                 add_adapters(self.model, config.lora, self.adapted)
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
-        freeze(self.model, config, self.idle)
+        if trains:
+            freeze(self.model, config, self.idle)
+        else:
+            self.model.requires_grad_(False)
 
         tensors = self.model.state_dict(keep_vars=True)
         stored_as = {id(tensor): name for name, tensor in reversed(tensors.items())}

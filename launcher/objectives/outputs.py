@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,18 +16,22 @@ class Rows:
     predicted and have a label), and the objective's `columns`.
     """
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, arrays: dict[str, np.ndarray], to_tensor: Callable[[np.ndarray], Tensor]) -> None:
+        # Only what the objective reads is copied to the device.
+        self._arrays, self._to_tensor = arrays, to_tensor
+        self._tensors: dict[str, Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self._tensors["input_ids"])
+        return len(self._arrays["input_ids"])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._arrays
 
     def __getitem__(self, name: str) -> Tensor:
+        if name not in self._arrays:
+            raise KeyError(f"the batch has no {name!r}, only {', '.join(self._arrays)}: name it in `columns`")
         if name not in self._tensors:
-            raise KeyError(f"the batch has no {name!r}, only {', '.join(self._tensors)}: name it in `columns`")
+            self._tensors[name] = self._to_tensor(np.ascontiguousarray(self._arrays[name]))
         return self._tensors[name]
 
 
@@ -65,11 +70,11 @@ class Chunk:
     teacher_logits: Tensor | None = None
 
 
-@dataclass
 class Outputs(ABC):
     """The model runs when one of the first three methods is called. An objective calls one of them, once."""
 
-    logged: dict[str, Tensor] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.logged: dict[str, Tensor] = {}
 
     @abstractmethod
     def token_logprobs(self) -> Tensor:

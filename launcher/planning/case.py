@@ -67,8 +67,8 @@ class Case:
     @cached_property
     def activation_bytes(self) -> int:
         """What passes from one layer to the next."""
-        shape = self.layout.activation_shape(self.config.train.micro_batch, self.config.data.seq_len)
-        return prod(shape) * self.itemsize
+        rows = self.config.train.micro_batch * self.model.objective.rows_per_example
+        return prod(self.layout.activation_shape(rows, self.config.data.seq_len)) * self.itemsize
 
     def _in_role(self, role: type[Role]) -> Role:
         """The plugin's costs of this kind, or else those of a run without such a plugin."""

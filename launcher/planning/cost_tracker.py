@@ -75,6 +75,10 @@ class CostTracker(TorchDispatchMode):
         self._live[storage_id(weight)] = ("weights", 0)
         return weight
 
+    def activation(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A tensor whose memory counts."""
+        return self.weight(torch.Size([1]), dtype).new_empty(shape)
+
     def hand_over(self, tensor: Tensor, place: Place) -> None:
         if (key := storage_id(tensor)) in self._live:
             self._live[key] = (place, self._live[key][1])

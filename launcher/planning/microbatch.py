@@ -19,6 +19,8 @@ from launcher.data import Samples
 from launcher.models.analysis.trace import one_thread
 from launcher.models.blueprint import Blueprint
 from launcher.models.stand_ins import SkippedLayer
+from launcher.objectives.base import Objective, make_objective
+from launcher.objectives.outputs import Outputs, Rows
 from launcher.planning.cost_tracker import Cost, CostTracker
 from launcher.planning.costs import Place
 from launcher.planning.silent_groups import silent_groups
@@ -68,7 +70,14 @@ def trace_microbatch(
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits = CHUNK_LOGITS[device]
-        task.batch = make_batch(_samples(config), job.tokens, groups.device)
+        task.objective = make_objective(config.objective)
+        task.batch = make_batch(_samples(config, task.objective.rows_per_example), job.tokens, groups.device)
+        if task.objective.columns:  # Without the data, their shapes are not known.
+            task.objective = _SumOfLogprobs()
+        if task.objective.teacher:
+            task.teacher_logits = lambda batch, span: tracker.activation(
+                (len(batch.targets[span]), task.local_vocab), job.dtype
+            )
         if config.model.input_shape:  # Without the data, the shape of the targets is not known.
             task.cross_entropy = lambda outputs, _: outputs.float().sum()
         if device == "cuda":
@@ -163,14 +172,20 @@ def _tensors(values: Any) -> list[Tensor]:
     return [item for item in flat if isinstance(item, Tensor)]
 
 
-def _samples(config: Config) -> Samples:
-    rows, length = config.train.micro_batch, config.data.seq_len
+class _SumOfLogprobs(Objective):
+    def loss(self, outputs: Outputs, batch: Rows) -> Tensor:
+        return outputs.token_logprobs().sum()
+
+
+def _samples(config: Config, rows_per_example: int) -> Samples:
+    rows, length = config.train.micro_batch * rows_per_example, config.data.seq_len
     if config.model.input_shape:
         ones = np.ones(rows, dtype=np.int64)
         return Samples(np.zeros((rows, *config.model.input_shape), np.float32), ones, ones, None)
     ids = np.zeros((rows, length), dtype=np.int64)
     two_documents = ids + np.arange(length) % -(-length // 2)
-    return Samples(ids, ids, np.full(rows, length), two_documents if config.data.pack else None)
+    positions = two_documents if config.data.pack else None
+    return Samples(ids, ids, np.full(rows, length), positions, {"reference": np.zeros(rows, np.float32)})
 
 
 def _without_dropout(attend: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:

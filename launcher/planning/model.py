@@ -11,6 +11,7 @@ from launcher.config.changes import changed, value_of
 from launcher.errors import Problem, RequestError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import flops_per_token
+from launcher.objectives.base import make_objective
 from launcher.optim.custom import optimizer_slots
 from launcher.planning.costs import Place, RankLoad, UnitSizes
 from launcher.planning.microbatch import Microbatch, recomputed, skipped_layers, trace_microbatch, with_recomputed
@@ -20,6 +21,8 @@ from launcher.shards.model_plan import FIRST, LAST
 from launcher.topology import Degrees
 from launcher.topology.axes import FILL_AXIS, IN_LAYER_AXES, LAYER_AXIS
 from launcher.training.layers import is_plain_lookup
+from launcher.training.objective_checks import teacher_blueprint
+from launcher.training.teacher import frozen_config
 
 # Enough for any pattern in which kinds of layer take turns.
 _LAYERS_TRIED = 12
@@ -36,6 +39,11 @@ class Model:
         self.optimizer_slots = len(optimizer_slots(config.optim))
         self.tokens = config.data.seq_len if blueprint.trace.reads_tokens else 1
         """Of a row. A sample that is not text counts as one token."""
+        self.objective = make_objective(config.objective)
+        self.teacher: Model | None = None
+        if self.objective.teacher:
+            teacher = teacher_blueprint(config, self.objective.teacher, blueprint)
+            self.teacher = Model(frozen_config(config, teacher.config), teacher)
         layers = blueprint.parts.layers
         trained = (any(w.requires_grad for w in blueprint.model.get_submodule(name).parameters()) for name in layers)
         # A frozen layer keeps activations only if a gradient must pass through it.

@@ -1,6 +1,6 @@
 """A layout's memory, traffic and speed, with no ranks and no weights."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -16,11 +16,14 @@ from launcher.hardware import Hardware
 from launcher.planning.case import Case
 from launcher.planning.memory import Memory, rank_memory
 from launcher.planning.model import Model
+from launcher.planning.scaling import scaled_costs
 from launcher.planning.speed import Seconds, step_seconds
 from launcher.planning.traffic import rank_transfers
 from launcher.topology import Degrees, requested_ranks, resolve_degrees, resolve_topology
 from launcher.topology.axes import FILL_AXIS
-from launcher.training.preflight import model_problems
+from launcher.training.objective_checks import objective_problems
+from launcher.training.preflight import model_problems, teacher_problems
+from launcher.training.teacher import frozen_config, frozen_degrees
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,11 @@ def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Ha
     """Why a launch would refuse this layout."""
     if hardware.device == "cuda":  # The checks must not look for the GPUs on this machine.
         config = changed(config, {"cluster.name": "slurm"})
-    return [*batch_problems(config, degrees.data_parallel_size), *model_problems(config, degrees, model.blueprint)]
+    problems = [*batch_problems(config, degrees.data_parallel_size), *model_problems(config, degrees, model.blueprint)]
+    problems += objective_problems(model.objective, config, degrees, model.blueprint)
+    if model.teacher:
+        problems += teacher_problems(config, degrees, model.teacher.blueprint)
+    return problems
 
 
 def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
@@ -99,7 +106,31 @@ class Plan:
     @cached_property
     def memory(self) -> list[Memory]:
         """Of each rank of the pipeline."""
-        return [rank_memory(self.case, load) for load in self.case.loads]
+        memory = [rank_memory(self.case, load) for load in self.case.loads]
+        if self.teacher:
+            teacher, last = self.teacher.case, self.case.layout.stage_ranks[-1]
+            for rank, theirs in enumerate(self.teacher.memory):
+                memory[rank] = memory[rank]._replace(parameters=memory[rank].parameters + theirs.parameters)
+            # The last stage keeps the teacher's hidden states of all microbatches, with all their tokens.
+            tokens = teacher.layout.tokens
+            hidden = (
+                teacher.activation_bytes * teacher.degrees.size(*tokens.between_blocks) * teacher.layout.microbatches
+            )
+            memory[last] = memory[last]._replace(buffers=memory[last].buffers + hidden)
+        return memory
+
+    @cached_property
+    def teacher(self) -> "Plan | None":
+        """Of its forward passes, which run ahead of each step."""
+        case, model = self.case, self.case.model.teacher
+        if model is None:
+            return None
+        config, degrees = (
+            frozen_config(case.config, model.blueprint.config),
+            frozen_degrees(case.degrees, model.blueprint),
+        )
+        microbatch = scaled_costs(model, config, degrees, case.hardware.device)
+        return Plan(Case(model, case.hardware, config, degrees, case.ranks_per_node, microbatch))
 
     @property
     def fullest(self) -> Memory:
@@ -119,7 +150,14 @@ class Plan:
 
     @cached_property
     def seconds(self) -> Seconds:
-        return step_seconds(self.case)
+        seconds = step_seconds(self.case)
+        if self.teacher:
+            theirs, waits = self.teacher.seconds, Counter(seconds.communication)
+            waits.update(theirs.communication)
+            return Seconds(
+                seconds.compute + theirs.compute, dict(waits), seconds.bubble + theirs.bubble, seconds.optimizer
+            )
+        return seconds
 
     @cached_property
     def sent_bytes(self) -> dict[str, int]:
@@ -129,12 +167,19 @@ class Plan:
             for transfer in rank_transfers(case, load):
                 times = case.layout.microbatches if transfer.each_microbatch else 1
                 sent[transfer.kind] += transfer.sent_bytes * times
-        return {kind: round(total / len(case.loads)) for kind, total in sent.items()}
+        totals = Counter({kind: round(total / len(case.loads)) for kind, total in sent.items()})
+        totals.update(self.teacher.sent_bytes if self.teacher else {})
+        return dict(totals)
 
     @property
     def tokens_per_second(self) -> float:
         config = self.case.config
-        return config.train.global_batch * self.case.model.tokens / self.seconds.total
+        return (
+            config.train.global_batch
+            * self.case.model.objective.rows_per_example
+            * self.case.model.tokens
+            / self.seconds.total
+        )
 
     @property
     def mfu(self) -> float | None:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from launcher.cluster.launch import Launch, Learnt
 from launcher.config import Config
-from launcher.config.changes import changed
+from launcher.config.changes import changed, value_of
 from launcher.errors import Problem, RequestError
+from launcher.objectives.base import objective_class
+from launcher.topology.axes import LAYER_AXIS
 
 if TYPE_CHECKING:
     from launcher.models.blueprint import Blueprint
@@ -34,7 +36,8 @@ def check_fit(launch: Launch, blueprint: Blueprint) -> Learnt:
     config = launch.config
     on_cpus_here = config.cluster.name == "local" and device_type(config.cluster) == "cpu"
     hardware = find_hardware(config, torch.device("cpu") if on_cpus_here else None)
-    if _generous_bytes(config, blueprint) + hardware.runtime_mib * 2**20 < hardware.capacity(launch.ranks_per_node):
+    generous = _generous_bytes(config, blueprint) + hardware.runtime_mib * 2**20
+    if generous < hardware.capacity(launch.ranks_per_node) and not config.objective.teacher:
         return {}
     from launcher.planning.advice import quietly, remedies
     from launcher.planning.model import Model
@@ -87,5 +90,7 @@ def _generous_bytes(config: Config, blueprint: Blueprint) -> int:
     outputs = (call.output for calls in trace.calls.values() for call in calls)
     widths = sum(output.shape[-1] for output in outputs if getattr(output, "ndim", 0))
     scores = sum(call.query.shape[1] for call in trace.attention.values()) * length
-    rows = config.train.global_batch if config.parallel.pp > 1 else config.train.micro_batch
+    is_pipeline = value_of(config, f"parallel.{LAYER_AXIS}") > 1
+    rows = config.train.global_batch if is_pipeline else config.train.micro_batch
+    rows *= objective_class(config.objective).rows_per_example
     return 40 * sum(map(prod, blueprint.shapes.values())) + 16 * rows * length * (widths + scores)

@@ -10,6 +10,7 @@ from launcher.models.attention import Attend, follow_queries, wrap_attention
 from launcher.models.heads import keep_heads
 from launcher.models.hooks import map_input, map_output
 from launcher.models.stand_ins import SkippedLayer, first_tensor, put_modules, replacing
+from launcher.objectives.outputs import Vocabulary
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import choice, costly
 from launcher.optim.optimizer import create_state, make_optimizer, state_slots
@@ -35,6 +36,7 @@ __all__ = [
     "SkippedLayer",
     "Starts",
     "Task",
+    "Vocabulary",
     "choice",
     "collectives",
     "costly",

@@ -1,7 +1,8 @@
 """Samples as the tensors that one rank runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +11,22 @@ from torch import Tensor
 from launcher.attention.documents import Documents
 from launcher.comm.device import to_device
 from launcher.data import IGNORED, Samples
+from launcher.objectives.outputs import Rows
 from launcher.shards.layout import TokenShare
 
 _TOKEN_ALIGNMENT = 8
+
+
+class WholeRows(NamedTuple):
+    """What a rank knows of a microbatch's rows on the host, for an objective that looks at more than its tokens."""
+
+    samples: Samples
+    length: int
+    """Where the rows are cut, since all the rest is padding."""
+    mine: np.ndarray
+    """The place in its row of each token that this rank runs."""
+    labelled: np.ndarray
+    """`Batch.labelled`, with none in place of none."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +42,11 @@ class Batch:
     """The flat indices of the tokens that predict one. Where none does, the first, since the head must run."""
     targets: Tensor
     """What each of `labelled` predicts. For a model that reads no tokens, the samples' targets as they are."""
-    predicted: int
-    """The count of targets."""
     length: int = 1
     """The tokens of a row, on all the ranks that split it."""
     documents: Documents | None = None
     """For packed rows: those of the whole rows."""
+    whole: WholeRows | None = None
 
     def model_inputs(self) -> dict[str, Any]:
         # Padding is on the right, where causal attention never looks, so there is no mask.
@@ -44,6 +57,23 @@ class Batch:
 def make_microbatches(samples: Samples, rows: int, share: TokenShare, device: torch.device) -> list[Batch]:
     starts = range(0, len(samples.input_ids), rows)
     return [make_batch(samples.rows(slice(start, start + rows)), share, device) for start in starts]
+
+
+def real_rows(samples: Samples, rows_per_example: int) -> np.ndarray:
+    """The indices of the rows that hold examples. A validation set's last batch is filled up with empty ones."""
+    is_real = (samples.lengths > 0).reshape(-1, rows_per_example).any(axis=1)
+    return np.flatnonzero(is_real.repeat(rows_per_example))
+
+
+def objective_rows(samples: Samples, to_tensor: Callable[[np.ndarray], Tensor], length: int | None = None) -> Rows:
+    """The samples as an objective is shown them, cut to `length` tokens."""
+    arrays = {"input_ids": samples.input_ids, "labels": samples.labels, "loss_mask": samples.labels != IGNORED}
+    if samples.input_ids.dtype.kind == "f":
+        return Rows(arrays, to_tensor)
+    arrays["loss_mask"][:, 0] = False
+    arrays["attention_mask"] = np.arange(samples.input_ids.shape[1]) < samples.lengths[:, None]
+    arrays |= samples.columns
+    return Rows({name: array[:, :length] if array.ndim > 1 else array for name, array in arrays.items()}, to_tensor)
 
 
 def document_lengths(samples: Samples) -> np.ndarray:
@@ -64,7 +94,7 @@ def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Bat
     if samples.input_ids.dtype.kind == "f":  # Not tokens: inputs and targets stay as they are.
         arrays = (samples.input_ids, samples.lengths[:, None] > 0, samples.labels)
         inputs, token_mask, labels = (to_device(array, device) for array in arrays)
-        return Batch(inputs, None, token_mask, None, labels, int((samples.labels != IGNORED).sum()))
+        return Batch(inputs, None, token_mask, None, labels)
     rows, length = samples.input_ids.shape
     if share.trims:
         length = min(length, trimmed_length(int(samples.lengths.max())))
@@ -91,7 +121,7 @@ def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Bat
         token_mask=to_device(local(counting < samples.lengths[:, None], False), device),
         labelled=to_device(labelled if len(labelled) else np.zeros(1, np.int64), device),
         targets=to_device(targets[labelled], device),
-        predicted=len(labelled),
         length=padded,
         documents=documents,
+        whole=WholeRows(samples, length, np.arange(padded)[mine], labelled),
     )

@@ -58,6 +58,7 @@ class Checkpointing(Callback):
         self._origin: dict[str, Any] = {}
         self._chat: dict[str, Any] = {}
         """That of the checkpoint that the run goes on from."""
+        self._loaded: Path | None = None
         self._saved_step = 0
         self._saved_at = time.monotonic()
 
@@ -83,10 +84,19 @@ class Checkpointing(Callback):
         self._inherit(trainer, checkpoint)
         fingerprint = trainer.dataset.fingerprint
         trainer.restore({} if start.weights_only else counters_for(checkpoint, config, fingerprint))
+        self._loaded = checkpoint.path
         log.info("Resumed at step %d from %s", trainer.step, checkpoint.path)
         if start.is_own:
             self._saved_step = trainer.step
             self._damaged = start.paths[: start.paths.index(checkpoint.path)]
+
+    def prepare_reference(self, trainer: Trainer) -> None:
+        def load_weights(path: Path) -> None:
+            _read_into(trainer, True, path)
+            trainer.engine.publish()
+
+        if trainer.reference:
+            trainer.reference.prepare(self._loaded, load_weights)
 
     def load_from(self, trainer: Trainer, path: Path, weights_only: bool) -> None:
         """For a script: replace the state, or only the weights, in the middle of a run."""

@@ -39,6 +39,9 @@ class Engine(ABC):
     def forward(self, batches: list[Batch]) -> None:
         """Run only the forward passes of the microbatches."""
 
+    def release(self) -> None:  # noqa: B027
+        """Free what `job.run_forward` has gathered."""
+
     @abstractmethod
     def state(self) -> list[ShardedTensor]:
         """Live views of the fp32 master weights and the optimizer's state."""
@@ -115,6 +118,9 @@ class TorchEngine(Engine):
 
     def forward(self, batches: list[Batch]) -> None:
         self._job.run_forward(batches)
+        self.release()
+
+    def release(self) -> None:
         self._sync.release()
 
     def state(self) -> list[ShardedTensor]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from dataclasses import replace
 
 from launcher.config import Config
@@ -34,22 +35,23 @@ class Evaluation(Callback):
         config, dataset = trainer.config, self._dataset
         if dataset is None or (trainer.step % config.eval.every and trainer.step < config.train.steps):
             return
-        started, loss, tokens = time.perf_counter(), 0.0, 0
+        started, sums = time.perf_counter(), Counter[str]()
         count = min(len(dataset), config.eval.samples or len(dataset))
         for first in range(0, count, config.train.global_batch):
             if trainer.interrupted():
                 log.warning("The validation of step %d was left out, to save in time.", trainer.step)
                 return
             rows = trainer.my_rows
-            samples = _only_first(count - first - rows.start, dataset.take(first + rows.start, len(rows)))
-            batch_loss, batch_tokens = trainer.summed_loss(samples)
-            loss, tokens = loss + batch_loss, tokens + batch_tokens
-        mean = loss / tokens if tokens else float("nan")
-        metrics |= {"val_loss": mean, "val_tokens": tokens, "val_seconds": time.perf_counter() - started}
+            samples = dataset.take(first + rows.start, len(rows))
+            kept = (count - first - rows.start) * trainer.objective.rows_per_example
+            sums.update(trainer.evaluate(_only_first(kept, samples)))  # type: ignore[arg-type]
+        weight, tokens = sums.pop("weight"), int(sums.pop("tokens"))
+        metrics |= {f"val_{name}": total / weight if weight else float("nan") for name, total in sums.items()}
+        metrics |= {"val_tokens": tokens, "val_seconds": time.perf_counter() - started}
 
 
 def _only_first(count: int, samples: Samples) -> Samples:
-    """The other rows still run, since every rank takes part in every collective, but they predict nothing."""
-    labels = samples.labels.copy()
-    labels[max(0, count) :] = IGNORED
-    return replace(samples, labels=labels)
+    """The other rows still run, since every rank takes part in every collective, but they count as empty."""
+    labels, lengths = samples.labels.copy(), samples.lengths.copy()
+    labels[max(0, count) :], lengths[max(0, count) :] = IGNORED, 0
+    return replace(samples, labels=labels, lengths=lengths)

@@ -28,6 +28,7 @@ class Job:
         self.model = blueprint.model
         loss = make_loss(self.config.loss, has_ignored=False, device=groups.device)
         self.task = Task(blueprint, groups.device, loss, layout.leaves_forward_early)
+        self.task.sequence_groups = [groups[axis] for axis in layout.tokens.axes]
         if not blueprint.trace.reads_tokens:
             map_input(self.model, lambda inputs: inputs.to(self.dtype))
         self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]

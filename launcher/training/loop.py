@@ -51,9 +51,15 @@ class Loop:
         self._measuring = [*measures, Evaluation(), *custom_callbacks(config)]
         self._recording = [self.metrics_file, *trackers(config, run_dir), self.checkpointing, *last]
         self._callbacks = self._measuring + self._recording
-        for callback in self._callbacks:
+        # Those of `last` watch over the rank, so they start ahead of anything that takes long.
+        self._start(last, cleanup)
+        self.checkpointing.prepare_reference(trainer)
+        self._start([callback for callback in self._callbacks if callback not in last], cleanup)
+
+    def _start(self, callbacks: Sequence[Callback], cleanup: ExitStack) -> None:
+        for callback in callbacks:
             cleanup.callback(callback.close)
-            callback.on_start(trainer)
+            callback.on_start(self._trainer)
 
     def step(self, train_step: Callable[[], Metrics]) -> Metrics:
         """Take a step, and let the callbacks add to its metrics."""

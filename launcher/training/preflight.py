@@ -10,6 +10,7 @@ from launcher.data import Dataset, open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.analysis.soundness import soundness_problems
 from launcher.models.blueprint import Blueprint
+from launcher.objectives.base import Objective, make_objective
 from launcher.optim.custom import optimizer_problems
 from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
@@ -17,6 +18,8 @@ from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.evaluation import check_validation, log_notes
 from launcher.training.loss import loss_problems
+from launcher.training.objective_checks import objective_problems, of_teacher, teacher_blueprint
+from launcher.training.teacher import frozen_config, frozen_degrees
 from launcher.training.tracking import tracking_problems
 
 log = logging.getLogger(__name__)
@@ -25,10 +28,11 @@ log = logging.getLogger(__name__)
 def preflight(config: Config, topology: Topology) -> Blueprint:
     """Raise every problem together. On the way, the data is tokenised and the weights are downloaded."""
     problems = [*optimizer_problems(config.optim), *callback_problems(config), *tracking_problems(config)]
-    blueprint = dataset = None
+    blueprint = dataset = teacher = None
     with collect(problems):
         blueprint = Blueprint(config.model, config.train.seed)
         problems += model_problems(config, topology.degrees, blueprint)
+        teacher = check_objective(make_objective(config.objective), config, topology.degrees, blueprint)
     if blueprint:
         with collect(problems):
             dataset = open_dataset(config, blueprint.vocab_size)
@@ -44,6 +48,8 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
         if not problems and not resumes and config.model.path and config.model.pretrained:
             for note in PretrainedWeights(config.model.path, blueprint).check():
                 log.info("%s", note)
+        if not problems and teacher and teacher.config.path:
+            PretrainedWeights(teacher.config.path, teacher).check()
         if blueprint.idle:
             log.info("text does not reach these parts of the model, so they are frozen: %s", ", ".join(blueprint.idle))
         if blueprint.frozen:
@@ -59,6 +65,21 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
     refuse(problems)
     assert blueprint is not None
     return blueprint
+
+
+def check_objective(objective: Objective, config: Config, degrees: Degrees, blueprint: Blueprint) -> Blueprint | None:
+    """Raise why the objective cannot be trained on this layout, or return its teacher if it has one."""
+    refuse(objective_problems(objective, config, degrees, blueprint))
+    if not objective.teacher:
+        return None
+    teacher = teacher_blueprint(config, objective.teacher, blueprint)
+    refuse(teacher_problems(config, degrees, teacher))
+    return teacher
+
+
+def teacher_problems(config: Config, degrees: Degrees, teacher: Blueprint) -> Iterator[Problem]:
+    problems = model_problems(frozen_config(config, teacher.config), frozen_degrees(degrees, teacher), teacher)
+    return map(of_teacher, problems)
 
 
 def _date_problems(config: Config, dataset: Dataset) -> Iterator[Problem]:

@@ -65,7 +65,9 @@ class RouterLoss:
         tokens = (counts.sum(dim=1, keepdim=True) / chosen.shape[-1]).clamp(min=1)
         # [rows * tokens, experts] -> [rows, experts]
         probabilities = (logits.float().softmax(dim=-1).view(rows, -1, experts) * mask[..., None]).sum(dim=1)
-        loss = experts * (counts * probabilities / tokens**2).sum() / self._terms
+        loss = (
+            experts * (counts * probabilities / tokens**2).sum() / (self._terms * self._task.objective.rows_per_example)
+        )
         report = torch.cat([loss.detach()[None], local_counts.sum(dim=0)]).double()
         return logits, _AddLoss.apply(weights, loss, self._weight * self._task.loss_scale, tally, report), chosen
 

@@ -1,17 +1,22 @@
-"""The model with its loss: the module that engines wrap and run."""
+"""The model with its objective: the module that engines wrap and run."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from launcher.compat.torch import is_hooked
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
 from launcher.models.stand_ins import StandIn, replacing
+from launcher.objectives.base import Objective
+from launcher.objectives.lm import LanguageModelling
+from launcher.objectives.outputs import Vocabulary
 from launcher.training.batch import Batch
 from launcher.training.loss import Loss
+from launcher.training.outputs import HeadInput, RankOutputs
 
 # Logits that exist at once. A GPU needs larger matmuls to be busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -30,34 +35,38 @@ class Task(nn.Module):
     batch: Batch
     """The microbatch that is running, also while a layer is recomputed."""
     token_weight: Tensor
-    """The loss scale over the predicted tokens of the global batch."""
+    """The loss scale over the objective's weight of the global batch."""
     loss_scale: Tensor
-    loss_sum: Tensor
-    """This rank's term of the step's summed loss."""
 
     def __init__(self, blueprint: Blueprint, device: torch.device, loss: Loss, leaves_forward_early: bool) -> None:
         super().__init__()
         parts, trace = blueprint.parts, blueprint.trace
-        self.model = blueprint.model
+        self.model, self.device = blueprint.model, device
         calls = trace.calls.get(parts.head, []) if parts.head else []
         # A hook of the user's may mix tokens, and must then see them all.
         plain_head = not calls or not is_hooked(self.model.get_submodule(parts.head))
         self.body = parts.body if plain_head and leaves_forward_early else None
-        """The module whose output the loss is taken from in chunks; None to take it whole."""
+        """The module from whose output the head is run in chunks; None to run it whole."""
         self.ends_with_head = not parts.body and len(calls) == 1 and calls[0].handed_on(trace.logits)
         """Whether the head's result is the logits. The model's forward pass is then left there."""
-        self.head = (
-            parts.head if plain_head and (parts.body or (self.ends_with_head and leaves_forward_early)) else None
-        )
-        """Without a `body`: the module that is given only the labelled tokens; None to run it on all."""
-        self.local_vocab = blueprint.vocab_size
+        picks_tokens = parts.body or (self.ends_with_head and leaves_forward_early)
+        self.head = parts.head if plain_head and picks_tokens else None
+        """Without a `body`: the module that is given only the tokens that are asked for; None to run it on all."""
+        self.local_vocab: int = trace.logits.shape[-1]
         """The most logits of a token that any rank makes."""
+        self.vocabulary = Vocabulary()
         self.cross_entropy = loss
+        self.objective: Objective = LanguageModelling()
+        self.teacher_logits: Callable[[Batch, slice], Tensor] | None = None
+        """Those of a run of the microbatch's labelled tokens, for this rank's words."""
+        self.sequence_groups: list[ProcessGroup] = []
+        """Their ranks each run a part of a row."""
         self.compute: Callable[..., Tensor] = self.loss
         """What a call runs. A pipeline puts one of its stages here."""
         self.reports_loss = True
-        """False where another rank computes the same loss."""
-        self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
+        """False where another rank has the same tokens."""
+        self.sums: dict[str, Tensor] = {}
+        """This rank's terms of the step's `loss` and of the objective's metrics."""
         self.loss_scale, self.token_weight = torch.ones((), device=device), torch.ones((), device=device)
         self.chunk_logits = CHUNK_LOGITS[device.type]
 
@@ -65,56 +74,47 @@ class Task(nn.Module):
         return self.compute(*activations)
 
     def loss(self) -> Tensor:
-        """The head runs only on the tokens that have a label."""
-        inputs, labelled, targets = self.batch.model_inputs(), self.batch.labelled, self.batch.targets
-        if labelled is None:
-            return self._weighted(self.model(**inputs).logits, targets)
+        outputs = RankOutputs(self)
+        loss = outputs.weighted_loss()
+        if self.reports_loss:
+            for name, value in outputs.logged.items():
+                self.sums[name] = self.sums[name] + value if name in self.sums else value
+        return loss
+
+    def take_sums(self) -> dict[str, Tensor | float]:
+        """The same names on every rank."""
+        sums, self.sums = self.sums, {}
+        return {name: sums.get(name, 0.0) for name in ("loss", *self.objective.metrics)}
+
+    def run_model(self, tokens: Tensor | None) -> HeadInput:
+        """As far as the head if it can, for the tokens with these flat indices; with None, for all samples."""
+        inputs = self.batch.model_inputs()
+        if tokens is None:
+            return HeadInput(self.model(**inputs).logits)
         if self.body is not None:
-            return self._loss_in_chunks(self.body, inputs, labelled, targets)
+            return self._run_body(self.body, inputs, tokens)
         if self.head is None:
-            return self._weighted(_select(labelled, self.model(**inputs).logits), targets)
+            return HeadInput(_select(tokens, self.model(**inputs).logits))
         head = self.model.get_submodule(self.head)
-        with map_input(head, lambda hidden: _select(labelled, hidden)[None], first=True):
+        with map_input(head, lambda hidden: _select(tokens, hidden)[None], first=True):
             if not self.ends_with_head:
-                return self._weighted(self.model(**inputs).logits.squeeze(0), targets)
+                return HeadInput(self.model(**inputs).logits.squeeze(0))
             # The model may go on to a loss of its own, for which it would expect all tokens.
             with head.register_forward_hook(_leave_with_output):
-                return self._weighted(run_until_reached(self.model, inputs).squeeze(0), targets)
+                return HeadInput(run_until_reached(self.model, inputs).squeeze(0))
 
-    def _loss_in_chunks(self, name: str, inputs: dict[str, Any], labelled: Tensor, targets: Tensor) -> Tensor:
-        """Runs the head's backward pass at once for each chunk, so that full logits never exist."""
+    def _run_body(self, name: str, inputs: dict[str, Any], tokens: Tensor) -> HeadInput:
         body = self.model.get_submodule(name)
         with body.register_forward_hook(_leave_with_output):
             output = run_until_reached(self.model, inputs)
-        kind, hidden = type(output), _select(labelled, output.last_hidden_state)
-        ids = _select(labelled, inputs["input_ids"])
-        del output
+        kind, ids = type(output), _select(tokens, inputs["input_ids"])
 
-        def chunk_loss(part: Tensor, part_ids: Tensor, part_targets: Tensor) -> Tensor:
+        def head(hidden: Tensor, span: slice) -> Tensor:
             # The causal LM's own code turns hidden states into logits, with its scaling and its softcap.
-            with replacing(self.model, {name: StandIn(body, kind(last_hidden_state=part[None]))}):
-                logits = self.model(input_ids=part_ids[None], use_cache=False).logits
-            return self._weighted(logits.squeeze(0), part_targets)
+            with replacing(self.model, {name: StandIn(body, kind(last_hidden_state=hidden[None]))}):
+                return self.model(input_ids=ids[None, span], use_cache=False).logits.squeeze(0)
 
-        chunks = -(-len(targets) * self.local_vocab // self.chunk_logits)
-        if chunks <= 1:
-            return chunk_loss(hidden, ids, targets)
-        grads = []
-        for part, *rest in zip(*(tensor.chunk(chunks) for tensor in (hidden.detach(), ids, targets)), strict=True):
-            loss = chunk_loss(part.requires_grad_(), *rest)
-            if loss.requires_grad:
-                loss.backward()
-                grads.append(part.grad)
-        return _WithGradient.apply(hidden, torch.cat(grads)) if grads else hidden.new_zeros((), dtype=torch.float32)
-
-    def _weighted(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if not len(targets):
-            # With nothing to predict, the backward pass must still run: other ranks wait in it.
-            return logits.float().sum() * 0
-        total = self.cross_entropy(logits, targets)
-        if self.reports_loss:
-            self.loss_sum += total.detach()
-        return total * self.token_weight
+        return HeadInput(_select(tokens, output.last_hidden_state), head)
 
 
 def _select(indices: Tensor, tensor: Tensor) -> Tensor:
@@ -132,14 +132,3 @@ def run_until_reached(model: nn.Module, inputs: dict[str, Any]) -> Any:
 
 def _leave_with_output(module: nn.Module, args: Any, output: Any) -> None:
     raise Reached(output)
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, grad: Tensor) -> Tensor:
-        ctx.save_for_backward(grad)
-        return tensor.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, one: Tensor) -> Any:
-        return ctx.saved_tensors[0], None

@@ -1,43 +1,44 @@
-"""One rank's share of a run: the model as the plugins cut it, and the training step."""
+"""One rank's share of a run: its place in the data, and the training step."""
 
 import json
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.comm.collectives import all_reduce
 from launcher.comm.device import to_device
 from launcher.comm.groups import Groups
 from launcher.compat.torch import foreach_mul_
 from launcher.config import Config
-from launcher.data import IGNORED, Dataset, Samples, open_dataset
+from launcher.data import Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
 from launcher.models.initialisation import derive_seed
+from launcher.objectives.base import Objective, make_objective
 from launcher.optim.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
 from launcher.plugin import Plugin, plugins_for
 from launcher.shards import ShardedTensor
-from launcher.shards.layout import RankLayout
 from launcher.topology import Degrees
 from launcher.topology.axes import REPLICA_AXES, SAME_ROWS_AXES, SEED_AXES
-from launcher.training.batch import document_lengths, make_microbatches
+from launcher.training.batch import Batch, document_lengths, objective_rows, real_rows
 from launcher.training.callback import Metrics
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum
-from launcher.training.job import Job
-from launcher.training.layers import prepare_model
+from launcher.training.rank_model import RankModel
 from launcher.training.reader import Reader
+from launcher.training.reference_scores import ReferenceScores
 from launcher.training.router import load_metrics
 from launcher.training.shared_sums import SharedSums
+from launcher.training.teacher import Teacher
 
 Observer = Callable[[list[ShardedTensor]], None]
 
@@ -50,9 +51,7 @@ def group_kinds(config: Config, degrees: Degrees) -> set[str]:
     return kinds
 
 
-class Trainer:
-    """Its weights are zeros until `fill_weights` or a checkpoint gives them values."""
-
+class Trainer(RankModel):
     def __init__(
         self,
         config: Config,
@@ -61,11 +60,16 @@ class Trainer:
         *,
         blueprint: Blueprint | None = None,
         dataset: Dataset | None = None,
+        objective: Objective | None = None,
     ) -> None:
-        self.config, self.groups = config, groups
-        self.blueprint = blueprint or Blueprint(config.model, config.train.seed)
-        self.dataset = open_dataset(config, self.blueprint.vocab_size) if dataset is None else dataset
-        _check_ranks_agree(self.dataset, self.blueprint, groups)
+        blueprint = blueprint or Blueprint(config.model, config.train.seed)
+        self.dataset = open_dataset(config, blueprint.vocab_size) if dataset is None else dataset
+        _check_ranks_agree(self.dataset, blueprint, groups)
+        self._flops = count_flops(blueprint)
+        super().__init__(config, groups, blueprint, groups.degrees, plugins)
+        self.objective = self.job.task.objective = objective or make_objective(config.objective)
+        self.reference = ReferenceScores(self) if self.objective.needs_reference else None
+        self._teacher = Teacher(self, self.objective.teacher) if self.objective.teacher else None
         self.step = 0
         """Steps done."""
         self.samples = 0
@@ -87,46 +91,17 @@ class Trainer:
         """The flags to which some rank said yes in the last step."""
         # A dataset of the user's own draws from the global generators, which a second thread would take from dropout.
         self._reader = Reader(self.dataset, self.my_rows, in_thread=not config.data._target_)
-        self._flops = count_flops(self.blueprint)
-
-        plugins = plugins_for(config, groups.degrees) if plugins is None else plugins
-        layout = RankLayout(self.blueprint.plan, config, groups.degrees, groups.at, plugins, groups.device.type)
-        self.job = job = Job(layout, groups, self.blueprint)
-        self._router_loss = prepare_model(job)
-        _move_buffers(job.model, groups.device)
-        self.engine = job.make_engine(job)
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
-        self._loss_scale = LossScale() if job.dtype == torch.float16 else None
+        self._loss_scale = LossScale() if self.job.dtype == torch.float16 else None
         self._optimizer_steps = 0
-
-    def fill_weights(self) -> None:
-        """Start from the pretrained weights, or from the seed."""
-        model = self.config.model
-        pretrained = PretrainedWeights(model.path, self.blueprint) if model.path and model.pretrained else None
-        for slot, shard, tensor in self.state():
-            if slot not in ("weight", "buffer"):
-                continue
-            for piece, view in shard.views(tensor):
-                if pretrained and shard.name in pretrained:
-                    pretrained.read_into(shard.name, piece.box, view)
-                else:
-                    view.copy_(self.blueprint.initial_values(shard.name, piece.box))
-        self.engine.publish()
-
-    def state(self) -> list[ShardedTensor]:
-        """Live views of the master weights, the optimizer's state and the saved buffers."""
-        job = self.job
-        return self.engine.state() + [
-            ShardedTensor("buffer", job.layout.held(shard), job.tensor(name))
-            for name, shard in job.shards.items()
-            if name in self.blueprint.buffers
-        ]
 
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
         counters: dict[str, Any] = {"step": self.step, "samples": self.samples, "optimizer_step": self._optimizer_steps}
         if self._loss_scale:
             counters |= {"loss_scale": self._loss_scale.value, "clean_steps": self._loss_scale.clean_steps}
+        if self.reference and self.reference.start:
+            counters["reference"] = self.reference.start
         return counters | optimizer_counters(self.engine.optimizer)
 
     def restore(self, counters: dict[str, Any]) -> None:
@@ -135,6 +110,8 @@ class Trainer:
         self._optimizer_steps = counters.get("optimizer_step", 0)
         if self._loss_scale and counters.get("loss_scale"):
             self._loss_scale = LossScale(counters["loss_scale"], counters.get("clean_steps", 0))
+        if self.reference and "reference" in counters:
+            self.reference.start = counters["reference"]
         restore_optimizer(self.engine.optimizer, self._optimizer_steps, counters)
         self.engine.publish()
 
@@ -152,25 +129,26 @@ class Trainer:
         """
         started = time.perf_counter()
         train, task, groups, at = self.config.train, self.job.task, self.groups, self.groups.at
-        torch.manual_seed(derive_seed(train.seed, self.step, *(at[axis] for axis in SEED_AXES)))
         if samples is None:
             is_last = self.step + 1 >= train.steps
             samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
-        batches = make_microbatches(samples, train.micro_batch, self.job.tokens, groups.device)
+        samples = self.with_reference(samples)
+        torch.manual_seed(derive_seed(train.seed, self.step, *(at[axis] for axis in SEED_AXES)))
+        batches = self.microbatches(samples)
         self.data_seconds = time.perf_counter() - started
 
         counts = self._counts(samples)
-        predicted = all_reduce(to_device(np.array([counts["tokens"]], np.int64), groups.device), groups.world)[0]
+        weight = all_reduce(to_device(np.array([counts["weight"]], np.float64), groups.device), groups.world)[0]
         task.loss_scale.fill_(self._loss_scale.value if self._loss_scale else 1.0)
-        task.token_weight = task.loss_scale / predicted.clamp(min=1)
-        task.loss_sum.zero_()
+        task.token_weight = task.loss_scale / weight.where(weight > 0, 1).float()
 
         metrics: Metrics = {"step": self.step + 1}
         rate = learning_rate(self.config, self.step + 1) if lr is None else lr
         for group in self.engine.optimizer.param_groups:
             group["lr"] = rate
         clip = train.clip_norm if clip is None else clip
-        self.engine.step(batches, partial(self._prepare_update, counts, clip, metrics, observe))
+        with self._teaching(batches):
+            self.engine.step(batches, partial(self._prepare_update, counts, clip, metrics, observe))
 
         self.step += 1
         self.samples += train.global_batch
@@ -179,30 +157,31 @@ class Trainer:
         speed["peak_memory_bytes"] = int(counts["peak_memory"])
         return metrics | {"lr": rate, "tokens": int(counts["tokens"])} | speed
 
-    @torch.no_grad()
-    def summed_loss(self, samples: Samples) -> tuple[float, int]:
-        """A global batch's summed loss and predicted tokens, from this rank's rows. Training is not affected."""
-        task = self.job.task
-        task.loss_sum.zero_()
-        modes = {module: module.training for module in task.modules()}
-        task.eval()
-        try:
-            rows = self.config.train.micro_batch
-            self.engine.forward(make_microbatches(samples, rows, self.job.tokens, self.groups.device))
-        finally:
-            for module, training in modes.items():
-                module.training = training
-        totals = summed({"loss": task.loss_sum, "tokens": self._counts(samples)["tokens"]}, self.groups)
-        return totals["loss"].item(), int(totals["tokens"])
+    def evaluate(self, samples: Samples) -> dict[str, float]:
+        """A global batch's sums, from this rank's rows: `loss`, the objective's metrics, `weight` and `tokens`."""
+        samples = self.with_reference(samples)
+        counts, batches = self._counts(samples), self.microbatches(samples)
+        with self._teaching(batches), self.evaluating(self.objective):
+            self.engine.forward(batches)
+            terms: Terms = {**self.job.task.take_sums(), "weight": counts["weight"], "tokens": counts["tokens"]}
+        return {name: total.item() for name, total in summed(terms, self.groups).items()}
+
+    def with_reference(self, samples: Samples) -> Samples:
+        return self.reference.attach(samples) if self.reference else samples
+
+    def _teaching(self, batches: list[Batch]) -> AbstractContextManager[None]:
+        return self._teacher.teaching(batches) if self._teacher else nullcontext()
 
     def _counts(self, samples: Samples) -> dict[str, float]:
-        """This rank's terms of the tokens that are predicted and read. Of the ranks with the same rows, one counts."""
-        if any(self.groups.at[axis] for axis in SAME_ROWS_AXES):
-            return {"tokens": 0, "read": 0, "flops": 0}
-        labels = samples.labels[:, 1:] if self.blueprint.trace.reads_tokens else samples.labels
-        predicted = int((labels != IGNORED).sum())
-        flops = self._flops.of(document_lengths(samples), predicted) if self._flops else 0
-        return {"tokens": predicted, "read": int(samples.lengths.sum()), "flops": flops}
+        """This rank's terms of the step's weight and of its tokens. Of the ranks with the same rows, one counts."""
+        real = samples.rows(real_rows(samples, self.objective.rows_per_example))
+        if any(self.groups.at[axis] for axis in SAME_ROWS_AXES) or not len(real.lengths):
+            return {"weight": 0, "tokens": 0, "read": 0, "flops": 0}
+        rows = objective_rows(real, torch.from_numpy)
+        predicted = int(rows["loss_mask"].sum())
+        flops = self._flops.of(document_lengths(real), predicted) if self._flops else 0
+        weight = float(self.objective.weight(rows))
+        return {"weight": weight, "tokens": predicted, "read": int(real.lengths.sum()), "flops": flops}
 
     def _prepare_update(
         self,
@@ -217,7 +196,8 @@ class Trainer:
         for hook in self.job.gradient_hooks:
             hook(shards, grads)
         self._shared_sums.add_up(grads)
-        terms: Terms = {"loss": self.job.task.loss_sum, "squares": owned_square_sum(shards, grads), **counts}
+        sums = self.job.task.take_sums()
+        terms: Terms = {**sums, "squares": owned_square_sum(shards, grads), **counts}
         terms |= self._router_loss.take() if self._router_loss else {}
         self._reader.while_waiting()
         terms |= {"flags": [ask() for ask in self.flags.values()], "peaks": peak_memory_term(self.groups)}
@@ -225,8 +205,9 @@ class Trainer:
 
         counts |= {name: totals[name].item() for name in counts} | {"peak_memory": totals["peaks"].max().item()}
         self.raised = {name for name, votes in zip(self.flags, totals["flags"].tolist(), strict=True) if votes}
-        loss, norm = totals["loss"].item() / max(1, counts["tokens"]), math.sqrt(totals["squares"].item()) / scale
-        metrics |= {"loss": loss, "grad_norm": norm}
+        metrics |= {name: totals[name].item() / (counts["weight"] or 1) for name in sums}
+        loss = metrics["loss"]
+        norm = metrics["grad_norm"] = math.sqrt(totals["squares"].item()) / scale
         if self._router_loss:
             metrics |= {"router_loss": totals["router_loss"].item()} | load_metrics(totals["expert_load"])
         if observe:
@@ -251,14 +232,6 @@ class Trainer:
             foreach_mul_(grads, factor)
         self._optimizer_steps += 1
         return True
-
-
-def _move_buffers(model: nn.Module, device: torch.device) -> None:
-    """A buffer that modules share stays one tensor, since it is loaded under only one of its names."""
-    moved = {buffer: buffer.to(device) for buffer in model.buffers()}
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, moved[buffer])
 
 
 def _check_ranks_agree(dataset: Dataset, blueprint: Blueprint, groups: Groups) -> None:

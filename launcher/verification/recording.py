@@ -77,6 +77,8 @@ def _trainer(placement: Placement, config: Config, plan: ModelPlan) -> Iterator[
         trainer.fill_weights()
         if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
             trainer.job.task.eval()
+        if trainer.reference:
+            trainer.reference.prepare()
         yield trainer
 
 
@@ -121,10 +123,8 @@ def watch_modules(modules: dict[str, nn.Module], keep: Callable[[str], Callable[
 
 
 def _watch(trainer: Trainer, seen: Activations) -> None:
-    job, groups, train = trainer.job, trainer.groups, trainer.config.train
-    first_row = groups.topology.data_parallel_rank(groups.rank) * (
-        train.global_batch // groups.degrees.data_parallel_size
-    )
+    job, groups, rows = trainer.job, trainer.groups, trainer.objective.rows_per_example
+    first_row, micro_batch = trainer.my_rows.start * rows, trainer.config.train.micro_batch * rows
     batches: list[Any] = []
     done: set[tuple[str, int]] = set()
 
@@ -142,7 +142,7 @@ def _watch(trainer: Trainer, seen: Activations) -> None:
 
         def show(kind: str, values: Tensor) -> None:
             tokens = mine if values.shape[1] == len(mine) else between_blocks
-            for row, row_values in enumerate(values.cpu().numpy().copy(), first_row + index * train.micro_batch):
+            for row, row_values in enumerate(values.cpu().numpy().copy(), first_row + index * micro_batch):
                 seen[name, kind].append((row, tokens, row_values))
 
         return show

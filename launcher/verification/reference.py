@@ -11,14 +11,21 @@ import torch
 from torch import Tensor
 
 from launcher.checkpoint.published.weights import PretrainedWeights
-from launcher.data import IGNORED, Samples, open_dataset
-from launcher.models.building import build_model
+from launcher.config import Config
+from launcher.data import Samples, open_dataset
+from launcher.models import hub
+from launcher.models.blueprint import Blueprint
+from launcher.models.building import auto_class_of, build_model, experts_option
 from launcher.models.lora import add_adapters, plain_name
 from launcher.models.patterns import PlanPatterns
+from launcher.objectives.base import make_objective
 from launcher.optim.custom import build_target
 from launcher.optim.optimizer import learning_rate
 from launcher.shards import Box
+from launcher.training.batch import objective_rows, real_rows
 from launcher.training.loss import make_loss
+from launcher.training.teacher import teacher_config
+from launcher.verification.outputs import PlainOutputs
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial
@@ -60,27 +67,37 @@ class Reference:
                 lambda module, args, output, name=name: self._routed[name].append(output)
             )
         self._place = (0, 0)
+        self._objective = make_objective(config.objective)
+        self._teacher = _load_teacher(self._objective.teacher, config) if self._objective.teacher else None
+        self._batches = [self._batch(step) for step in range(config.train.steps)]
 
     def gradients(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and the gradients of a step, at the present weights."""
-        size, chosen = self._config.train.global_batch, self._config.train.router_aux_weight
+        rows_per_example = self._objective.rows_per_example
+        size, chosen = self._config.train.global_batch * rows_per_example, self._config.train.router_aux_weight
         weight = (
             getattr(self._blueprint.hf_config.get_text_config(), "router_aux_loss_coef", 0.0)
             if chosen is None
             else chosen
         )
-        samples = self._dataset.take((step - 1) * size, size)
-        targets = samples.labels[:, 1:] if self._blueprint.trace.reads_tokens else samples.labels
-        predicted = max(1, int((targets != IGNORED).sum()))
+        samples = self._batches[step - 1]
+        examples = real_rows(samples, rows_per_example).reshape(-1, rows_per_example)
+        total = self._objective.weight(objective_rows(samples.rows(examples.flatten()), torch.from_numpy)) or 1
         metrics: dict[str, float] = defaultdict(float)
         self.model.zero_grad()
         self.router_is_tied = False
-        for row in np.flatnonzero(samples.lengths):
-            self._routed.clear()
-            loss = self._summed_loss(samples, int(row)) / predicted
-            metrics["loss"] += loss.item()
-            if self._routed:
-                balance = torch.stack([self._balance(calls) for calls in self._routed.values()]).mean() / size
+        for rows in examples:
+            logits, routed = [], []
+            for row in rows.tolist():
+                self._routed.clear()
+                logits.append(self._logits(self.model, samples, row))
+                routed.append(list(self._routed.values()))
+            loss, logged = self._summed_loss(samples, rows, logits)
+            for name, value in {"loss": loss, **logged}.items():
+                metrics[name] += value.item() / total
+            loss = loss / total
+            for routers in filter(None, routed):
+                balance = torch.stack([self._balance(calls) for calls in routers]).mean() / size
                 metrics["router_loss"] += balance.item()
                 loss = loss + weight * balance
             loss.backward()
@@ -104,7 +121,7 @@ class Reference:
     def activations(self, step: int) -> dict[tuple[str, str], Tensor]:
         """Each comparable module's output and its gradient, as [rows, tokens, width] with NaN on padding."""
         seen: dict[tuple[str, str], Tensor] = {}
-        shape = (self._config.train.global_batch, self._config.data.seq_len)
+        shape = (self._config.train.global_batch * self._objective.rows_per_example, self._config.data.seq_len)
 
         def keep(name: str) -> Callable[[str, Tensor], None]:
             row, start = self._place
@@ -120,21 +137,41 @@ class Reference:
         self.gradients(step)
         return seen
 
-    def _summed_loss(self, samples: Samples, row: int) -> Tensor:
+    def _batch(self, steps_done: int) -> Samples:
+        """Call it while the model has its starting weights."""
+        size = self._config.train.global_batch
+        samples = self._dataset.take(steps_done * size, size)
+        if self._objective.needs_reference:
+            with torch.no_grad():
+                logits = [self._logits(self.model, samples, row) for row in range(len(samples.lengths))]
+            scores = PlainOutputs(samples, logits, self._loss, []).token_logprobs().sum(dim=1)
+            samples.columns["reference"] = scores.numpy()
+        return samples
+
+    def _summed_loss(
+        self, samples: Samples, rows: np.ndarray, logits: list[Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Of one example, with what the objective has logged."""
+        example = samples.rows(rows)
         if not self._blueprint.trace.reads_tokens:
-            inputs, target = (torch.tensor(array[row : row + 1]) for array in (samples.input_ids, samples.labels))
-            return self._loss(self.model(input_ids=inputs).logits, target)
+            return self._loss(logits[0], torch.tensor(example.labels)), {}
+        with torch.no_grad():
+            taught = [self._logits(self._teacher, samples, row) for row in rows.tolist()] if self._teacher else []
+        outputs = PlainOutputs(example, logits, self._loss, taught)
+        return self._objective.loss(outputs, objective_rows(example, torch.from_numpy)), outputs.logged
+
+    def _logits(self, model: Any, samples: Samples, row: int) -> Tensor:
+        """[tokens, words] of a row, each of whose documents runs alone."""
+        if not self._blueprint.trace.reads_tokens:
+            return model(input_ids=torch.tensor(samples.input_ids[row : row + 1])).logits
         length = int(samples.lengths[row])
         starts = [0] if samples.positions is None else np.flatnonzero(samples.positions[row, :length] == 0).tolist()
-        total = torch.zeros(())
+        documents = []
         for start, stop in pairwise([*starts, length]):
             self._place = (row, start)
-            logits = self.model(
-                input_ids=torch.tensor(samples.input_ids[None, row, start:stop]), use_cache=False
-            ).logits
-            targets = torch.tensor(samples.labels[row, start + 1 : stop])
-            total = total + self._loss(logits[0, :-1], targets)
-        return total
+            input_ids = torch.tensor(samples.input_ids[None, row, start:stop])
+            documents.append(model(input_ids=input_ids, use_cache=False).logits[0])
+        return torch.cat(documents)
 
     def _balance(self, calls: list[Any]) -> Tensor:
         logits, _, chosen = (torch.cat(parts) for parts in zip(*calls, strict=True))
@@ -157,6 +194,13 @@ class Reference:
                 pretrained.read_into(name, Box.whole(shape), tensors[name])
             elif plain_name(name) not in loaded:
                 tensors[name].copy_(blueprint.initial_values(name, Box.whole(shape)))
+
+
+def _load_teacher(path: str, config: Config) -> Any:
+    blueprint = Blueprint(teacher_config(config, path).model, trains=False)
+    options = {"trust_remote_code": config.model.trust_remote_code, **experts_option(blueprint.model)}
+    auto = auto_class_of(blueprint.config, blueprint.hf_config)
+    return auto.from_pretrained(hub.weights_folder(path, None), dtype=torch.float32, **options).eval()
 
 
 def norm_of(tensors: dict[str, Tensor]) -> float:

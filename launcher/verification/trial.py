@@ -19,6 +19,8 @@ from launcher.data import IGNORED
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.architecture import random_settings
 from launcher.models.blueprint import Blueprint
+from launcher.models.building import build_model
+from launcher.objectives.base import objective_class
 from launcher.plugin import lay_out
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
@@ -67,6 +69,8 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     _shorten(trial, asked)
     trial.blueprint = Blueprint(trial.config.model, request.train.seed)
     trial.config.train.steps = steps
+    if trial.blueprint.vocab_size != blueprint.vocab_size and request.objective.teacher:
+        _shrink_teacher(trial, folder)
     _choose_batch(trial)
     _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
     _choose_devices(trial)
@@ -121,6 +125,14 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     )
 
 
+def _shrink_teacher(trial: Trial, folder: Path) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        build_model(trial.config.model, copy.deepcopy(trial.blueprint.hf_config)).save_pretrained(folder / "teacher")
+    trial.config.objective.teacher = str(folder / "teacher")
+    trial.notes.append("the teacher is a second model like the scaled-down student, with other random weights")
+
+
 def _cannot_shrink(why: str) -> Problem:
     cause = f"the model is too large for this machine, and scaling it down failed: {why}"
     return Problem("model.config", cause, "give smaller sizes under model.config, with model.pretrained=false")
@@ -157,14 +169,26 @@ def _choose_data(trial: Trial, folder: Path, resized: bool) -> None:
     if (data.path or data.mixture or data._target_) and not resized:
         data.validation_path = None
         return
+    objective = objective_class(config.objective)
+    if objective.columns:
+        cause = f"the objective reads {objective.columns[0]}, for which there are no random values"
+        raise RequestError(
+            Problem("data.path", cause, "name the data, and a model small enough to keep its vocabulary")
+        )
     chance, vocab, path = random.Random(config.train.seed), trial.blueprint.vocab_size, folder / "rows.jsonl"
+
+    def tokens(row: int) -> dict[str, list[int]]:
+        ids = [chance.randrange(vocab) for _ in range(chance.randint(2, data.seq_len) if row % 2 else data.seq_len)]
+        ids[-1] = vocab - 1
+        labelled = (len(ids), 1, chance.randint(1, len(ids)))[row % 3]
+        return {"input_ids": ids, "labels": [IGNORED] * (len(ids) - labelled) + ids[-labelled:]}
+
     with path.open("w") as file:
         for row in range(2 * config.train.global_batch * config.train.steps):
-            ids = [chance.randrange(vocab) for _ in range(chance.randint(2, data.seq_len) if row % 2 else data.seq_len)]
-            ids[-1] = vocab - 1
-            labelled = (len(ids), 1, chance.randint(1, len(ids)))[row % 3]
-            file.write(json.dumps({"input_ids": ids, "labels": [IGNORED] * (len(ids) - labelled) + ids[-labelled:]}))
-            file.write("\n")
+            example = (
+                {"chosen": tokens(row), "rejected": tokens(row + 1)} if objective.rows_per_example == 2 else tokens(row)
+            )
+            file.write(json.dumps(example) + "\n")
     config.data = DataConfig("tokens", str(path), seq_len=data.seq_len, shuffle=False, pack=data.pack)
     config.data.cache_dir = str(folder / "cache")
     trial.notes.append("the samples are random tokens with very unequal label counts")

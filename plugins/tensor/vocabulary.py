@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from launcher import Job
 from launcher.toolkit import even_ranges
-from launcher.toolkit.runtime import collectives, regions
+from launcher.toolkit.runtime import Vocabulary, collectives, regions
 
 from .blocks import enter_block
 
@@ -25,8 +25,9 @@ def split_vocabulary(job: Job) -> None:
 
     enter_block(job, job.blueprint.parts.head or "", by_sequence=False)
     shares = even_ranges(job.blueprint.trace.logits.shape[-1], group.size())
+    vocabulary = job.task.vocabulary = SplitVocabulary(shares, group)
     if job.config.loss._target_:
-        job.task.cross_entropy = partial(_on_all_words, job.task.cross_entropy, shares, group)
+        job.task.cross_entropy = partial(_on_all_words, job.task.cross_entropy, vocabulary)
         return
     job.task.local_vocab = len(shares[0])
     job.task.cross_entropy = partial(_cross_entropy, shares[group.rank()], group)
@@ -38,14 +39,41 @@ def _embed(forward: Any, words: range, group: ProcessGroup, input_ids: Tensor) -
     return regions.reduce_from_region(forward(local).masked_fill(foreign[..., None], 0), group)
 
 
-def _on_all_words(loss: Any, shares: list[range], group: ProcessGroup, logits: Tensor, targets: Tensor) -> Tensor:
+class SplitVocabulary(Vocabulary):
+    def __init__(self, shares: list[range], group: ProcessGroup) -> None:
+        self._shares, self._words, self._group = shares, shares[group.rank()], group
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        logits = logits.float()
+        # Each rank uses the normaliser for its own words, so its gradient is a sum over the ranks.
+        return logits - regions.copy_to_region(self._normaliser(logits), self._group)[:, None]
+
+    def total(self, values: Tensor) -> Tensor:
+        return regions.reduce_from_region(values.sum(dim=-1), self._group)
+
+    def logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
+        logits, (local, foreign) = logits.float(), _local_ids(targets, self._words)
+        picked = logits.gather(1, local[:, None]).masked_fill(foreign[:, None], 0)
+        return self.total(picked) - self._normaliser(logits)
+
+    def whole(self, logits: Tensor) -> Tensor:
+        most = len(self._shares[0])
+        padded = torch.nn.functional.pad(logits, (0, most - logits.shape[1]))
+        # [tokens, words / mp] -> [tokens, words]
+        parts = regions.gather_from_region(padded, self._group, 1).split(most, dim=1)
+        return torch.cat([part[:, : len(share)] for part, share in zip(parts, self._shares, strict=True)], dim=1)
+
+    def own_part(self, logits: Tensor) -> Tensor:
+        return logits[:, self._words.start : self._words.stop]
+
+    def _normaliser(self, logits: Tensor) -> Tensor:
+        # [tokens] -> [mp, tokens] -> [tokens]
+        return regions.gather_from_region(logits.logsumexp(dim=1)[None], self._group, 0).logsumexp(dim=0)
+
+
+def _on_all_words(loss: Any, vocabulary: Vocabulary, logits: Tensor, targets: Tensor) -> Tensor:
     """The user's own loss may need any logit, so it gets them all, a chunk of tokens at a time."""
-    most = len(shares[0])
-    # [tokens, words / mp] -> [tokens, words]
-    parts = regions.gather_from_region(torch.nn.functional.pad(logits, (0, most - logits.shape[1])), group, 1).split(
-        most, dim=1
-    )
-    return loss(torch.cat([part[:, : len(share)] for part, share in zip(parts, shares, strict=True)], dim=1), targets)
+    return loss(vocabulary.whole(logits), targets)
 
 
 def _cross_entropy(words: range, group: ProcessGroup, logits: Tensor, targets: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from launcher.topology import resolve_degrees
 from launcher.training import plugin, replicas
 from launcher.training.gradients import owned_square_sum
 from launcher.training.loop import train
-from launcher.training.trainer import Trainer, _move_buffers, group_kinds
+from launcher.training.rank_model import _move_buffers
+from launcher.training.trainer import Trainer, group_kinds
 from tests.parity.harness import (
     STEPS,
     assemble,
