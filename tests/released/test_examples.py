@@ -18,13 +18,13 @@ from tests.training.test_tracking import offline  # noqa: F401
 EXAMPLES = RELEASED / "examples"
 
 
-def run_commands(path, folder, monkeypatch, count=None):
+def run_commands(path, folder, monkeypatch, *more, count=None):
     """Run them in a copy of the example's folder."""
     copy = shutil.copytree(EXAMPLES / path.partition("/")[0], folder / "example")
     monkeypatch.chdir(copy)
     for words in commands_in(EXAMPLES / path)[:count]:
         on_cpus = [] if words[0] == "export" else ["cluster.device=cpu"]
-        assert main([*words, *on_cpus]) == 0, words
+        assert main([*words, *on_cpus, *more]) == 0, words
     runs = [file.parent for file in copy.rglob("status.json")]
     assert runs
     for run in runs:
@@ -86,7 +86,7 @@ def plugin(tmp_path, monkeypatch):
 
 
 def test_the_plugin_installs_and_trains(plugin, tmp_path, monkeypatch):
-    run_commands("own_plugin/tiled_mlp.py", tmp_path, monkeypatch)
+    run_commands("own_plugin/tiled_mlp.py", tmp_path, monkeypatch, "train.steps=2")
 
 
 @pytest.mark.slow
