@@ -57,7 +57,7 @@ def _trained_at(folder: Path) -> int | None:
 @contextmanager
 def track_run(launch: Launch) -> Iterator[None]:
     """Announce a run whose folder is filled and locked, show its progress, and keep its status up to date."""
-    from launcher.checkpoint import newest_checkpoint  # Late, since NumPy would delay every refusal.
+    from launcher.checkpoint import newest_checkpoint  # Late, since its readers would delay every refusal.
 
     config, folder, topology = launch.config, launch.folder, launch.topology()
     ranks = f" on {topology.world} ranks" if topology.world > 1 else ""
