@@ -8,10 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from launcher import Plugin, Problem
-from launcher.toolkit import (
-    Overrides,
-    RankLayout,
-)
+from launcher.toolkit import Overrides, RankLayout
 
 from .checks import unsupported
 from .cuts import my_tokens

@@ -8,13 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from launcher import Plugin, Problem
-from launcher.toolkit import (
-    Case,
-    Costs,
-    Options,
-    Overrides,
-    RankLayout,
-)
+from launcher.toolkit import Case, Costs, Options, Overrides, RankLayout
 
 from .checks import INSTALL, degree_problems, diagnoses, model_problems
 from .costs import ZeroCosts

@@ -11,12 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher import Config, Problem
-from launcher.toolkit import (
-    Degrees,
-    compute_dtype,
-    parents,
-    stays_fp32,
-)
+from launcher.toolkit import Degrees, compute_dtype, parents, stays_fp32
 
 if TYPE_CHECKING:
     from launcher import Blueprint

@@ -5,15 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from launcher.toolkit import (
-    FP32,
-    Activations,
-    Moment,
-    RankLoad,
-    Sizes,
-    StateCosts,
-    Transfer,
-)
+from launcher.toolkit import FP32, Activations, Moment, RankLoad, Sizes, StateCosts, Transfer
 
 from .settings import BUCKET, replica_axes, zero_axis
 

@@ -9,13 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher import Plugin, Problem, Shard
-from launcher.toolkit import (
-    DataGroups,
-    ModelPlan,
-    Overrides,
-    RankLayout,
-    even_ranges,
-)
+from launcher.toolkit import DataGroups, ModelPlan, Overrides, RankLayout, even_ranges
 
 if TYPE_CHECKING:
     from launcher import Blueprint, Job

@@ -7,16 +7,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from launcher import Plugin, Problem, Shard
-from launcher.toolkit import (
-    Case,
-    Costs,
-    ModelPlan,
-    Options,
-    Overrides,
-    RankLayout,
-    choose_from,
-    microbatch_count,
-)
+from launcher.toolkit import Case, Costs, ModelPlan, Options, Overrides, RankLayout, choose_from, microbatch_count
 
 from .costs import PipelineCosts
 from .cuts import cut_by_pp, stage_layers

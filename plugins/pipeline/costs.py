@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from launcher.toolkit import (
-    Case,
-    InFlight,
-    RankLoad,
-    ScheduleCosts,
-    Transfer,
-)
+from launcher.toolkit import Case, InFlight, RankLoad, ScheduleCosts, Transfer
 
 from .cuts import holders
 from .schedules import Schedule

@@ -7,10 +7,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from launcher import Shard
-from launcher.toolkit import (
-    ModelPlan,
-    RankLayout,
-)
+from launcher.toolkit import ModelPlan, RankLayout
 
 
 def stage_layers(plan: ModelPlan, stages: int, counts: list[int] | None = None) -> list[range]:

@@ -6,14 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from launcher import Plugin
-from launcher.toolkit import (
-    Case,
-    Costs,
-    DataGroups,
-    Options,
-    Overrides,
-    RankLayout,
-)
+from launcher.toolkit import Case, Costs, DataGroups, Options, Overrides, RankLayout
 
 from .costs import ShardedCosts
 from .cuts import split_state

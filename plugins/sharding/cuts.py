@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher import Shard
-from launcher.toolkit import (
-    RankLayout,
-)
+from launcher.toolkit import RankLayout
 
 
 def split_state(shard: Shard, layout: RankLayout) -> Shard:

@@ -9,14 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher import Plugin, Problem, Shard
-from launcher.toolkit import (
-    Case,
-    Costs,
-    ModelPlan,
-    Options,
-    Overrides,
-    RankLayout,
-)
+from launcher.toolkit import Case, Costs, ModelPlan, Options, Overrides, RankLayout
 
 from .checks import layout_problems, model_problems
 from .costs import TensorCosts

@@ -8,11 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from launcher import Config, Problem
-from launcher.toolkit import (
-    Degrees,
-    ModelPlan,
-    lay_out,
-)
+from launcher.toolkit import Degrees, ModelPlan, lay_out
 
 from .cuts import is_left_to_ep
 

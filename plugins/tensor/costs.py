@@ -6,14 +6,7 @@ from collections.abc import Iterator
 from math import prod
 
 from launcher import Shard
-from launcher.toolkit import (
-    FP32,
-    Costs,
-    RankLoad,
-    Transfer,
-    UnitSizes,
-    partition_section,
-)
+from launcher.toolkit import FP32, Costs, RankLoad, Transfer, UnitSizes, partition_section
 
 from .cuts import copies_are_made_equal, may_drift
 

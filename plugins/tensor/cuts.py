@@ -3,14 +3,7 @@
 from __future__ import annotations
 
 from launcher import Config, Problem, Shard
-from launcher.toolkit import (
-    Cut,
-    Degrees,
-    RankLayout,
-    RequestError,
-    is_in_layers,
-    share_of_sections,
-)
+from launcher.toolkit import Cut, Degrees, RankLayout, RequestError, is_in_layers, share_of_sections
 
 
 def cut_by_mp(shard: Shard, layout: RankLayout) -> Shard | None:

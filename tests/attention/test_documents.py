@@ -8,7 +8,7 @@ import torch
 from launcher.attention import blocks, fused
 from launcher.config.schema.model import ModelConfig
 from launcher.models.blueprint import Blueprint
-from launcher.training.attention import _attend, _Kind, _masks_are_plain
+from launcher.training.attention import _attend, _AttentionKind, _masks_are_plain
 from scripts.tiny_models import tiny_values
 from tests.parity import packed
 from tests.parity.harness import assert_same_steps, model_folder, on_same_ranks, parity_config, slow
@@ -78,7 +78,9 @@ def test_no_axis_makes_a_mask_of_the_whole_row(model, pack, largest):
 def test_fp32_on_a_gpu_gets_a_key_head_for_each_query_head():
     query, key = (torch.empty(1, heads, 5, 8, device="meta") for heads in (6, 2))
     task = SimpleNamespace(batch=SimpleNamespace(documents=None))
-    given = _attend(task, _Kind(None, True, None, False), lambda *args, **options: args, None, query, key, key, None)
+    given = _attend(
+        task, _AttentionKind(None, True, None, False), lambda *args, **options: args, None, query, key, key, None
+    )
     assert [tensor.shape for tensor in given[1:4]] == [query.shape] * 3 and given[4] is None
 
 

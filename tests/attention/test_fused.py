@@ -65,12 +65,12 @@ def _flash_attention(query, key, value, bounds, key_bounds, longest, longest_key
 
 class _FlashOnCpus:
     @staticmethod
-    def _flash_attention_forward(*args, **options):
+    def varlen_attention(*args, **options):
         torch.ops.aten._flash_attention_forward(*_on_meta(args), **options)
         return *_flash_attention(*args[:9], options), None, None, None
 
     @staticmethod
-    def _flash_attention_backward(grad, query, key, value, output, lse, *args, **options):
+    def varlen_attention_backward(grad, query, key, value, output, lse, *args, **options):
         torch.ops.aten._flash_attention_backward(*_on_meta((grad, query, key, value, output, lse, *args)), **options)
         with torch.enable_grad():
             inputs = [one.detach().requires_grad_() for one in (query, key, value)]
@@ -87,7 +87,7 @@ def _on_meta(args):
 @pytest.mark.parametrize(("starts", "window"), CASES)
 def test_the_variable_length_kernel_is_given_the_right_layout(starts, window, monkeypatch):
     monkeypatch.setattr(kernels, "has_flash", lambda query: True)
-    monkeypatch.setattr(fused.varlen, "aten", _FlashOnCpus)
+    monkeypatch.setattr(fused.varlen, "compat", _FlashOnCpus)
     assert_matches_plain_attention(starts, window)
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from launcher.comm import regions
 from tests.parity.harness import assert_parity, model_folder, on_ranks, parity_config, refusal, slow
 
 OTHERS = ["dp=2", "mp=2", "mp=2 sequence_parallel=true", "pp=2", "pp=2 schedule=dualpipe", "sep=2", "cp=2"]
@@ -46,10 +47,8 @@ def test_a_rank_whose_experts_get_no_tokens(layout):
 
 
 def _choices_sent(trainer):
-    from launcher.plugins.expert import exchange
-
-    sent, all_to_all = [], exchange.all_to_all
-    exchange.all_to_all = lambda tensor, *args: sent.append(len(tensor)) or all_to_all(tensor, *args)
+    sent, all_to_all = [], regions.all_to_all
+    regions.all_to_all = lambda tensor, *args: sent.append(len(tensor)) or all_to_all(tensor, *args)
     trainer.train_step()
     return sent[0]
 

@@ -5,9 +5,12 @@ started by then. A message moves when its send and its receive are both first in
 """
 
 from graphlib import TopologicalSorter
+from types import SimpleNamespace
 
 import pytest
 
+from launcher.comm import collectives
+from launcher.plugins.pipeline import neighbours
 from launcher.plugins.pipeline.order import Kind, Pass, Receive, Send, actions_of, needed_by, passes_of
 from launcher.plugins.pipeline.schedules import SCHEDULES
 from tests.parity.harness import assert_parity, slow
@@ -66,15 +69,13 @@ def test_no_schedule_deadlocks_or_loses_time_to_the_order_of_its_messages(schedu
 
 
 def _check_the_pairs(trainer):
-    from launcher.plugins.pipeline import neighbours
-
-    start, groups = neighbours.start_exchange, trainer.groups
+    start, groups = collectives.start_exchange, trainer.groups
 
     def between_two(outgoing, like, group, device):
         assert group.size() == 2 and groups.kinds[group] == "pp"
         return start(outgoing, like, group, device)
 
-    neighbours.start_exchange = between_two
+    neighbours.collectives = SimpleNamespace(start_exchange=between_two)
 
 
 @pytest.mark.parametrize("layout", ["pp=3 schedule=interleaved", slow("pp=3 schedule=dualpipe dp=2"), slow("pp=4")])

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from launcher import plugin
 from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
 from launcher.config import compose
@@ -13,7 +14,7 @@ from launcher.optim.optimizer import LossScale, learning_rate
 from launcher.plugins.tensor.apply import make_copies_equal
 from launcher.shards import Shard
 from launcher.topology import resolve_degrees
-from launcher.training import plugin, replicas
+from launcher.training import replicas
 from launcher.training.gradients import owned_square_sum
 from launcher.training.loop import train
 from launcher.training.rank_model import _move_buffers
