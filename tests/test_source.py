@@ -7,8 +7,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-import pytest
-
 import launcher
 from launcher import toolkit
 from launcher.toolkit import runtime
@@ -72,16 +70,16 @@ def test_no_two_classes_share_a_name():
 
 def is_condition(node):
     is_cast = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "bool"
-    return is_cast or isinstance(node, ast.Compare | ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
+    return is_cast or isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), ast.Not)
 
 
 def multiplies_by_a_condition(node):
     if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult):
         return False
-    return any(is_condition(side) and not isinstance(side, ast.BoolOp) for side in (node.left, node.right))
+    return is_condition(node.left) or is_condition(node.right)
 
 
-@pytest.mark.parametrize("sample", ['["x"] * (a > 1)', '"x" * bool(a)', "(not a) * 3"])
-def test_nothing_is_multiplied_by_a_condition(sample):
-    assert multiplies_by_a_condition(ast.parse(sample).body[0].value)
+def test_nothing_is_multiplied_by_a_condition():
+    samples = ['["x"] * (a > 1)', '"x" * bool(a)', "(not a) * 3"]
+    assert all(multiplies_by_a_condition(ast.parse(sample).body[0].value) for sample in samples)
     assert [place for place, node in nodes_of(CORE + PLUGINS) if multiplies_by_a_condition(node)] == []

@@ -73,7 +73,7 @@ def from_exit(rank: int, status: int, log_tail: str) -> Failure:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class FailureCause:
     """Why an attempt failed."""
 
     headline: str
@@ -83,7 +83,7 @@ class Diagnosis:
     """Equal for the same error at the same step. None where chance alone can repeat it."""
 
 
-def diagnose(failures: Sequence[Failure], name: Callable[[int], str]) -> Diagnosis:
+def diagnose(failures: Sequence[Failure], name: Callable[[int], str]) -> FailureCause:
     """Find the cause among all ranks' failures. `name` turns a rank into the words for it."""
     causes = [failure for failure in failures if failure.is_cause]
     running = [failure for failure in failures if failure.kind == "running"]
@@ -92,20 +92,22 @@ def diagnose(failures: Sequence[Failure], name: Callable[[int], str]) -> Diagnos
         return _hang(running, name)
     first = min(causes or complaints, key=lambda failure: (failure.kind == "lost", failure.at))
     if first.kind == "request":
-        return Diagnosis(first.summary, RequestError(*(Problem(*problem) for problem in first.problems)), retry=False)
+        return FailureCause(
+            first.summary, RequestError(*(Problem(*problem) for problem in first.problems)), retry=False
+        )
     if first.kind == "run":
-        return Diagnosis(first.summary, RunError(f"{name(first.rank)}: {first.summary}"), retry=False)
+        return FailureCause(first.summary, RunError(f"{name(first.rank)}: {first.summary}"), retry=False)
     if first.kind == "lost":
-        return Diagnosis(first.summary, RunError(first.summary))
+        return FailureCause(first.summary, RunError(first.summary))
     verb = "died" if first.kind == "death" else "failed"
     headline = f"{name(first.rank)} {verb}{_when(first.step)} with {first.summary}"
     # Messages hold sizes and addresses that vary, and any rank may be first, so compare only where it was raised.
     place = re.findall(r'File "[^"]*", line \d+', first.detail)[-1:]
     signature = None if first.summary == "SIGKILL" else f"{first.summary} {place} {first.step}"
-    return Diagnosis(headline, RunError(f"{headline}\n{first.detail}".rstrip()), signature=signature)
+    return FailureCause(headline, RunError(f"{headline}\n{first.detail}".rstrip()), signature=signature)
 
 
-def _hang(running: Sequence[Failure], name: Callable[[int], str]) -> Diagnosis:
+def _hang(running: Sequence[Failure], name: Callable[[int], str]) -> FailureCause:
     absent = [f for f in running if f.summary or not _IN_COLLECTIVE.search(f.detail)] or running
     alike: dict[tuple[str, str], list[int]] = defaultdict(list)
     for failure in sorted(absent, key=lambda failure: failure.rank):
@@ -121,7 +123,7 @@ def _hang(running: Sequence[Failure], name: Callable[[int], str]) -> Diagnosis:
     lines = [headline, f"If it was only slow, raise {limit}."]
     for (state, stack), ranks in stacks[:_STACKS_SHOWN]:
         lines += [f"{names(ranks)}, {state or 'running'}, most recent call last:", stack or "  (it gave no stack)"]
-    return Diagnosis(headline, RunError("\n".join(lines)), signature=f"hang {absent[0].step}")
+    return FailureCause(headline, RunError("\n".join(lines)), signature=f"hang {absent[0].step}")
 
 
 def _when(steps_done: int | None) -> str:

@@ -8,6 +8,7 @@ from launcher.config.schema import Config
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.errors import Problem, RequestError
 from launcher.topology import requested_ranks, resolve_degrees
+from launcher.topology.nodes import fills_devices
 
 
 def device_type(cluster: ClusterConfig) -> str:
@@ -49,7 +50,7 @@ def count_ranks(config: Config) -> int | None:
         raise RequestError(_too_few_gpus(wanted, gpus, "cluster.ranks_per_node" if per_node else "parallel"))
     if per_node:
         return per_node * cluster.nodes
-    return gpus * cluster.nodes if config.parallel.dp == "auto" and wanted <= gpus else requested_ranks(config)
+    return gpus * cluster.nodes if fills_devices(config) and wanted <= gpus else requested_ranks(config)
 
 
 def claim_device(cluster: ClusterConfig, local_rank: int) -> torch.device:

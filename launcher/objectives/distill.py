@@ -4,7 +4,7 @@ from torch import Tensor
 
 from launcher.errors import Problem, RequestError
 from launcher.objectives.base import Objective
-from launcher.objectives.outputs import Chunk, Outputs, Rows
+from launcher.objectives.outputs import LogitsChunk, Outputs, Rows
 
 
 class Distill(Objective):
@@ -18,7 +18,7 @@ class Distill(Objective):
     def loss(self, outputs: Outputs, batch: Rows) -> Tensor:
         return outputs.token_loss(self._divergence)
 
-    def _divergence(self, chunk: Chunk) -> Tensor:
+    def _divergence(self, chunk: LogitsChunk) -> Tensor:
         assert chunk.teacher_logits is not None
         # [tokens, words]
         student = chunk.vocabulary.log_softmax(chunk.logits.float() / self.temperature)

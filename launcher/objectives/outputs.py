@@ -59,7 +59,7 @@ class Vocabulary:
 
 
 @dataclass
-class Chunk:
+class LogitsChunk:
     """The logits that predict some labelled tokens. A rank may have only some words, so sum with `vocabulary`."""
 
     logits: Tensor
@@ -85,7 +85,7 @@ class Outputs(ABC):
         """[rows, outputs] in fp32: what the head makes of each row's last token."""
 
     @abstractmethod
-    def token_loss(self, loss: Callable[[Chunk], Tensor]) -> Tensor:
+    def token_loss(self, loss: Callable[[LogitsChunk], Tensor]) -> Tensor:
         """The sum of `loss` over all chunks. It must be the objective's result as it is.
 
         Each chunk's backward pass can then run at once, so no logits are made twice.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from launcher.config import Config
-from launcher.config.changes import changed, value_of
+from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.errors import Problem, RequestError, refuse
 from launcher.hardware import Hardware
@@ -20,7 +20,7 @@ from launcher.planning.scaling import scaled_costs
 from launcher.planning.speed import Seconds, step_seconds
 from launcher.planning.traffic import rank_transfers
 from launcher.topology import Degrees, requested_ranks, resolve_degrees, resolve_topology
-from launcher.topology.axes import FILL_AXIS
+from launcher.topology.nodes import fills_devices
 from launcher.training.objective_checks import objective_problems
 from launcher.training.preflight import model_problems, teacher_problems
 from launcher.training.teacher import frozen_config, frozen_degrees
@@ -43,11 +43,7 @@ def find_nodes(config: Config, hardware: Hardware) -> Nodes:
     per_node = hardware.devices_per_node
     if cluster.nodes == 1 and needed > per_node:
         return Nodes(hardware, needed, ranks_on_a_node(needed, hardware))
-    world = (
-        cluster.nodes * per_node
-        if value_of(config, f"parallel.{FILL_AXIS}") == "auto"
-        else requested_ranks(config) or needed
-    )
+    world = cluster.nodes * per_node if fills_devices(config) else requested_ranks(config) or needed
     if world > cluster.nodes * per_node:
         cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes have {cluster.nodes * per_node}"
         raise RequestError(Problem("cluster.nodes", cause, f"use cluster.nodes={-(-world // per_node)}"))
@@ -59,7 +55,10 @@ def requested_nodes(config: Config, hardware: Hardware) -> Nodes:
     cluster, world = config.cluster, requested_ranks(config) or resolve_degrees(config.parallel).world
     per_node, gpus = world // cluster.nodes, hardware.devices_per_node
     # Only gloo lets ranks share a GPU.
-    asked = {"gpus_per_node": cluster.gpus_per_node or 0, "ranks_per_node": per_node * (cluster.backend != "gloo")}
+    asked = {
+        "gpus_per_node": cluster.gpus_per_node or 0,
+        "ranks_per_node": 0 if cluster.backend == "gloo" else per_node,
+    }
     for key, count in asked.items():
         if hardware.device == "cuda" and count > gpus:
             cause = f"asks for {count} GPUs on a node, and a node of {hardware.name} has {gpus}"

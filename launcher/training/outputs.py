@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from launcher.comm.device import to_device
 from launcher.comm.regions import reduce_from_region
 from launcher.errors import RunError
-from launcher.objectives.outputs import Chunk, Outputs
+from launcher.objectives.outputs import LogitsChunk, Outputs
 from launcher.training.batch import WholeRows, objective_rows, real_rows
 
 if TYPE_CHECKING:
@@ -107,14 +107,14 @@ class RankOutputs(Outputs):
         logits = self._task.vocabulary.whole(given.logits(given.hidden, slice(None))).float()
         return self._of_whole_rows(logits[: len(rows)], rows, 1).squeeze(1)
 
-    def token_loss(self, loss: Callable[[Chunk], Tensor]) -> Tensor:
+    def token_loss(self, loss: Callable[[LogitsChunk], Tensor]) -> Tensor:
         task, batch = self._task, self._batch
         given = self.head_input(batch.labelled)
 
         def weighted(hidden: Tensor, span: slice) -> Tensor:
             teacher = task.teacher_logits(batch, span) if task.teacher_logits else None
             logits, self._in_chunk = given.logits(hidden, span), True
-            total = loss(Chunk(logits, batch.targets[span], task.vocabulary, task.cross_entropy, teacher))
+            total = loss(LogitsChunk(logits, batch.targets[span], task.vocabulary, task.cross_entropy, teacher))
             self.log("loss", total)
             self._in_chunk = False
             return total * task.token_weight

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data import IGNORED, Samples
-from launcher.objectives.outputs import Chunk, Outputs, Vocabulary
+from launcher.objectives.outputs import LogitsChunk, Outputs, Vocabulary
 from launcher.training.loss import Loss
 
 
@@ -28,10 +28,12 @@ class PlainOutputs(Outputs):
     def last_logits(self) -> Tensor:
         return torch.stack([logits[-1] for logits in self._logits])
 
-    def token_loss(self, loss: Callable[[Chunk], Tensor]) -> Tensor:
+    def token_loss(self, loss: Callable[[LogitsChunk], Tensor]) -> Tensor:
         total = torch.zeros(())
         for row, (logits, labels) in enumerate(zip(self._logits, self._labels, strict=True)):
             labelled = labels[1:] != IGNORED
             teacher = self._teacher_logits[row][:-1][labelled] if self._teacher_logits else None
-            total = total + loss(Chunk(logits[:-1][labelled], labels[1:][labelled], Vocabulary(), self._loss, teacher))
+            total = total + loss(
+                LogitsChunk(logits[:-1][labelled], labels[1:][labelled], Vocabulary(), self._loss, teacher)
+            )
         return total

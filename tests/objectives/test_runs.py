@@ -150,7 +150,9 @@ def own_loop():
 def test_a_loop_of_ones_own_with_an_objective_columns_and_a_frozen_model(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"from {__name__} import own_loop\nown_loop()\n")
-    request = [word for word in words("dp=2 pp=2 train.steps=2") if not word.startswith(("data.path", "objective"))]
+    request = [
+        word for word in words("dp=2 pp=2 train.steps=2") if not word.startswith(("data=", "data.path", "objective"))
+    ]
     assert (
         main([*request, f"script={script}", f"script_args.model={model_folder('llama')}", f"run.dir={tmp_path}/run"])
         == 0

@@ -65,7 +65,7 @@ def reference(path, batch, steps, seq_len=SEQ_LEN, vocab=VOCAB, optim="sgd", cli
 
 def expand(layout):
     """`"mp=2 train.recompute=true"` as overrides: a key with no section is in `parallel`."""
-    sections = ("engine", "optim", "data", "model", "lr_schedule")
+    sections = ("engine", "optim", "data", "model", "lr_schedule", "objective")
     return [
         item if "." in (key := item.split("=")[0]) or key in sections else f"parallel.{item}" for item in layout.split()
     ]
