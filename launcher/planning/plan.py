@@ -1,6 +1,6 @@
 """A layout's memory, traffic and speed, with no ranks and no weights."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -9,18 +9,21 @@ from typing import Any
 import torch
 
 from launcher.config import Config
-from launcher.config.changes import changed, value_of
+from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.errors import Problem, RequestError, refuse
 from launcher.hardware import Hardware
 from launcher.planning.case import Case
 from launcher.planning.memory import Memory, rank_memory
 from launcher.planning.model import Model
+from launcher.planning.scaling import scaled_costs
 from launcher.planning.speed import Seconds, step_seconds
 from launcher.planning.traffic import rank_transfers
 from launcher.topology import Degrees, requested_ranks, resolve_degrees, resolve_topology
-from launcher.topology.axes import FILL_AXIS
-from launcher.training.preflight import model_problems
+from launcher.topology.nodes import fills_devices
+from launcher.training.objective_checks import objective_problems
+from launcher.training.preflight import model_problems, teacher_problems
+from launcher.training.teacher import frozen_config, frozen_degrees
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,7 @@ def find_nodes(config: Config, hardware: Hardware) -> Nodes:
     per_node = hardware.devices_per_node
     if cluster.nodes == 1 and needed > per_node:
         return Nodes(hardware, needed, ranks_on_a_node(needed, hardware))
-    world = (
-        cluster.nodes * per_node
-        if value_of(config, f"parallel.{FILL_AXIS}") == "auto"
-        else requested_ranks(config) or needed
-    )
+    world = cluster.nodes * per_node if fills_devices(config) else requested_ranks(config) or needed
     if world > cluster.nodes * per_node:
         cause = f"the degrees need {world} GPUs, and {cluster.nodes} nodes have {cluster.nodes * per_node}"
         raise RequestError(Problem("cluster.nodes", cause, f"use cluster.nodes={-(-world // per_node)}"))
@@ -56,7 +55,10 @@ def requested_nodes(config: Config, hardware: Hardware) -> Nodes:
     cluster, world = config.cluster, requested_ranks(config) or resolve_degrees(config.parallel).world
     per_node, gpus = world // cluster.nodes, hardware.devices_per_node
     # Only gloo lets ranks share a GPU.
-    asked = {"gpus_per_node": cluster.gpus_per_node or 0, "ranks_per_node": per_node * (cluster.backend != "gloo")}
+    asked = {
+        "gpus_per_node": cluster.gpus_per_node or 0,
+        "ranks_per_node": 0 if cluster.backend == "gloo" else per_node,
+    }
     for key, count in asked.items():
         if hardware.device == "cuda" and count > gpus:
             cause = f"asks for {count} GPUs on a node, and a node of {hardware.name} has {gpus}"
@@ -74,7 +76,11 @@ def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Ha
     """Why a launch would refuse this layout."""
     if hardware.device == "cuda":  # The checks must not look for the GPUs on this machine.
         config = changed(config, {"cluster.name": "slurm"})
-    return [*batch_problems(config, degrees.data_parallel_size), *model_problems(config, degrees, model.blueprint)]
+    problems = [*batch_problems(config, degrees.data_parallel_size), *model_problems(config, degrees, model.blueprint)]
+    problems += objective_problems(model.objective, config, degrees, model.blueprint)
+    if model.teacher:
+        problems += teacher_problems(config, degrees, model.teacher.blueprint)
+    return problems
 
 
 def make_plan(config: Config, nodes: Nodes, model: Model) -> "Plan":
@@ -99,7 +105,31 @@ class Plan:
     @cached_property
     def memory(self) -> list[Memory]:
         """Of each rank of the pipeline."""
-        return [rank_memory(self.case, load) for load in self.case.loads]
+        memory = [rank_memory(self.case, load) for load in self.case.loads]
+        if self.teacher:
+            teacher, last = self.teacher.case, self.case.layout.stage_ranks[-1]
+            for rank, theirs in enumerate(self.teacher.memory):
+                memory[rank] = memory[rank]._replace(parameters=memory[rank].parameters + theirs.parameters)
+            # The last stage keeps the teacher's hidden states of all microbatches, with all their tokens.
+            tokens = teacher.layout.tokens
+            hidden = (
+                teacher.activation_bytes * teacher.degrees.size(*tokens.between_blocks) * teacher.layout.microbatches
+            )
+            memory[last] = memory[last]._replace(buffers=memory[last].buffers + hidden)
+        return memory
+
+    @cached_property
+    def teacher(self) -> "Plan | None":
+        """Of its forward passes, which run ahead of each step."""
+        case, model = self.case, self.case.model.teacher
+        if model is None:
+            return None
+        config, degrees = (
+            frozen_config(case.config, model.blueprint.config),
+            frozen_degrees(case.degrees, model.blueprint),
+        )
+        microbatch = scaled_costs(model, config, degrees, case.hardware.device)
+        return Plan(Case(model, case.hardware, config, degrees, case.ranks_per_node, microbatch))
 
     @property
     def fullest(self) -> Memory:
@@ -119,7 +149,14 @@ class Plan:
 
     @cached_property
     def seconds(self) -> Seconds:
-        return step_seconds(self.case)
+        seconds = step_seconds(self.case)
+        if self.teacher:
+            theirs, waits = self.teacher.seconds, Counter(seconds.communication)
+            waits.update(theirs.communication)
+            return Seconds(
+                seconds.compute + theirs.compute, dict(waits), seconds.bubble + theirs.bubble, seconds.optimizer
+            )
+        return seconds
 
     @cached_property
     def sent_bytes(self) -> dict[str, int]:
@@ -129,12 +166,19 @@ class Plan:
             for transfer in rank_transfers(case, load):
                 times = case.layout.microbatches if transfer.each_microbatch else 1
                 sent[transfer.kind] += transfer.sent_bytes * times
-        return {kind: round(total / len(case.loads)) for kind, total in sent.items()}
+        totals = Counter({kind: round(total / len(case.loads)) for kind, total in sent.items()})
+        totals.update(self.teacher.sent_bytes if self.teacher else {})
+        return dict(totals)
 
     @property
     def tokens_per_second(self) -> float:
         config = self.case.config
-        return config.train.global_batch * self.case.model.tokens / self.seconds.total
+        return (
+            config.train.global_batch
+            * self.case.model.objective.rows_per_example
+            * self.case.model.tokens
+            / self.seconds.total
+        )
 
     @property
     def mfu(self) -> float | None:
