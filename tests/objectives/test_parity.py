@@ -88,7 +88,7 @@ def test_each_objective_matches_the_plain_loop_on_two_ranks():
             ("sigmoid", "llama", "cp=2"),
             ("ipo", "llama", "mp=2"),
             ("hinge", "llama", "pp=2"),
-            ("sigmoid", "llama", "sep=2"),  # R
+            ("reward", "llama", "sep=2"),
             ("distill", "llama", "mp=2"),
             ("distill", "llama", "pp=2"),
             ("distill", "llama", "sharding=2 sharding_stage=3"),
