@@ -87,7 +87,7 @@ def find_hardware(config: Config, device: torch.device | None = None) -> Hardwar
     if kind == "cpu":
         here: dict[str, Any] = {"devices_per_node": count_cores(), "memory_gib": host_memory() / GIB}
         return Hardware(**_CPU | here | given)
-    elsewhere = cluster.name == "slurm" and device is None
+    elsewhere = cluster.name != "local" and device is None
     return Hardware(**_gpu_profile(None if elsewhere else _gpu_here(device)) | given)
 
 

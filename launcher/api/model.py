@@ -24,7 +24,7 @@ from launcher.config.schema.model import LoraConfig, PlanConfig
 from launcher.data import Samples
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
-from launcher.objectives.base import Objective, make_objective
+from launcher.objectives.base import Objective, make_objective, objective_class
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
 from launcher.training.loop import Loop
@@ -49,17 +49,26 @@ class ParallelModel:
         objective: Objective | None,
     ) -> None:
         config, made = _config_for(rank.config, model), _made(model, groups)
-        blueprint = Blueprint(config.model, config.train.seed, made, rank.plan if model is None else None)
+        blueprint = Blueprint(config.model, config.train.seed, made)
         refuse(_problems(config, groups, blueprint))
         objective = objective or make_objective(config.objective)
         check_objective(objective, config, groups.degrees, blueprint)
         names_data = config.data.path or config.data.mixture or config.data._target_
+        named = objective_class(config.objective)
+        reads_alike = (named.rows_per_example, named.columns) == (objective.rows_per_example, objective.columns)
+        if (names_data or config.data.validation_path) and not reads_alike:
+            cause = f"{type(objective).__name__} reads other rows than the config's data is opened for"
+            raise RequestError(
+                Problem("parallelize", cause, "name the objective in the config too: objective._target_")
+            )
         own_data: Any = None if names_data else OwnData(config, blueprint.vocab_size)
         self._trainer = Trainer(config, groups, blueprint=blueprint, dataset=own_data, objective=objective)
         self._supervision = rank.supervise()
         self._loop = Loop(self._trainer, rank.placement, cleanup, [self._supervision])
         if made is not None:
             blueprint.init_ops.clear()  # They hold the whole model.
+        if getattr(self._supervision, "stopped_early", False):
+            raise Preempted
         self._resumed_at = self.step
         self._unrecorded: Metrics | None = None
 
@@ -147,7 +156,11 @@ class ParallelModel:
         columns = list(objective.columns)
         if objective.needs_reference and "reference" in batch:
             columns.append("reference")
-        return as_samples(batch, trainer, len(trainer.my_rows) * objective.rows_per_example, columns, may_be_short)
+        samples = as_samples(batch, trainer, len(trainer.my_rows) * objective.rows_per_example, columns, may_be_short)
+        if objective.rows_per_example > 1 and len(batch["input_ids"]) % objective.rows_per_example:
+            cause = f"its slice has {len(batch['input_ids'])} rows, and an example has {objective.rows_per_example}"
+            raise RequestError(Problem("the script's batch", cause, "slice the examples, and then lay out their rows"))
+        return samples
 
     def _record(self) -> None:
         metrics, self._unrecorded = self._unrecorded, None

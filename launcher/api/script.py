@@ -13,7 +13,6 @@ import torch
 from launcher.config import Config
 from launcher.errors import RunError
 from launcher.placement import Placement
-from launcher.shards.model_plan import ModelPlan
 from launcher.training.callback import Callback
 
 
@@ -27,8 +26,6 @@ class ScriptRank:
     placement: Placement
     supervise: Callable[[], Callback]
     """Makes the callback that reports a model's steps, and that sets `stopping` on a stop signal."""
-    plan: ModelPlan | None = None
-    """That of the config's model."""
 
 
 # A script is called with no arguments, so this is the one thing that cannot be passed to it.

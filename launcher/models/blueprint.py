@@ -33,7 +33,7 @@ class Blueprint:
     def __init__(
         self, config: ModelConfig, seed: int = 0, made: Any = None, plan: ModelPlan | None = None, trains: bool = True
     ) -> None:
-        """`made` is a model that a script has made, in place of the config's. Given a `plan`, nothing is searched."""
+        """`made` is a model that a script has made, in place of the config's. If `plan` fits, nothing is searched."""
         self.config, self._seed = config, seed
         self.hf_config = load_architecture(config) if made is None or config._target_ else made.config
         recorder = InitRecorder(seed)
@@ -46,6 +46,11 @@ class Blueprint:
         except Exception as error:
             raise RequestError(_does_not_run(config, self.hf_config.model_type, error)) from error
         self.parts = find_parts(self.model, self.trace, self.patterns, scores=bool(config.task))
+        sizes = [(name, *weight.shape) for name, weight in self.model.named_parameters()]
+        self.fingerprint = self.trace.fingerprint(sizes)
+        # The model's code may have changed while a job waited in the queue.
+        if plan and plan.fingerprint != self.fingerprint:
+            plan = None
         found = plan or Splits(self.model, self.parts, self.trace, self.patterns)
         table = self.model.get_submodule(self.parts.embedding or "")
         words, outputs = getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1]
@@ -82,9 +87,6 @@ class Blueprint:
         if config.path and config.pretrained:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self.plan = conclude(self, found) if isinstance(found, Splits) else found
-        if self.plan.shapes != self.shapes:
-            cause = "it has other tensors now than when the run was launched, as after an upgrade of transformers"
-            raise RequestError(Problem("model", cause, "launch the run again"))
         self._unsplittable: dict[int, str | None] = {}
 
     def initial_values(self, name: str, box: Box) -> Tensor:

@@ -107,6 +107,8 @@ class ModelPlan:
     """The modules that are split only because `model.plan.styles` says so, each with what speaks against it."""
     unmet_styles: dict[str, str] = field(default_factory=dict)
     """The modules that could not be given their style."""
+    fingerprint: str = ""
+    """Of the forward pass that it was found for."""
 
     @cached_property
     def unit_of(self) -> dict[str, str]:

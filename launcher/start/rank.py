@@ -29,9 +29,9 @@ def train_rank(placement: Placement, launch: Launch) -> bool:
     # A used folder was refused before the first start, so a checkpoint there now is this run's own.
     resume = config.checkpoint.resume or "auto"
     config = changed(config, {"cluster.timeout": supervision.patience, "checkpoint.resume": resume})
-    # A job that an earlier release queued has no plan, so its ranks find one.
+    if config.script:  # It may change the model's code, so its ranks search the cuts themselves.
+        return script_rank(config, placement, cluster)
+    # A job that an earlier release queued has no plan.
     plan = ModelPlan.from_json(launch.model_plan) if launch.model_plan else None
-    if config.script:
-        return script_rank(config, placement, cluster, plan)
     train(config, placement, [supervision], plan)
     return supervision.stopped_early

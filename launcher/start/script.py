@@ -11,17 +11,16 @@ from launcher.cluster.rank import tell
 from launcher.config import Config
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.placement import Placement
-from launcher.shards.model_plan import ModelPlan
 from launcher.start.supervision import Supervision
 from launcher.training.trainer import Trainer
 
 
-def script_rank(config: Config, placement: Placement, cluster: ClusterConfig, plan: ModelPlan | None) -> bool:
+def script_rank(config: Config, placement: Placement, cluster: ClusterConfig) -> bool:
     """Returns whether it stopped early. `cluster` has the timeouts as the user gave them."""
     _lift_deadline()
     shown: Any = _AlsoOnTerminal(sys.stdout)
     with redirect_stdout(shown) if placement.rank == 0 else nullcontext():
-        return run_script(ScriptRank(config, placement, partial(_UntilTheEnd, cluster), plan))
+        return run_script(ScriptRank(config, placement, partial(_UntilTheEnd, cluster)))
 
 
 def _lift_deadline() -> None:

@@ -104,6 +104,10 @@ class Checkpointing(Callback):
         self._inherit(trainer, checkpoint)
         theirs = counters_for(checkpoint, trainer.config, trainer.dataset.fingerprint)
         trainer.restore(trainer.counters() if weights_only else theirs)
+        self._loaded = checkpoint.path
+        if trainer.reference and weights_only and trainer.step == 0:
+            trainer.reference.start = None  # These are the run's starting weights now.
+        self.prepare_reference(trainer)
 
     def save_now(self, trainer: Trainer) -> Path:
         """For a script: this step's checkpoint, also where the run saves none by itself."""

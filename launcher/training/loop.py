@@ -1,11 +1,13 @@
 """The training loop of one rank: connect, resume, step, and save."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from launcher.comm.groups import connect
 from launcher.config import Config
+from launcher.errors import refuse
 from launcher.models.blueprint import Blueprint
 from launcher.placement import Placement
 from launcher.shards.model_plan import ModelPlan
@@ -17,9 +19,12 @@ from launcher.training.custom_callbacks import custom_callbacks
 from launcher.training.evaluation import Evaluation
 from launcher.training.metrics import MetricsFile
 from launcher.training.mfu import Mfu
+from launcher.training.preflight import model_problems
 from launcher.training.profiling import Profiling
 from launcher.training.tracking import trackers
 from launcher.training.trainer import Trainer, group_kinds
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -28,7 +33,11 @@ def train(
     """Train to `train.steps`, or until a callback stops the run. Returns the last step's metrics."""
     kinds = group_kinds(config, resolve_degrees(config.parallel, placement.world))
     with connect(config, placement, kinds) as groups, ExitStack() as cleanup:
-        trainer = Trainer(config, groups, blueprint=Blueprint(config.model, config.train.seed, plan=plan))
+        blueprint = Blueprint(config.model, config.train.seed, plan=plan)
+        if plan and blueprint.plan is not plan:
+            log.warning("the model's code differs from what the launch checked, so its cuts were searched again")
+            refuse(model_problems(config, groups.degrees, blueprint))
+        trainer = Trainer(config, groups, blueprint=blueprint)
         loop = Loop(trainer, placement, cleanup, callbacks)
         metrics: Metrics = {}
         while trainer.step < config.train.steps and not trainer.stopping:
@@ -54,6 +63,9 @@ class Loop:
         # Those of `last` watch over the rank, so they start ahead of anything that takes long.
         self._start(last, cleanup)
         self.checkpointing.prepare_reference(trainer)
+        if trainer.stopping:  # A stop signal has cut the scoring short.
+            for callback in last:
+                callback.on_step(trainer, {})
         self._start([callback for callback in self._callbacks if callback not in last], cleanup)
 
     def _start(self, callbacks: Sequence[Callback], cleanup: ExitStack) -> None:

@@ -29,6 +29,8 @@ def objective_problems(
         yield Problem("objective", "it needs a model that reads tokens", "use objective=lm, with loss._target_")
     elif config.loss._target_:
         yield Problem("loss._target_", f"{type(objective).__name__} does not use it", "leave it out")
+    elif objective.teacher and not blueprint.parts.body:
+        yield Problem("model", "its head cannot be run in chunks beside a teacher's", "use a transformers model")
     elif objective.teacher and not lay_out(blueprint.plan, config, degrees).leaves_forward_early:
         cause = f"{config.engine.name} cannot run the head in chunks, which keeps the teacher's logits small"
         yield Problem("engine", cause, "leave engine out: the default one takes the same degrees")
@@ -43,7 +45,10 @@ def teacher_blueprint(config: Config, path: str, student: Blueprint) -> Blueprin
     fix = "use a teacher with the student's tokenizer"
     size, its_size = (blueprint.trace.logits.shape[-1] for blueprint in (student, teacher))
     if size != its_size:
-        raise RequestError(Problem(TEACHER, f"its vocabulary has {its_size:,} words, and the student's {size:,}", fix))
+        if its_size > size:
+            fix += f"; if only their padding differs, grow the student with model.config.vocab_size={its_size}"
+        cause = f"its vocabulary has {its_size:,} words, and the student's {size:,}"
+        raise RequestError(Problem(TEACHER, cause, fix))
     student_words = _words(config.model.tokenizer or config.model.path, config.model.revision, config)
     teacher_words = _words(path, None, config)
     for index in sorted(student_words.keys() & teacher_words.keys()):

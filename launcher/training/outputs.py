@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.comm.device import to_device
 from launcher.comm.regions import reduce_from_region
+from launcher.compat.torch import version_of
 from launcher.errors import RunError
 from launcher.objectives.outputs import LogitsChunk, Outputs
 from launcher.training.batch import WholeRows, objective_rows, real_rows
@@ -63,7 +64,7 @@ class RankOutputs(Outputs):
         if self._token_loss is None:
             self.log("loss", loss)
             return loss.float() * self._task.token_weight
-        if loss is not self._token_loss:
+        if loss is not self._token_loss or version_of(loss) > 0:
             raise RunError(f"{name}.loss must return the result of token_loss as it is; or use token_logprobs")
         return loss
 

@@ -59,7 +59,8 @@ class ReferenceScores:
             assert load_weights is not None
             self._go_back_to_start(load_weights)
         for dataset, count in wanted:
-            self._score(dataset, count)
+            if not trainer.stopping:
+                self._score(dataset, count)
         self._save()
         if not is_at_start:
             assert loaded is not None and load_weights is not None
@@ -119,7 +120,10 @@ class ReferenceScores:
             keys, scores = table[:, 0].flatten().tolist(), table[:, 1].flatten().view(torch.float64).tolist()
             self._scores.update(zip(keys, scores, strict=True))
             self._covered[dataset.fingerprint] = first + size
-            if trainer.interrupted() or time.monotonic() - saved_at > _SAVE_SECONDS:
+            if trainer.interrupted():
+                trainer.stopping = True
+                return
+            if time.monotonic() - saved_at > _SAVE_SECONDS:
                 self._save()
                 saved_at = time.monotonic()
 

@@ -25,6 +25,7 @@ from launcher.plugin import lay_out
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
 from launcher.topology.choices import fitting_order
+from launcher.training.objective_checks import teacher_blueprint
 from launcher.training.preflight import model_problems
 from launcher.verification.shrink import like, shrink_degrees, smaller_architecture
 
@@ -69,7 +70,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     _shorten(trial, asked)
     trial.blueprint = Blueprint(trial.config.model, request.train.seed)
     trial.config.train.steps = steps
-    if trial.blueprint.vocab_size != blueprint.vocab_size and request.objective.teacher:
+    if request.objective.teacher and (trial.blueprint.vocab_size != blueprint.vocab_size or _teacher_too_large(trial)):
         _shrink_teacher(trial, folder)
     _choose_batch(trial)
     _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
@@ -125,12 +126,20 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     )
 
 
+def _teacher_too_large(trial: Trial) -> bool:
+    teacher = teacher_blueprint(trial.config, str(trial.config.objective.teacher), trial.blueprint)
+    copies = 1 + trial.topology.degrees.size(*DATA_AXES)
+    return 4 * sum(map(prod, teacher.shapes.values())) * copies > 0.3 * psutil.virtual_memory().total
+
+
 def _shrink_teacher(trial: Trial, folder: Path) -> None:
+    if trial.config.model._target_:
+        raise RequestError(Problem("objective.teacher", "is too large for this machine", "verify with a smaller one"))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         build_model(trial.config.model, copy.deepcopy(trial.blueprint.hf_config)).save_pretrained(folder / "teacher")
     trial.config.objective.teacher = str(folder / "teacher")
-    trial.notes.append("the teacher is a second model like the scaled-down student, with other random weights")
+    trial.notes.append("the teacher is a second model like the student, with other random weights")
 
 
 def _cannot_shrink(why: str) -> Problem:
@@ -155,6 +164,8 @@ def _choose_batch(trial: Trial) -> None:
     """The fewest microbatches that the layout takes, but at least two, so that gradients accumulate."""
     train, degrees = trial.config.train, trial.topology.degrees
     train.micro_batch = min(train.micro_batch, 2)
+    if trial.config.objective._target_:
+        train.micro_batch = 2  # The one process takes an example at a time, so this shows a loss that does not add up.
     for microbatches in range(
         max(2, -(-4 // degrees.data_parallel_size // train.micro_batch)), 4 * degrees.size(LAYER_AXIS) + 5
     ):

@@ -30,7 +30,8 @@ def make_copies_equal(job: Job, shards: list[Shard], grads: list[Tensor]) -> Non
     A GPU's atomic sums and autotuned kernels round differently on each rank, and the copies would drift apart.
     """
     pairs = zip(shards, grads, strict=True)
-    if copies := [grad.view(-1) for shard, grad in pairs if shard.pieces and may_drift(shard, job.layout)]:
+    copies = [grad.view(-1) for held, grad in pairs if held.pieces and may_drift(job.shards[held.name], job.layout)]
+    if copies:
         flat = torch.cat(copies)
         collectives.broadcast(flat, job.groups["mp"])
         foreach_copy_(copies, flat.split([len(copy) for copy in copies]))

@@ -35,7 +35,8 @@ def is_left_to_ep(cut: Cut, degrees: Degrees) -> bool:
 def may_drift(shard: Shard, layout: RankLayout) -> bool:
     """Whether every mp rank holds the tensor, and computes all of its gradient."""
     cut = layout.plan.tensors[shard.name]
-    return "mp" not in shard.split_over | shard.summed_over and not is_left_to_ep(cut, layout.degrees)
+    is_whole = shard.local_shape == shard.shape and not is_left_to_ep(cut, layout.degrees)
+    return is_whole and "mp" not in shard.split_over | shard.summed_over
 
 
 def copies_are_made_equal(config: Config, device_type: str) -> bool:

@@ -10,7 +10,6 @@ import pytest
 from launcher.cli.main import main
 from launcher.config import compose
 from launcher.config.schema.model import ModelConfig
-from launcher.errors import RequestError
 from launcher.models import blueprint as blueprints
 from launcher.models.analysis.text import describe_model_plan
 from launcher.models.blueprint import Blueprint
@@ -43,13 +42,18 @@ def test_it_says_why_a_block_stays_whole_with_the_exception(capsys):
     assert "raises RuntimeError: The size of tensor a" in whole and ".mlp." not in whole
 
 
-def test_with_a_plan_nothing_is_searched_and_another_models_plan_is_refused(monkeypatch):
+def test_with_a_plan_nothing_is_searched(monkeypatch):
     config = compose([]).model
     plan = Blueprint(config).plan
     monkeypatch.delattr(blueprints.Splits, "__init__")
     assert Blueprint(config, plan=plan).plan is plan
-    with pytest.raises(RequestError, match="other tensors now than when the run was launched"):
-        Blueprint(compose(["model.config.num_hidden_layers=3"]).model, plan=plan)
+
+
+def test_a_plan_is_not_used_for_a_model_whose_code_has_changed_since():
+    plan = Blueprint(compose(expand(COMMON)).model).plan
+    changed = Blueprint(compose(expand(f"{COMMON} model.args.mlp=norm")).model, plan=plan)
+    assert changed.shapes == plan.shapes and "sections" in plan.tensors["layers.0.mlp.up.weight"]
+    assert "layers.0.mlp.up.weight" in changed.plan.whole
 
 
 class CountsSearches:

@@ -26,7 +26,7 @@ def pairs(count):
 
 
 def load(path, auto=transformers.AutoModelForCausalLM):
-    return auto.from_pretrained(path, dtype=torch.float32)
+    return auto.from_pretrained(path, dtype=torch.float32, experts_implementation="eager")
 
 
 def _labelled_logits(model, row):

@@ -10,6 +10,7 @@ import torch
 import launcher
 from launcher.cli.main import main
 from launcher.config import compose
+from launcher.errors import RequestError
 from launcher.objectives.dpo import Dpo
 from launcher.verification import verify
 from tests.examples.commands import EXAMPLES, commands_in, launch
@@ -129,6 +130,34 @@ def test_the_distillation_example_comes_closer_to_its_teacher(monkeypatch, tmp_p
     assert steps[-1]["loss"] < steps[0]["loss"]
 
 
+class MeanOverExamples(launcher.Objective):
+    def loss(self, outputs, batch):
+        return -outputs.token_logprobs().sum(dim=1).mean()
+
+
+def test_verify_finds_a_loss_that_does_not_add_up_over_examples():
+    request = f"objective=lm objective.beta=0.1 objective._target_={__name__}.MeanOverExamples data.path={rows_file(8)}"
+    assert "loss" in {finding.name for finding in verify(compose(words(request)), steps=1).failures}
+
+
+def loads_its_start():
+    with launcher.connect() as run:
+        model = run.parallelize()
+        model.load(run.config.script_args["start"], weights_only=True)
+        batch = model.next_batch()
+        with pytest.raises(RequestError, match="its slice has 3 rows, and an example has 2"):
+            model.evaluate({name: values[:3] for name, values in batch.items()})
+        model.train_step(batch)
+
+
+def test_weights_that_a_script_loads_before_its_first_step_are_the_reference(tmp_path):
+    assert main(words(f"train.steps=1 run.dir={tmp_path / 'start'}")) == 0
+    (tmp_path / "train.py").write_text(f"from {__name__} import loads_its_start\nloads_its_start()\n")
+    script = [f"script={tmp_path / 'train.py'}", f"script_args.start={tmp_path / 'start'}"]
+    assert main([*words(f"train.steps=1 run.dir={tmp_path / 'run'}"), *script]) == 0
+    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
 def own_loop():
     """DPO with a frozen second model as the reference, on batches of the script's own."""
     with launcher.connect() as run:
@@ -150,9 +179,8 @@ def own_loop():
 def test_a_loop_of_ones_own_with_an_objective_columns_and_a_frozen_model(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"from {__name__} import own_loop\nown_loop()\n")
-    request = [
-        word for word in words("dp=2 pp=2 train.steps=2") if not word.startswith(("data=", "data.path", "objective"))
-    ]
+    the_scripts_own = ("model", "data=", "data.path", "objective")
+    request = [word for word in words("dp=2 pp=2 train.steps=2") if not word.startswith(the_scripts_own)]
     assert (
         main([*request, f"script={script}", f"script_args.model={model_folder('llama')}", f"run.dir={tmp_path}/run"])
         == 0

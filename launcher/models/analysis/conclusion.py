@@ -45,6 +45,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         whole=_left_whole(blueprint, tensors, splits),
         overruled=splits.overruled,
         unmet_styles=splits.unmet_styles,
+        fingerprint=blueprint.fingerprint,
     )
 
 

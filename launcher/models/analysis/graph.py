@@ -17,6 +17,10 @@ class Graph:
             for parent, _ in node.next_functions:
                 self._users[parent].append(node)
 
+    def operations(self) -> list[str]:
+        """The names of all operations, each with how often its result is used, in an order that is always the same."""
+        return sorted(f"{node.name()} {len(users)}" for node, users in self._users.items() if node is not None)
+
     def nodes(self, tensor: Tensor, until: Stops = ()) -> set[Any]:
         """The operations that `tensor` depends on, other than through the tensors in `until`."""
         return self._walk(tensor, (), until)

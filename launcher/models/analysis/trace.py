@@ -4,6 +4,7 @@ It runs the model's own code on real tensors, so data-dependent branches work, b
 number stretched to its shape and every matmul is skipped, so the size of the model hardly matters.
 """
 
+import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -93,6 +94,10 @@ class Trace:
     def sources(self, tensor: Tensor, until: Iterable[Tensor | None] = ()) -> set[str]:
         """The parameters that `tensor` depends on, other than through the tensors in `until`."""
         return self.graph.parameters(self.graph.nodes(tensor, until))
+
+    def fingerprint(self, sizes: object) -> str:
+        """Changes with the model's `sizes`, with the modules that run, and with what they compute."""
+        return hashlib.sha256(repr((sizes, self.returned, self.graph.operations())).encode()).hexdigest()[:16]
 
     def experts_per_token(self, experts: str) -> int:
         return self.calls[experts][0].args[1].shape[-1]
