@@ -27,11 +27,14 @@ def resume_problems(
     """Why the run cannot continue from the checkpoint. `fingerprint` is its data's, and `slots` its optimizer's."""
     changed = [] if weights_only else list(_architecture_problems(checkpoint, blueprint))
     yield from changed or _tensor_problems(checkpoint, blueprint)
+    if checkpoint.metadata.fresh and (both := list(filter(blueprint.starts_from_adapter, checkpoint.weights))):
+        cause = f"both the adapter and {checkpoint.path} have values for {listed(both, 3)}"
+        yield Problem("model.lora.path", cause, "export the checkpoint, and name the export as model.path instead")
     if weights_only:
         return
     yield from _optimizer_problems(checkpoint, config, slots)
     yield from _data_problems(checkpoint, config, fingerprint)
-    yield from _tuning_problems(checkpoint, config, blueprint)
+    yield from _tuning_problems(checkpoint, blueprint)
     name = f"step_{checkpoint.step}"
     if config.run.dir and checkpoint.path.parent == Path(config.run.dir, CHECKPOINTS) and checkpoint.path.name != name:
         # A resume picks the highest number in a name, so a wrong name could hide the checkpoints saved later.
@@ -93,9 +96,11 @@ def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]
         yield Problem("optim", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
 
 
-def _tuning_problems(checkpoint: Checkpoint, config: Config, blueprint: Blueprint) -> Iterator[Problem]:
+def _tuning_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Problem]:
     saved, cuts = checkpoint.metadata.config.get("model", {}), checkpoint.metadata.cuts.get("tensors", {})
-    changes = list(_changes(saved.get("lora", {}), vars(config.model.lora), {"target_modules"}, "model.lora."))
+    # Checkpoints of the first release do not say that they are without rsLoRA.
+    lora = {"rslora": False} | saved["lora"] if "lora" in saved else {}
+    changes = list(_changes(lora, vars(blueprint.lora), {"target_modules", "path"}, "model.lora."))
     if saved:
         turned = [name for name in cuts if bool(cuts[name].get("frozen")) != (name in blueprint.frozen)]
         changes += [f"{name} is {'now' if name in blueprint.frozen else 'no longer'} frozen" for name in turned]

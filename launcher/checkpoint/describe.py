@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,12 @@ def describe_model(metadata: Metadata, blueprint: Blueprint, model: ModelConfig)
     tokenizer = model.tokenizer or model.path or ""
     if tokenizer not in ("", "bytes") and (folder := Path(tokenizer).expanduser()).is_dir():
         tokenizer = str(folder.resolve())
+    config = metadata.config
+    if "model" in config:
+        config = config | {"model": config["model"] | {"lora": asdict(blueprint.lora)}}
     return replace(
         metadata,
+        config=config,
         hf_config=architecture_of(blueprint),
         tokenizer=tokenizer,
         aliases=blueprint.aliases,

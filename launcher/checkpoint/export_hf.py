@@ -48,13 +48,12 @@ def export_hf(checkpoint: Checkpoint, folder: Path, options: ExportOptions, stre
 
 
 def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: Warn) -> None:
-    """For adapters, whose base model may have another chat template or none."""
-    if metadata.chat or options.tokenizer:
-        origin = origin_of(metadata)
-        snapshot = origin and origin.path == metadata.tokenizer and hub.cached_folder(origin.path, origin.revision)
-        name = options.tokenizer or str(snapshot or metadata.tokenizer)
-        tokenizer = save_tokenizer(name, folder, False, bool(options.tokenizer), warn)
-        _save_chat(metadata, tokenizer, folder, warn)
+    """The tokenizer for adapters, whose base model may have another chat template or none."""
+    origin, name = origin_of(metadata), metadata.tokenizer
+    if origin and origin.path == name:
+        name = options.source or str(hub.cached_folder(origin.path, origin.revision) or name)
+    tokenizer = save_tokenizer(options.tokenizer or name, folder, False, bool(options.tokenizer), warn)
+    _save_chat(metadata, tokenizer, folder, warn)
 
 
 def _describe(

@@ -13,7 +13,7 @@ from launcher.checkpoint import export_config, export_tensors
 from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.describe import listed
 from launcher.checkpoint.dtypes import TORCH_NAME, is_float
-from launcher.checkpoint.export_lora import merged_weights
+from launcher.checkpoint.export_lora import broken_ties, merged_weights, untied, without_tie
 from launcher.checkpoint.export_source import NAME_IT, BaseModelFolder
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Checkpoint
@@ -56,10 +56,18 @@ class ExportedModel:
         self._target = self._target_for(weights)
         saved = base.saved if base else None
         match = self._match(saved) if saved else None
+        self.as_in_source: set[str] | None = None
+        """The tensors that the run left as the source has them. None if there is no source to compare with."""
         if saved and match:
-            weights |= export_tensors.as_they_went_in(
+            originals = export_tensors.as_they_went_in(
                 weights, self._untrained(), self._target, match, saved.tensors, stream
             )
+            weights |= originals
+            self.as_in_source = originals.keys() - {self._target.aliases.get(name, name) for name in match.grown}
+        if ties := broken_ties(checkpoint):
+            weights |= {alias: weights[name] for alias, name in ties.items()}
+            self._untie(weights, ties)
+            match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config)) if saved and match else None
         weights = merged_weights(checkpoint, weights, scratch, stream)
         self.weights = cast_weights(weights, dtype, self.blueprint.plan.cuts() if self.blueprint else metadata.cuts)
         """By their names in the model."""
@@ -75,9 +83,18 @@ class ExportedModel:
             self.tensors, values = export_tensors.as_save_pretrained(self.weights, self.blueprint), self._own_config()
         else:
             values = self._pointing_to_code()
+        if ties:
+            values = without_tie(values) | {"tie_word_embeddings": False}
         self.config = export_config.with_dtype(without_quantisation(values), TORCH_NAME[dtype or self._widest()])
         if self.blueprint:
             self.config = export_config.for_transformers_4(self.config, type(self.blueprint.hf_config), warn)
+
+    def _untie(self, weights: export_tensors.Tensors, ties: dict[str, str]) -> None:
+        """From here on, the model is one with a weight of its own under each of the tied names."""
+        self._checkpoint = untied(self._checkpoint)
+        self.blueprint = _blueprint(self._checkpoint, weights) if self.blueprint else None
+        self._target = self._target_for(weights)
+        self.notes += [f"An adapter sets {alias} apart from {name}, so they are untied" for alias, name in ties.items()]
 
     def _target_for(self, weights: export_tensors.Tensors) -> Target:
         if self.blueprint:

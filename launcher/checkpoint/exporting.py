@@ -22,7 +22,7 @@ def export(
 
     Unless `weights_only`, damage anywhere in the source refuses the export.
     """
-    if options.source and kind != "hf":
+    if options.source and kind == "dcp":
         raise RequestError(Problem("--source", f"--format {kind} takes nothing from there", "leave it out"))
     said = []
     if source.metadata.fresh:
@@ -34,11 +34,9 @@ def export(
 
             said = export_hf(source, folder, options, stream, warn)
         elif kind == "peft":
-            from launcher.checkpoint.export_hf import export_chat
-            from launcher.checkpoint.export_lora import export_adapter
+            from launcher.checkpoint.export_peft import export_peft
 
-            export_adapter(source, folder, options.dtype, stream)
-            export_chat(source.metadata, folder, options, warn)
+            said = export_peft(source, folder, options, stream, warn)
         else:
             from launcher.checkpoint.export_dcp import export_dcp
 

@@ -58,10 +58,11 @@ def chunks_of(key: Key, dtype: str, box: Box) -> Iterator[Chunk]:
 
 
 class ShardFile:
-    """The file that holds the chunks which one rank writes."""
+    """A file with chunks that one rank writes. Frozen weights have their own, so that checkpoints can share it."""
 
-    def __init__(self, rank: int, chunks: Iterable[Chunk]) -> None:
-        self.name = f"rank_{rank}.safetensors"
+    def __init__(self, rank: int, chunks: Iterable[Chunk], is_frozen: bool = False) -> None:
+        self.name = f"rank_{rank}_frozen.safetensors" if is_frozen else f"rank_{rank}.safetensors"
+        self.is_frozen = is_frozen
         self.chunks = {chunk.label: chunk for chunk in chunks}
         self.layout: FileLayout = lay_out({label: (c.dtype, c.box.size) for label, c in self.chunks.items()})
 

@@ -1,14 +1,16 @@
-"""Save the ranks' state: each writes one file, and the first rank publishes the folder when all are on disk."""
+"""Save the ranks' state: each writes its own files, and the first rank publishes the folder when all are on disk."""
 
 import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from itertools import chain
 from pathlib import Path
 from secrets import token_hex
 from threading import Thread
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,11 +18,15 @@ from torch.distributed import ProcessGroup
 
 from launcher.checkpoint.dtypes import dtype_of, to_raw
 from launcher.checkpoint.folders import UNFINISHED, publish
+from launcher.checkpoint.linking import link_if_same
 from launcher.checkpoint.manifest import Chunk, Key, Metadata, ShardFile, chunks_of, write_manifest
 from launcher.checkpoint.ranks import from_first, gather, key_of
 from launcher.checkpoint.safetensors_file import write_at
 from launcher.errors import RunError
 from launcher.shards import ShardedTensor
+
+Outcome = dict[str, str] | str
+"""The checksum of each chunk of a file, or why it could not be written."""
 
 
 class Saver:
@@ -33,12 +39,17 @@ class Saver:
         group: ProcessGroup,
         keep: int | None = None,
         damaged: Collection[Path] = (),
+        frozen: Collection[str] = (),
     ) -> None:
-        """`group` is a gloo group that nothing else uses, since a background thread talks over it."""
+        """`group` is a gloo group that nothing else uses, since a background thread talks over it.
+
+        The weights that are named in `frozen` are stored once for all checkpoints, for as long as they stay the same.
+        """
         self._folder, self._group, self._keep, self._damaged = folder, group, keep, set(damaged)
         self._shapes: dict[Key, tuple[str, tuple[int, ...]]] = {}
-        self._files: list[ShardFile] = []
-        self._file = self._plan(state)
+        self._files: list[list[ShardFile]] = []
+        """Those of each rank. Only the first rank knows them."""
+        self._mine = self._plan(state, frozen)
         # The folder names hold a random id, so that ranks left over from a killed attempt cannot write into ours.
         self._attempt = from_first(lambda: token_hex(4), group)
         self._snapshot: dict[Chunk, Tensor] = {}
@@ -71,7 +82,7 @@ class Saver:
         if self._pending:
             wait([self._pending], seconds)
 
-    def _plan(self, state: Sequence[ShardedTensor]) -> ShardFile:
+    def _plan(self, state: Sequence[ShardedTensor], frozen: Collection[str]) -> list[ShardFile]:
         offer: dict[Chunk, bool] = {}
         for chunk, owned, _ in _chunks(state):
             offer[chunk] = owned or offer.get(chunk, False)
@@ -82,8 +93,14 @@ class Saver:
             from launcher.checkpoint.writers import plan_writes
 
             self._shapes = {key: shape for shapes, _ in gathered for key, shape in shapes.items()}
-            plans = plan_writes(self._shapes, [offer for _, offer in gathered])
-            self._files = [ShardFile(rank, chunks) for rank, chunks in enumerate(plans)]
+            self._files = [[] for _ in gathered]
+            # Planned apart, the frozen weights go to the same files whatever else the run holds.
+            for is_frozen in (False, True):
+                some = {key: shape for key, shape in self._shapes.items() if (key.name in frozen) == is_frozen}
+                offers = [{chunk: one[chunk] for chunk in one if chunk.key in some} for _, one in gathered]
+                for rank, chunks in enumerate(plan_writes(some, offers)):
+                    if chunks:
+                        self._files[rank].append(ShardFile(rank, chunks, is_frozen))
 
         from_first(decide, self._group)
         mine: list[Any] = [None]
@@ -91,13 +108,13 @@ class Saver:
         return mine[0]
 
     def _copy_to_host(self, views: Mapping[Chunk, Tensor]) -> None:
-        chunks = self._file.chunks
-        devices = {views[chunk].device for chunk in chunks.values()} - {torch.device("cpu")}
+        chunks = [chunk for file in self._mine for chunk in file.chunks.values()]
+        devices = {views[chunk].device for chunk in chunks} - {torch.device("cpu")}
         if not self._snapshot:
             # Kept between saves: pinning memory, or touching new pages, costs more than the copy.
             self._snapshot = {
                 chunk: torch.empty(chunk.box.size, dtype=views[chunk].dtype, pin_memory=not views[chunk].is_cpu)
-                for chunk in chunks.values()
+                for chunk in chunks
             }
         for chunk, copy in self._snapshot.items():
             copy.copy_(views[chunk], non_blocking=True)
@@ -113,40 +130,40 @@ class Saver:
 
     def _write(self, tensors: Mapping[Chunk, Tensor], metadata: Metadata) -> None:
         unfinished = self._folder / f"{UNFINISHED}{self._attempt}-step_{metadata.counters['step']}"
-        outcome: dict[str, str] | str
-        try:
-            outcome = self._write_file(unfinished, tensors)
-        except OSError as error:
-            outcome = f"rank {self._group.rank()} could not write {self._file.name}: {error.strerror}"
-        outcomes = gather(outcome, self._group)
+        outcomes = gather([self._write_file(file, unfinished, tensors) for file in self._mine], self._group)
         from_first(lambda: self._finish(unfinished, metadata, outcomes), self._group)
 
-    def _write_file(self, unfinished: Path, tensors: Mapping[Chunk, Tensor]) -> dict[str, str]:
-        unfinished.mkdir(parents=True, exist_ok=True)
-        checksums: dict[str, str] = {}
-        if not self._file.chunks:
-            return checksums
-        with (unfinished / self._file.name).open("wb") as file:
-            file.write(self._file.layout.header)
-            file.flush()
-            for label, start in self._file.layout.starts.items():
-                host = tensors[self._file.chunks[label]].contiguous().cpu()
-                checksums[label] = write_at(file.fileno(), start, [to_raw(host)])
-            os.fsync(file.fileno())
+    def _write_file(self, file: ShardFile, unfinished: Path, tensors: Mapping[Chunk, Tensor]) -> Outcome:
+        def raw(label: str) -> np.ndarray:
+            return to_raw(tensors[file.chunks[label]].contiguous().cpu())
+
+        path = unfinished / file.name
+        try:
+            unfinished.mkdir(parents=True, exist_ok=True)
+            if file.is_frozen and (checksums := link_if_same(self._folder, file, path, raw)):
+                return checksums
+            # Writing through a link would change the checkpoints that share its file.
+            path.unlink(missing_ok=True)
+            with path.open("wb") as out:
+                out.write(file.layout.header)
+                out.flush()
+                checksums = {key: write_at(out.fileno(), at, [raw(key)]) for key, at in file.layout.starts.items()}
+                os.fsync(out.fileno())
+        except OSError as error:
+            return f"rank {self._group.rank()} could not write {file.name}: {error.strerror}"
         return checksums
 
-    def _finish(self, unfinished: Path, metadata: Metadata, outcomes: Sequence[dict[str, str] | str]) -> None:
+    def _finish(self, unfinished: Path, metadata: Metadata, outcomes: Sequence[Sequence[Outcome]]) -> None:
         step = metadata.counters["step"]
         try:
             files = []
-            for file, outcome in zip(self._files, outcomes, strict=True):
+            for file, outcome in zip(chain(*self._files), chain(*outcomes), strict=True):
                 if isinstance(outcome, str):
                     raise OSError(outcome)
-                if file.chunks and not (unfinished / file.name).exists():
+                if not (unfinished / file.name).exists():
                     fix = "run.dir must be on a file system that all nodes share"
                     raise OSError(f"rank 0 cannot see {file.name}; {fix}")
-                if file.chunks:
-                    files.append((file, outcome))
+                files.append((file, outcome))
             write_manifest(unfinished, metadata, self._shapes, files)
             publish(unfinished, step, self._keep, self._damaged)
         except OSError as error:

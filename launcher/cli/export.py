@@ -28,9 +28,9 @@ def run(argv: list[str]) -> int:
     parser.add_argument(
         "--dtype", choices=_DTYPES, metavar="{fp32,bf16,fp16}", help="of the weights (default: as saved)"
     )
-    parser.add_argument("--tokenizer", metavar="ID_OR_FOLDER", help="for hf (default: the run's)")
+    parser.add_argument("--tokenizer", metavar="ID_OR_FOLDER", help="for hf and peft (default: the run's)")
     parser.add_argument(
-        "--source", metavar="ID_OR_FOLDER", help="for hf: the model that the run started from, if it has moved"
+        "--source", metavar="ID_OR_FOLDER", help="for hf and peft: the run's base model, if it has moved"
     )
     parser.add_argument("--no-check", action="store_true", help="do not load the result and compare its logits")
     parser.add_argument("--weights-only", action="store_true", help="neither verify nor write the optimizer's state")

@@ -21,8 +21,9 @@ from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
 from launcher.models.initialisation import InitRecorder
-from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name
+from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name, stacked_targets
 from launcher.models.patterns import PlanPatterns
+from launcher.models.starting_adapter import StartingAdapter
 from launcher.shards import Box
 from launcher.shards.model_plan import ModelPlan
 
@@ -48,14 +49,19 @@ class Blueprint:
         table = self.model.get_submodule(self.parts.embedding or "")
         self.vocab_size: int = min(getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1])
 
-        self.adapted = lora_targets(self.model, config.lora, self.parts, self.trace)
-        """The linear layers that have a LoRA adapter. The trace shows them without."""
+        self.starting_adapter = start = StartingAdapter(config.lora.path) if config.lora.path else None
+        self.lora = start.settings(config.lora) if start else config.lora
+        """The config's settings, with those that the starting adapter brings."""
+        self.adapted = lora_targets(self.model, self.lora, self.parts, self.trace, start)
+        """What has a LoRA adapter. The trace shows the model without."""
         if self.adapted:
             with recorder.recording():
-                add_adapters(self.model, config.lora, self.adapted)
+                add_adapters(self.model, self.lora, self.adapted)
+        for name in start.trained(self.model) if start else ():
+            self.model.get_parameter(name).requires_grad = True
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
-        freeze(self.model, config, self.idle)
+        freeze(self.model, config, self.idle, has_adapters=bool(self.lora.r))
 
         tensors = self.model.state_dict(keep_vars=True)
         stored_as = {id(tensor): name for name, tensor in reversed(tensors.items())}
@@ -66,6 +72,8 @@ class Blueprint:
         self.buffers = {name for name in self.shapes if not isinstance(tensors[name], nn.Parameter)}
         self.frozen = {name for name in self.shapes if not tensors[name].requires_grad} - self.buffers
         self.init_ops = {name: recorder.ops_of(tensors[name].detach()) for name in self.shapes}
+        if start:
+            start.fit(self.shapes, self.aliases, stacked_targets(self.adapted))
         if config.path and config.pretrained:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self.plan = conclude(self, found) if isinstance(found, Splits) else found
@@ -75,7 +83,13 @@ class Blueprint:
         self._unsplittable: dict[int, str | None] = {}
 
     def initial_values(self, name: str, box: Box) -> Tensor:
+        if self.starting_adapter and name in self.starting_adapter:
+            return self.starting_adapter.values(name, box)
         return self.init_ops[name].make(box, self._seed, plain_name(name))
+
+    def starts_from_adapter(self, name: str) -> bool:
+        """Whether the tensor's `initial_values` go ahead of the pretrained weights."""
+        return self.starting_adapter is not None and name in self.starting_adapter
 
     @cached_property
     def conversions(self) -> list[Any]:

@@ -1,6 +1,10 @@
 """Training a part of a model: frozen parameters, and LoRA adapters that follow the cuts of the layers they adapt."""
 
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib.util import find_spec
+from math import sqrt
 from typing import Any
 
 from torch import nn
@@ -8,91 +12,169 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.config.schema.model import LoraConfig, ModelConfig
 from launcher.errors import Problem, RequestError
+from launcher.models.adapter_names import (
+    BASE_LAYER,
+    OF_EMBEDDING,
+    OF_LINEAR,
+    STACKED,
+    AdapterKind,
+    plain_name,
+)
+from launcher.models.adapter_names import is_adapter as is_adapter
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
+from launcher.models.experts import adapt_experts, projections_of
 from launcher.models.patterns import LINEAR, matching
+from launcher.models.starting_adapter import StartingAdapter
 from launcher.shards.model_plan import Cut, is_inside, parents
 
-DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
-"""What follows an adapted module's name in the names of its two matrices."""
-
-
-def plain_name(name: str) -> str:
-    """A tensor's name in the model without adapters."""
-    return name.replace(".base_layer.", ".")
-
-
-def is_adapter(name: str) -> bool:
-    return name.endswith((DOWN, UP))
+Targets = dict[str, AdapterKind]
+"""What has an adapter: linear layers, the embedding, and weights of stacked experts."""
+_KEY = "model.lora.target_modules"
 
 
 def lora_alpha(lora: LoraConfig) -> float:
     return lora.alpha or 2 * lora.r
 
 
-def lora_targets(model: nn.Module, lora: LoraConfig, parts: Parts, trace: Trace) -> list[str]:
+def lora_scale(lora: LoraConfig) -> float:
+    return lora_alpha(lora) / (sqrt(lora.r) if lora.rslora else lora.r)
+
+
+def lora_targets(model: Any, lora: LoraConfig, parts: Parts, trace: Trace, start: StartingAdapter | None) -> Targets:
     if not lora.r:
         if lora != LoraConfig():
             raise RequestError(Problem("model.lora.r", "is 0, which switches LoRA off", "give the adapters a rank"))
-        return []
+        return {}
     if find_spec("peft") is None:
         raise RequestError(
             Problem("model.lora.r", "peft is not installed", "run: pip install 'parallel-launcher[lora]'")
         )
     linears = [name for name, module in model.named_modules() if isinstance(module, LINEAR) and name in trace.calls]
     usual = [name for name in linears if not parts.layers or set(parts.layers).intersection(parents(name))]
-    allowed = [name for name in linears if name in usual or name == parts.head]
-    key = "model.lora.target_modules"
-    try:
-        chosen = {name for pattern in lora.target_modules for name in matching(allowed, pattern, key)}
-    except RequestError as error:
-        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in allowed))
-        raise RequestError(Problem(key, error.problems[0].cause, f"name some of these layers: {names}")) from None
-    if parts.head in chosen and _is_tied(model, f"{parts.head}.weight"):
-        cause = f"{parts.head} shares its weight with the embedding, so its adapter could not be merged"
-        raise RequestError(Problem(key, cause, f"train it in full, with model.trainable=[{parts.head}]"))
-    if not (chosen := chosen or set(usual) - {parts.head}):
-        raise RequestError(Problem(key, "the model's layers have no linear layer to adapt", "use model.freeze instead"))
-    return [name for name in linears if name in chosen]
+    allowed = {name: OF_LINEAR for name in linears if name in usual or name == parts.head}
+    for name in parts.experts:
+        allowed |= {f"{name}.{weight}": STACKED for weight in projections_of(model.get_submodule(name))}
+    if parts.embedding:
+        allowed[parts.embedding] = OF_EMBEDDING
+
+    chosen = {name for pattern in lora.target_modules for name in _matching_targets(allowed, pattern)}
+    if start:
+        chosen.update(start.targets(list(allowed)))
+    elif not (chosen := chosen or set(usual) - {parts.head}):
+        cause = "the model's layers have no linear layer to adapt"
+        raise RequestError(Problem(_KEY, cause, "use model.freeze instead"))
+    targets = {name: kind for name, kind in allowed.items() if name in chosen}
+    if parts.embedding in targets and (objection := _why_not_the_embedding(model, parts, trace)):
+        fix = f"train it in full, with model.trainable=[{parts.embedding}]"
+        raise RequestError(Problem(_KEY, f"{parts.embedding} cannot have an adapter: {objection}", fix))
+    if lora.dropout and STACKED in targets.values():
+        cause = "adapters on stacked experts have no dropout, and peft would not load them with any"
+        raise RequestError(Problem("model.lora.dropout", cause, "set it to 0"))
+    return targets
 
 
-def _is_tied(model: nn.Module, name: str) -> bool:
-    weight = model.get_parameter(name)
-    return sum(one is weight for _, one in model.named_parameters(remove_duplicate=False)) > 1
+def _matching_targets(allowed: Targets, pattern: str) -> list[str]:
+    """A pattern that matches linear layers stands for those alone: `down_proj` is a name in the experts too."""
+    linears = [name for name, kind in allowed.items() if kind is OF_LINEAR]
+    stacks = dict.fromkeys(name.rpartition(".")[0] for name, kind in allowed.items() if kind is STACKED)
+    for names in filter(None, (linears, [*stacks, *allowed])):
+        try:
+            found = set(matching(names, pattern, _KEY))
+        except RequestError:
+            continue
+        return [name for name in allowed if name in found or name.rpartition(".")[0] in found & stacks.keys()]
+    ends = (".".join(name.split(".")[-2 if kind is STACKED else -1 :]) for name, kind in allowed.items())
+    fix = f"name some of these layers: {', '.join(dict.fromkeys(ends))}"
+    raise RequestError(Problem(_KEY, f"the pattern {pattern!r} matches nothing", fix))
 
 
-def add_adapters(model: Any, lora: LoraConfig, targets: list[str]) -> None:
-    """peft wraps each target, under its old name, and freezes the rest."""
+def _why_not_the_embedding(model: Any, parts: Parts, trace: Trace) -> str | None:
+    """An adapter is added to the module's result. Merged into the weight, it must compute the same."""
+    embedding, graph = model.get_submodule(parts.embedding), trace.graph
+    is_lookup = type(embedding).forward is nn.Embedding.forward or hasattr(embedding, "embed_scale")
+    if not isinstance(embedding, nn.Embedding) or not is_lookup or embedding.max_norm:
+        return "it is no plain lookup"
+    if parts.embedding not in trace.calls:
+        return "the model reads its weight without calling it"
+    lookups, projections = trace.calls[parts.embedding or ""], trace.calls.get(parts.head or "?", [])
+    own = set().union(
+        *(graph.nodes(call.output) for call in lookups),
+        *(graph.nodes(call.output, [call.input]) for call in projections),
+    )
+    if graph.exits(own) - {call.output.grad_fn for call in (*lookups, *projections)}:
+        return "the model uses its weight elsewhere too"
+    return None
+
+
+def add_adapters(model: Any, lora: LoraConfig, targets: Targets) -> None:
+    """Freeze the model, and give each target an adapter. peft wraps each adapted module, under its old name."""
+    model.requires_grad_(False)
+    if modules := [name for name, kind in targets.items() if kind is not STACKED]:
+        _wrap(model, lora, modules)
+    weights: dict[str, list[str]] = defaultdict(list)
+    for name in stacked_targets(targets):
+        experts, _, weight = name.rpartition(".")
+        weights[experts].append(weight)
+    for experts, names in weights.items():
+        adapt_experts(model.get_submodule(experts), names, lora.r, lora_scale(lora))
+
+
+def stacked_targets(targets: Targets) -> list[str]:
+    return [name for name, kind in targets.items() if kind is STACKED]
+
+
+def _wrap(model: Any, lora: LoraConfig, modules: Sequence[str]) -> None:
     import peft
 
-    in_by_out = isinstance(model.get_submodule(targets[0]), Conv1D)
     # Full names, since peft takes a short one, or a regular expression, to mean stacked experts too.
-    options = {"lora_alpha": lora_alpha(lora), "lora_dropout": lora.dropout, "fan_in_fan_out": in_by_out}
-    peft.inject_adapter_in_model(peft.LoraConfig(r=lora.r, target_modules=targets, **options), model)
+    settings = peft.LoraConfig(
+        r=lora.r,
+        target_modules=list(modules),
+        lora_alpha=lora_alpha(lora),
+        lora_dropout=lora.dropout,
+        use_rslora=lora.rslora,
+        fan_in_fan_out=isinstance(model.get_submodule(modules[0]), Conv1D),
+    )
+    with warnings.catch_warnings():
+        # It warns that adapters on tied weights are hard to merge. An export unties the weights first.
+        warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
+        peft.inject_adapter_in_model(settings, model)
     adapted = {name for name, module in model.named_modules() if hasattr(module, "lora_A")}
-    if odd := adapted ^ set(targets):
+    if odd := adapted ^ set(modules):
         cause = f"peft does not adapt just the layers that were named: see {min(odd)}"
-        raise RequestError(Problem("model.lora.target_modules", cause, "name other layers"))
+        raise RequestError(Problem(_KEY, cause, "name other layers"))
 
 
-def adapted_cuts(model: Any, cuts: dict[str, Cut], targets: list[str], rows: set[str]) -> dict[str, Cut]:
-    """The matrix on the split side of a layer is split with it. The other is whole, with a summed gradient."""
+def adapted_cuts(model: Any, cuts: dict[str, Cut], targets: Targets) -> dict[str, Cut]:
+    """The matrix on the split side of a weight is split with it. The other is whole, with a summed gradient."""
     cuts = dict(cuts)
-    for name in targets:
-        weight = cuts.get(f"{name}.weight")
+    for name, kind in targets.items():
+        weight, in_by_out = cuts.get(name + kind.weight), _is_in_by_out(model, name, kind)
         for own in ("weight", "bias"):
             if f"{name}.{own}" in cuts:
-                cuts[f"{name}.base_layer.{own}"] = cuts.pop(f"{name}.{own}")
+                cuts[f"{name}{BASE_LAYER}.{own}"] = cuts.pop(f"{name}.{own}")
         if weight:
-            cuts[name + DOWN], cuts[name + UP] = Cut(in_block=True), Cut(in_block=True)
+            cuts[name + kind.down], cuts[name + kind.up] = Cut(in_block=True), Cut(in_block=True)
         if weight and "sections" in weight:
-            cuts[name + (DOWN if name in rows else UP)] = Cut(dim=int(name in rows), sections=weight["sections"])
-        if isinstance(model.get_submodule(name).base_layer, Conv1D):
-            cuts.setdefault(name + UP, Cut())["in_by_out"] = True
+            # The matrices are [rank, in] and [out, rank], behind the experts' dim if there is one.
+            first = 1 if kind is STACKED else 0
+            if (weight["dim"] == first) == in_by_out:
+                cuts[name + kind.down] = Cut(dim=first + 1, sections=weight["sections"])
+            else:
+                cuts[name + kind.up] = Cut(dim=first, sections=weight["sections"])
+        if in_by_out:
+            cuts.setdefault(name + kind.up, Cut())["in_by_out"] = True
     return cuts
 
 
-def freeze(model: nn.Module, config: ModelConfig, idle: tuple[str, ...]) -> None:
+def _is_in_by_out(model: Any, name: str, kind: AdapterKind) -> bool:
+    if kind is STACKED:
+        return model.get_submodule(name.rpartition(".")[0]).is_transposed
+    return isinstance(model.get_submodule(name).base_layer, Conv1D | nn.Embedding)
+
+
+def freeze(model: nn.Module, config: ModelConfig, idle: tuple[str, ...], has_adapters: bool) -> None:
     """Apply `freeze` and `trainable`. Tied parameters go together, by whichever name they are matched."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     in_use = {id(one) for name, one in parameters.items() if not any(is_inside(name, module) for module in idle)}
@@ -105,7 +187,7 @@ def freeze(model: nn.Module, config: ModelConfig, idle: tuple[str, ...]) -> None
             if chosen.intersection((*parents(plain_name(name)), plain_name(name))):
                 parameter.requires_grad = trained
     is_trained = [one.requires_grad for one in parameters.values() if id(one) in in_use]
-    if config.trainable and not config.freeze and not config.lora.r and all(is_trained):
+    if config.trainable and not config.freeze and not has_adapters and all(is_trained):
         raise RequestError(
             Problem("model.trainable", "nothing is frozen", "add model.freeze=['*'] to train only these")
         )

@@ -7,6 +7,7 @@ from launcher.comm import collectives, regions, scratch
 from launcher.comm.device import device_type
 from launcher.comm.groups import Groups
 from launcher.models.attention import Attend, follow_queries, wrap_attention
+from launcher.models.experts import by_grouped_matmuls, runs_grouped
 from launcher.models.heads import keep_heads
 from launcher.models.hooks import map_input, map_output
 from launcher.models.stand_ins import SkippedLayer, first_tensor, put_modules, replacing
@@ -35,6 +36,7 @@ __all__ = [
     "SkippedLayer",
     "Starts",
     "Task",
+    "by_grouped_matmuls",
     "choice",
     "collectives",
     "costly",
@@ -58,6 +60,7 @@ __all__ = [
     "regions",
     "replacing",
     "run_until_reached",
+    "runs_grouped",
     "scratch",
     "state_slots",
     "visible_blocks",

@@ -140,7 +140,7 @@ class Checkpointing(Callback):
 
     def _make_saver(self, trainer: Trainer) -> Saver:
         folder, keep = self._run_dir / folders.CHECKPOINTS, trainer.config.checkpoint.keep
-        return Saver(folder, trainer.state(), trainer.groups.saving, keep, self._damaged)
+        return Saver(folder, trainer.state(), trainer.groups.saving, keep, self._damaged, trainer.blueprint.frozen)
 
     def _claim_folder(self) -> None:
         self._lock = folders.lock(self._run_dir, _LOCK_PATIENCE_SECONDS)

@@ -44,6 +44,9 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
         if not problems and not resumes and config.model.path and config.model.pretrained:
             for note in PretrainedWeights(config.model.path, blueprint).check():
                 log.info("%s", note)
+        if not problems and blueprint.starting_adapter:
+            for note in blueprint.starting_adapter.notes(config.model.path, blueprint.lora, blueprint.shapes, resumes):
+                log.info("%s", note)
         if blueprint.idle:
             log.info("text does not reach these parts of the model, so they are frozen: %s", ", ".join(blueprint.idle))
         if blueprint.frozen:

@@ -34,7 +34,7 @@ class Reference:
         self.model, loaded = published or (build_model(config.model, copy.deepcopy(blueprint.hf_config)), set())
         PlanPatterns(config.model.plan, self.model, blueprint.hf_config.model_type)
         if blueprint.adapted:
-            add_adapters(self.model, config.model.lora, blueprint.adapted)
+            add_adapters(self.model, blueprint.lora, blueprint.adapted)
         self.model.train(not blueprint.randomness)
         self._loss = make_loss(config.loss, blueprint.trace.reads_tokens)
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
@@ -155,7 +155,7 @@ class Reference:
         for name, shape in blueprint.shapes.items():
             if pretrained and name in pretrained:
                 pretrained.read_into(name, Box.whole(shape), tensors[name])
-            elif plain_name(name) not in loaded:
+            elif plain_name(name) not in loaded or blueprint.starts_from_adapter(name):
                 tensors[name].copy_(blueprint.initial_values(name, Box.whole(shape)))
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
@@ -107,6 +108,10 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     changes = smaller_architecture(blueprint, asked, degrees, (stages, new_stages))
     before = blueprint.hf_config.get_text_config().to_dict()
     config.model = replace(_with_values(config.model, changes), pretrained=False)
+    if blueprint.starting_adapter:
+        # Its tensors do not fit the smaller model, so new adapters take their places.
+        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in blueprint.adapted))
+        config.model.lora = replace(blueprint.lora, path=None, target_modules=patterns, dropout=0.0)
     config.parallel.stage_layers = None
     try:
         trial.blueprint = Blueprint(config.model)

@@ -55,10 +55,10 @@ def model_problems(blueprint: Blueprint, config: Config, degrees: Degrees) -> It
 def _unevenly_used(blueprint: Blueprint) -> str | None:
     if blueprint.parts.routed:
         return f"all of {blueprint.parts.routed[0]}"
-    ran = blueprint.trace.calls.keys() | set(blueprint.parts.experts)
     trained = (name for name in blueprint.shapes if name not in blueprint.frozen and name not in blueprint.buffers)
     used = blueprint.trace.sources(blueprint.trace.logits)
-    adapted = set(blueprint.adapted) & ran
+    # The trace shows no adapters. A target is a module, or else a weight of stacked experts.
+    adapted = {name if name in blueprint.trace.calls else name.rpartition(".")[0] for name in blueprint.adapted}
     return next((name for name in trained if name not in used and not adapted.intersection(parents(name))), None)
 
 

@@ -4,14 +4,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from launcher import Job
-from launcher.compat.transformers import experts_implementation
 from launcher.toolkit import even_ranges
-from launcher.toolkit.runtime import for_any_count
+from launcher.toolkit.runtime import by_grouped_matmuls, for_any_count, runs_grouped
 
 from .exchange import Compute, compute, dispatch, dispatch_own_tokens
-from .grouped import by_grouped_matmuls, by_own_forward
 
 
 def split_experts(job: Job, mp_shares_tokens: bool) -> None:
@@ -25,9 +24,14 @@ def split_experts(job: Job, mp_shares_tokens: bool) -> None:
 
 
 def _local_compute(job: Job, experts: Any) -> Compute:
-    if experts_implementation(experts) not in ("grouped_mm", "auto") or "forward" in vars(experts):
-        return partial(compute, partial(by_own_forward, experts.forward))
+    if not runs_grouped(experts) or "forward" in vars(experts):
+        return partial(compute, partial(_by_own_forward, experts.forward))
     local, train = partial(by_grouped_matmuls, experts), job.config.train
     if not train.compile:
         return partial(compute, local)
     return for_any_count(partial(torch.compile(compute, backend=train.compile_backend), local), counted=1)
+
+
+def _by_own_forward(forward: Any, tokens: Tensor, ids: Tensor, counts: Tensor) -> Tensor:
+    """For experts whose sizes no grouped matmul takes."""
+    return forward(tokens, ids[:, None], tokens.new_ones(tokens.shape[0], 1))

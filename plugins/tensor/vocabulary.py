@@ -17,10 +17,11 @@ from .blocks import enter_block
 def split_vocabulary(job: Job) -> None:
     group = job.groups["mp"]
     embedding = job.model.get_submodule(job.blueprint.parts.embedding)
-    words = even_ranges(embedding.num_embeddings, group.size())[group.rank()]
-    embedding.num_embeddings = len(words)
-    if embedding.padding_idx is not None:
-        embedding.padding_idx = embedding.padding_idx - words.start if embedding.padding_idx in words else None
+    table = embedding.base_layer if job.blueprint.parts.embedding in job.blueprint.adapted else embedding
+    words = even_ranges(table.num_embeddings, group.size())[group.rank()]
+    table.num_embeddings = len(words)
+    if table.padding_idx is not None:
+        table.padding_idx = table.padding_idx - words.start if table.padding_idx in words else None
     embedding.forward = partial(_embed, embedding.forward, words, group)
 
     enter_block(job, job.blueprint.parts.head or "", by_sequence=False)

@@ -143,8 +143,7 @@ def test_frozen_parameters_stay_and_the_rest_match(name, patterns, trained, layo
         ("model.freeze=['*']", "every parameter is frozen"),
         ("model.trainable=[norm]", "nothing is frozen"),
         ("model.lora.alpha=8", "model.lora.r: is 0"),
-        (f"{LORA} model.lora.target_modules=[embed_tokens]", "name some of these layers: q_proj, k_proj"),
-        (f"{LORA} model.lora.target_modules=[lm_head]", "lm_head shares its weight with the embedding"),
+        (f"{LORA} model.lora.target_modules=[norm]", "name some of these layers: q_proj, k_proj"),
     ],
 )
 def test_a_request_that_would_train_the_wrong_weights_is_refused(overrides, message):

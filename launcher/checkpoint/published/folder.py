@@ -49,7 +49,7 @@ class PretrainedFolder:
 def read_folder(folder: Path) -> PretrainedFolder:
     if (folder / "adapter_config.json").is_file():
         cause = f"{folder} holds a peft adapter, which from_pretrained would add to the weights"
-        fix = "merge it with peft's merge_and_unload(), save the result to a new folder, and name that"
+        fix = "name its base model, and this as model.lora.path; or merge it with peft's merge_and_unload()"
         raise RequestError(Problem("model.path", cause, fix))
     names = hub.weight_files(folder)
     if not names:

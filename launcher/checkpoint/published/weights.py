@@ -49,7 +49,8 @@ class PretrainedWeights:
         self._notes = [*saved.notes, *compare_preset(blueprint.config, blueprint.hf_config, saved.config)]
 
     def __contains__(self, name: str) -> bool:
-        return bool(self._match.names_of(plain_name(name), self._target))
+        is_there = bool(self._match.names_of(plain_name(name), self._target))
+        return is_there and not self._blueprint.starts_from_adapter(name)
 
     def read_into(self, name: str, box: Box, target: Tensor) -> None:
         """Fill `target` with `box` of the model's tensor `name`."""

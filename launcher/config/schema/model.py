@@ -31,13 +31,17 @@ class LoraConfig:
     """LoRA through peft. Only the adapters are trained."""
 
     r: int = number(0, least=0)
-    """The adapters' rank. 0: no LoRA."""
+    """The adapters' rank. 0: no LoRA, unless `path` is set."""
     alpha: float | None = number(None, above=0)
     """An adapter's output is multiplied by `alpha / r`. Default: `2 * r`."""
+    rslora: bool = False
+    """Rank-stabilised LoRA: multiply by `alpha / sqrt(r)` instead."""
     dropout: float = number(0.0, least=0, most=1)
-    """Dropout on an adapter's input."""
+    """Dropout on the input of a linear layer's adapter."""
     target_modules: list[str] = field(default_factory=list)
-    """Patterns for the linear layers to adapt, such as `[q_proj,v_proj]`. Default: all inside the layers."""
+    """Patterns for what to adapt, such as `[q_proj,experts,embed_tokens]`. Default: the layers' linear layers."""
+    path: str | None = None
+    """A folder or a hub id with a peft adapter to start from. It sets `r`, `alpha`, `rslora` and what is adapted."""
 
 
 @dataclass

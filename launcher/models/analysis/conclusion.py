@@ -8,6 +8,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from launcher.compat.transformers import fp32_patterns
+from launcher.models.adapter_names import BASE_LAYER, target_of
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
 from launcher.models.lora import adapted_cuts, is_adapter, plain_name
@@ -49,7 +50,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
 
 
 def _tensor_cuts(blueprint: Blueprint, splits: Splits) -> dict[str, Cut]:
-    split = adapted_cuts(blueprint.model, splits.cuts, blueprint.adapted, {block.row for block in splits.blocks})
+    split = adapted_cuts(blueprint.model, splits.cuts, blueprint.adapted)
     split = {blueprint.aliases.get(name, name): cut for name, cut in split.items()}
     tensors = {name: split.get(name, Cut()).copy() for name in blueprint.shapes}
     kept_in_fp32 = fp32_patterns(blueprint.model)
@@ -101,6 +102,8 @@ def _mark_region(blueprint: Blueprint, tensors: dict[str, Cut], region: Region, 
         cut = tensors[blueprint.aliases.get(name, name)]
         # The trace shows an adapted layer as its plain weight.
         traced = next((f"{module}.weight" for module in parents(name) if module in blueprint.adapted), name)
+        if found := target_of(name):
+            traced = found[0] + found[1].weight
         if traced in parameters:
             cut["by_sequence"] = True
         elif left_out.intersection(parents(name)):
@@ -111,7 +114,8 @@ def _units(blueprint: Blueprint, tensors: dict[str, Cut]) -> dict[str, list[str]
     """Each layer is a unit, as is an embedding that the head does not share, and each module of `model.plan.units`."""
     parts = blueprint.parts
     chosen = {*blueprint.patterns.units, *parts.layers}
-    if tensors.get(f"{parts.embedding}.weight", {}).get("place") == [FIRST]:
+    table = f"{parts.embedding}{BASE_LAYER if parts.embedding in blueprint.adapted else ''}.weight"
+    if tensors.get(table, {}).get("place") == [FIRST]:
         chosen.add(parts.embedding or "")
     units: dict[str, list[str]] = {name: [] for name in blueprint.trace.calls if name in chosen}
     for name in blueprint.shapes:
