@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.checkpoint.blobs import Blob, DamageError, checksum
+from launcher.checkpoint.blobs import Blob, checksum
 from launcher.checkpoint.folders import published, sync
 from launcher.checkpoint.manifest import ShardFile
+from launcher.errors import RequestError
 
 
 def link_if_same(folder: Path, file: ShardFile, path: Path, raw: Callable[[str], np.ndarray]) -> dict[str, str] | None:
@@ -33,6 +34,6 @@ def link_if_same(folder: Path, file: ShardFile, path: Path, raw: Callable[[str],
             checksums[label] = checksum(raw(label).reshape(-1))
             Blob(path, start, file.chunks[label].nbytes, checksums[label]).verify()
         sync(path)
-    except (OSError, DamageError):  # Some file systems have no hard links, and another layout has other files.
+    except (OSError, RequestError):  # Some file systems have no hard links, and another layout has other files.
         return None
     return checksums

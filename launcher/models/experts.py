@@ -63,7 +63,8 @@ def adapt_experts(module: Any, names: Iterable[str], rank: int, scale: float) ->
         down = torch.empty(experts, rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5)
         module.register_parameter(name + STACKED.down, nn.Parameter(down))
         module.register_parameter(name + STACKED.up, nn.Parameter(torch.empty(experts, outputs, rank).zero_()))
-    module.__class__ = _with_adapters(type(module))
+    kind: type = type(module)
+    module.__class__ = _with_adapters(kind)
 
 
 @cache

@@ -139,8 +139,9 @@ class StartingAdapter:
         understood = set(_UNDERSTOOD)
         if values.get("init_lora_weights") in _PLAIN_STARTS:
             understood.add("init_lora_weights")
-        if any(".lora_embedding_" in key for key in self._shapes):
-            understood.remove("ensure_weight_tying")
+        if values.get("ensure_weight_tying") and any(".lora_embedding_" in key for key in self._shapes):
+            cause = "has ensure_weight_tying=True, and a run trains the head's adapter apart from the embedding's"
+            raise self._refusal(cause, f"set it to false in {PEFT_CONFIG}, which starts from the same logits")
         if others := [f"{key}={value}" for key, value in values.items() if value and key not in understood]:
             raise self._refusal(f"is more than plain LoRA: it has {', '.join(others)}", _MERGE_IT)
         if not any(".lora_" in key for key in self._shapes):

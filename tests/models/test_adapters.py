@@ -108,8 +108,8 @@ def by_our_names(model, value_of):
         if side and (weight := getattr(model.base_model.model.get_submodule(wrapper), "parameter_name", None)):
             count = model.base_model.model.get_submodule(wrapper).num_experts
             value = value.unflatten(0, (count, -1)) if side[0] == "A" else value.unflatten(1, (-1, count)).movedim(2, 0)
-            name = f"{wrapper.replace('.base_layer', '')}.{weight}_stacked_lora_{side[0]}"
-        tensors[name.replace(".modules_to_save.default", "")] = value
+            name = f"{wrapper}.{weight}_stacked_lora_{side[0]}"
+        tensors[re.sub(r"\.modules_to_save\.default|(?<=experts)(\.base_layer)+", "", name)] = value
     return tensors
 
 
@@ -194,6 +194,21 @@ def test_adapters_match_peft_in_one_process(group):
             what, found = f"{case}, {how}, step {index + 1}", assemble([steps[index][2] for steps in ranks])
             assert_close(assemble([steps[index][1] for steps in ranks]), grads, f"{what}: the gradient")
             assert_close({name: found[name] for name in weights}, weights, f"{what}: the value")
+
+
+@pytest.mark.slow
+def test_in_bf16_and_compiled_the_gradients_are_those_of_peft():
+    layouts = ("train.precision=bf16", "train.compile=true train.compile_backend=aot_eager")
+    runs = [(case, how) for case in ("experts", "tied") for how in layouts]
+    configs = [parity_config(base_of(CASES[case][0]), f"{overrides(case)} {how}") for case, how in runs]
+    for (case, how), (steps,) in zip(runs, on_same_ranks(configs, record_steps), strict=True):
+        found, expected = assemble([steps[0][1]]), trained_by_peft(case)[1][0][0]
+        if "bf16" in how:
+            # Rounding sends a few tokens to other experts, so only the gradient's direction is held.
+            flat = [torch.cat([grads[name].flatten() for name in expected]) for grads in (found, expected)]
+            assert torch.cosine_similarity(*flat, dim=0) > 0.95
+        else:
+            assert_close(found, expected, f"{case}, compiled: the gradient")
 
 
 def logits_of(model):
@@ -289,7 +304,6 @@ def test_new_adapters_change_nothing_at_first_and_can_learn():
         ({"use_dora": True}, "", "more than plain LoRA: it has use_dora=True"),
         ({"alpha_pattern": {"v_proj": 9}}, "", "alpha_pattern"),
         ({"init_lora_weights": "pissa"}, "", "init_lora_weights=pissa"),
-        ({"ensure_weight_tying": True}, "", "ensure_weight_tying=True"),
         ({"peft_type": "IA3"}, "", "is of the type IA3"),
         ({"r": 4}, "", "and the model needs"),
         ({}, "model.lora.alpha=6", "model.lora.alpha: is 6.0, and the adapter"),
@@ -300,6 +314,21 @@ def test_an_adapter_that_would_compute_something_else_is_refused(change, request
     file = shutil.copytree(adapter_of("tied"), tmp_path / "adapter") / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     assert message in refusal("llama", f"model.lora.path={file.parent} {request_}")
+
+
+@pytest.mark.slow
+def test_joined_adapters_are_refused_with_a_fix_that_keeps_their_logits(tmp_path):
+    folder, base = save_adapter("llama", tmp_path, **ENDS, ensure_weight_tying=True), base_of("llama")
+    assert "set it to false in adapter_config.json" in refusal("llama", f"model.lora.path={folder}")
+    before, file = logits_of(peft.PeftModel.from_pretrained(load(base), folder)), folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"ensure_weight_tying": False}))
+    blueprint = blueprint_of(base, f"model.lora.path={folder}")
+    model = peft.inject_adapter_in_model(
+        peft.LoraConfig(r=3, lora_alpha=5, target_modules=list(blueprint.adapted)), load(base)
+    )
+    for name in blueprint.shapes.keys() - blueprint.frozen:
+        model.get_parameter(name).data.copy_(blueprint.initial_values(name, Box.whole(blueprint.shapes[name])))
+    torch.testing.assert_close(logits_of(model), before)
 
 
 def test_other_bad_requests_name_their_cause(tmp_path):
