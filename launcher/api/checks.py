@@ -7,6 +7,7 @@ from launcher.config import Config
 from launcher.errors import Problem
 from launcher.optim.custom import optimizer_problems
 from launcher.training.custom_callbacks import callback_problems
+from launcher.training.length import own_batch_problems
 from launcher.training.tracking import tracking_problems
 
 
@@ -19,3 +20,5 @@ def script_problems(config: Config) -> Iterator[Problem]:
     except (SyntaxError, ValueError) as error:
         yield Problem("script", f"{path} is not valid Python: {error}", "correct it, and save it as UTF-8")
     yield from (*optimizer_problems(config.optim), *callback_problems(config), *tracking_problems(config))
+    data = config.data
+    yield from own_batch_problems(config, has_dataset=bool(data.path or data.mixture or data._target_))

@@ -56,6 +56,11 @@ class ParallelModel:
         """Steps done, those before a resume included."""
         return self._trainer.step
 
+    @property
+    def total_steps(self) -> int:
+        """`train.steps`, or the steps that `train.epochs` or `train.tokens` make."""
+        return self._trainer.config.train.steps
+
     def steps(self) -> Iterator[int]:
         """The numbers of the steps that are left, up to `train.steps`. Each needs one `train_step`."""
         trainer = self._trainer

@@ -16,8 +16,10 @@ from launcher.api.model import ParallelModel
 from launcher.api.script import Preempted, ScriptRank, this_rank
 from launcher.comm import groups as comm
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.config.keys import choose_from
+from launcher.config.length import in_steps
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, refuse
 from launcher.topology import GROUP_KINDS, Degrees, Topology, resolve_degrees
@@ -120,6 +122,7 @@ class Run:
         if self._model is not None:
             raise RuntimeError("a run trains one model, and parallelize was called before")
         self._model = ParallelModel(self._rank, self._groups, self._cleanup, model)
+        self.config = changed(self.config, in_steps(self._model.total_steps))
         return self._model
 
     def _end(self) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.checkpoint.describe import architecture_of, listed
 from launcher.checkpoint.folders import CHECKPOINTS
 from launcher.checkpoint.manifest import Checkpoint
+from launcher.config.length import uncounted_key
 from launcher.config.schema import Config
 from launcher.errors import Problem
 
@@ -36,7 +37,7 @@ def resume_problems(
     if config.run.dir and checkpoint.path.parent == Path(config.run.dir, CHECKPOINTS) and checkpoint.path.name != name:
         # A resume picks the highest number in a name, so a wrong name could hide the checkpoints saved later.
         yield Problem(str(checkpoint.path), f"it holds step {checkpoint.step}", f"rename it to {name}")
-    if checkpoint.step > config.train.steps:
+    if not uncounted_key(config) and checkpoint.step > config.train.steps:
         cause = f"{config.train.steps} is less than the {checkpoint.step} steps that {checkpoint.path} has done"
         yield Problem("train.steps", cause, f"raise it, {_WEIGHTS_ONLY}")
 
@@ -45,7 +46,7 @@ def counters_for(checkpoint: Checkpoint, config: Config, fingerprint: str) -> di
     """The counters to continue from. An import may know its step and not its place in the data."""
     counters = {"samples": checkpoint.step * config.train.global_batch} | checkpoint.metadata.counters
     if _data_changed(checkpoint, fingerprint):
-        counters["samples"] = 0
+        counters["samples"] = counters["tokens"] = 0
     if checkpoint.metadata.imported_from and not checkpoint.optimizer_slots:
         counters["optimizer_step"] = 0
     if config.optim._target_ != checkpoint.metadata.config.get("optim", {}).get("_target_"):

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
+from launcher.checkpoint.best import link_best
 from launcher.checkpoint.blobs import DamageError
 from launcher.checkpoint.manifest import MANIFEST, Checkpoint, read_manifest
 from launcher.errors import Problem, RequestError
@@ -115,7 +116,7 @@ def clear_unfinished(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def publish(unfinished: Path, step: int, keep: int | None, damaged: set[Path]) -> None:
+def publish(unfinished: Path, step: int, keep: int | None, damaged: set[Path], best: int | None = None) -> None:
     """Make a finished save visible, and only then prune. Those in `damaged` are set aside as the run passes them."""
     folder = unfinished.parent
     sync(unfinished / MANIFEST)
@@ -126,12 +127,16 @@ def publish(unfinished: Path, step: int, keep: int | None, damaged: set[Path]) -
             path.rename(next(name for name in names if not name.exists()))
             damaged.discard(path)
     unfinished.rename(folder / f"step_{step}")
+    if best == step:
+        link_best(folder, step)
     sync(folder)
     sync(folder.parent)
     if not keep:
         return
     up_to_now = [path for path in published(folder) if step_of(path) <= step]
     for path in up_to_now[keep:]:
+        if step_of(path) == best:
+            continue
         try:
             _remove(path)
         except OSError as error:

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 WEIGHT = "weight"
 _CHUNK_BYTES = 64 << 20
 # Checkpoints of the first release lack these.
-_LATER_KEYS = ("origin", "chat")
+_LATER_KEYS = ("origin", "chat", "best")
 
 
 class Key(NamedTuple):
@@ -89,6 +89,8 @@ class Metadata:
     """The folder or hub commit that the model came from. Empty if none, or in an early checkpoint."""
     chat: dict[str, Any] = field(default_factory=dict)
     """The `template` that conversations went through, and the `stop_token_ids` that were learnt."""
+    best: dict[str, Any] = field(default_factory=dict)
+    """The run's step with the lowest validation loss so far, as a `Best`. Empty without `checkpoint.keep_best`."""
 
 
 @dataclass(frozen=True)

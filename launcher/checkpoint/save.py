@@ -148,7 +148,7 @@ class Saver:
                 if file.chunks:
                     files.append((file, outcome))
             write_manifest(unfinished, metadata, self._shapes, files)
-            publish(unfinished, step, self._keep, self._damaged)
+            publish(unfinished, step, self._keep, self._damaged, metadata.best.get("step"))
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)
             cause = f"step {step} could not be saved in {self._folder}: {error}"

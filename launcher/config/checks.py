@@ -25,6 +25,30 @@ def config_problems(config: Config) -> Iterator[Problem]:
         yield Problem("bench.max_bytes", f"is below bench.min_bytes, {config.bench.min_bytes}", "raise it")
     if config.cluster.device == "cpu" and config.cluster.backend == "nccl":
         yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
+    yield from _recipe_problems(config)
+
+
+def _recipe_problems(config: Config) -> Iterator[Problem]:
+    data, schedule, checkpoint = config.data, config.lr_schedule, config.checkpoint
+    if schedule.warmup_steps and schedule.warmup_ratio:
+        cause = f"lr_schedule.warmup_steps={schedule.warmup_steps} already says how long the warm-up is"
+        yield Problem("lr_schedule.warmup_ratio", cause, "add lr_schedule.warmup_steps=0, or leave the ratio out")
+    if data.validation_fraction and data.validation_path:
+        cause = "data.validation_path already names the validation set"
+        yield Problem("data.validation_fraction", cause, "set only one of them")
+    if config.model.input_shape and data.validation_fraction:
+        yield Problem("data.validation_fraction", "(input, target) pairs are not evaluated", "leave it out")
+    if config.model.input_shape and config.train.tokens:
+        yield Problem("train.tokens", "a model with model.input_shape reads no tokens", "use train.epochs")
+    if checkpoint.keep_best and not checkpoint.enabled:
+        yield Problem("checkpoint.keep_best", "checkpoint.enabled=false saves nothing", "leave one of them out")
+    if not data.validation_path and not data.validation_fraction:
+        cause, fix = "there is no validation set", "set data.validation_path or data.validation_fraction"
+        if checkpoint.keep_best:
+            yield Problem("checkpoint.keep_best", cause, fix)
+        # A script or a callback may log a val_loss of its own.
+        if config.run.sweep_metric != "final_loss" and not config.script and not config.callbacks:
+            yield Problem("run.sweep_metric", cause, fix)
 
 
 def batch_problems(config: Config, data_parallel_size: int) -> Iterator[Problem]:

@@ -18,6 +18,7 @@ from launcher.conf import GROUPS
 from launcher.config.checks import config_problems
 from launcher.config.hydra_setup import CONFIG_NAME, UNSET, config_loader
 from launcher.config.keys import choose_from
+from launcher.config.length import length_problems
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
 from launcher.config.values import build_config
@@ -41,6 +42,7 @@ def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> C
     found: list[Problem] = []
     config = build_config(_resolved(composed, found), found)
     found += config_problems(config)
+    found += length_problems(config, _overrides_of(composed))
     if problems is None:
         refuse(found)
     else:
@@ -89,6 +91,12 @@ def hydra_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException) as error:
         raise RequestError(*_explain(error)) from None
+
+
+def _overrides_of(composed: DictConfig) -> list[str]:
+    """As they were typed. Empty for a config that Hydra has taken its own section out of."""
+    task = OmegaConf.select(composed, "hydra.overrides.task")
+    return [] if task is None else [str(word) for word in OmegaConf.to_container(task) or ()]
 
 
 def _explain(error: BaseException) -> Sequence[Problem]:

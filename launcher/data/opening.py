@@ -14,6 +14,7 @@ from launcher.data.custom import CustomSource, Pairs
 from launcher.data.cutting import CorpusSamples, without_long_rows
 from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
+from launcher.data.holdout import held_out_parts, trained_parts
 from launcher.data.overlap import shared_rows
 from launcher.data.sources import CHAT_KEYS, DEFAULT_NAME, open_corpus
 from launcher.errors import Problem, RequestError, collect, refuse
@@ -39,6 +40,7 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
         sources, weights = [CustomSource(config, vocab_size)], [1.0]
     else:
         sources, weights = [_open(config, data, "data.path", vocab_size)], [1.0]
+    sources = trained_parts(sources, data.validation_fraction)
     seed = config.train.seed if data.shuffle else None
     dataset = Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=seed, weights=weights)
     for number, source in enumerate(sources):
@@ -57,6 +59,12 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
     Given `training`, its warnings count the rows that both have.
     """
     data = config.data
+    if data.validation_fraction:
+        trained_on = open_dataset(config, vocab_size) if training is None else training
+        parts = held_out_parts(trained_on.sources, data.validation_fraction)
+        # With their sizes as weights, all parts end together.
+        sizes = [len(part) for part in parts]
+        return Dataset(parts, seq_len=data.seq_len, pack=data.pack, seed=None, weights=sizes, endless=False)
     if data.validation_path is None:
         return None
     source = replace(data, path=data.validation_path, split=data.validation_split)

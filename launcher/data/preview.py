@@ -13,6 +13,7 @@ from launcher.data.arrays import BLOCK
 from launcher.data.corpus import Corpus
 from launcher.data.cutting import CorpusSamples
 from launcher.data.dataset import IGNORED, Dataset
+from launcher.data.holdout import SourcePart
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import RequestError
 
@@ -65,10 +66,11 @@ def figures(dataset: Dataset, seq_len: int) -> list[dict[str, Any]]:
     found = []
     for source in dataset.sources:
         own: dict[str, Any] = {"name": source.report.name, "samples": len(source)}
-        if isinstance(source, CorpusSamples):
-            corpus = source.corpus
+        whole = source.whole if isinstance(source, SourcePart) and not source.is_held_out else source
+        if isinstance(whole, CorpusSamples):
+            corpus = whole.corpus
             own |= {"rows": len(corpus), "tokens": len(corpus.tokens), "lengths": _row_lengths(corpus)}
-            own["learnt_tokens"] = _learnt_tokens(corpus, seq_len)
+            own["learnt_tokens"] = _learnt_tokens(corpus, seq_len) if whole is source else None
         found.append(own)
     return found
 

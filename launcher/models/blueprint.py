@@ -15,6 +15,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
 from launcher.models.analysis.conclusion import conclude
 from launcher.models.analysis.parts import find_parts
+from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
 from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
 from launcher.models.analysis.trace import is_experts, trace_model
@@ -92,6 +93,12 @@ class Blueprint:
             return keys
         names = (name for name, module in self.model.named_modules() if getattr(module, "p", 0))
         return list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)) or ["its forward pass"]
+
+    @cached_property
+    def router_biases(self) -> dict[str, str]:
+        """For each router that has one, the buffer that shifts its choice of experts."""
+        found = {router: find_router_bias(self.model, self.trace, router) for router in self.parts.routers}
+        return {router: bias for router, bias in found.items() if bias}
 
     @cached_property
     def behaviour(self) -> Behaviour:

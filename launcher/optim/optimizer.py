@@ -1,6 +1,5 @@
-"""The optimizer, its learning rate, and fp16's loss scale."""
+"""The optimizer, and fp16's loss scale."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from launcher.config import Config
 from launcher.config.schema.train import OptimConfig
 from launcher.optim.custom import CustomOptimizer
 
@@ -56,21 +54,6 @@ def restore_optimizer(optimizer: Optimizer, steps: int, counters: dict[str, Any]
     for state in optimizer.state.values():
         if "step" in state:
             state["step"].fill_(steps)
-
-
-def learning_rate(config: Config, step: int) -> float:
-    """The rate of `step`, counted from 1. A decay would reach `final_ratio` one step after the last."""
-    schedule, steps, peak = config.lr_schedule, config.train.steps, config.optim.lr
-    if step <= schedule.warmup_steps:
-        return peak * step / schedule.warmup_steps
-    if schedule.name == "constant":
-        return peak
-    start = schedule.warmup_steps
-    if schedule.name == "wsd":
-        start = max(start, steps - math.ceil(schedule.decay_fraction * steps))
-    progress = min(1.0, max(0, step - 1 - start) / max(1, steps - start))
-    remaining = (1 + math.cos(math.pi * progress)) / 2 if schedule.name == "cosine" else 1 - progress
-    return peak * (schedule.final_ratio + (1 - schedule.final_ratio) * remaining)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from jinja2 import Environment
 from plotly.offline import get_plotlyjs
 
 from launcher.config.changes import changed
+from launcher.config.length import known_steps
 from launcher.config.schema.planning import HardwareConfig
 from launcher.errors import RequestError
 from launcher.reporting import charts
@@ -96,9 +97,11 @@ def _figures(run: ReportedRun) -> dict[str, str]:
     if run.topology:
         figures["layout"] = str(run.topology.degrees)
     if run.metrics:
-        figures["steps"] = f"{run.metrics[-1]['step']:,}" + (f" of {run.config.train.steps:,}" if run.config else "")
+        total = run.config and known_steps(run.config)
+        figures["steps"] = f"{run.metrics[-1]['step']:,}" + (f" of {total:,}" if total else "")
     shown = (
         ("loss", "loss", lambda values: f"{values[-1]:.4f}"),
+        ("val loss", "val_loss", lambda values: f"{values[-1]:.4f}"),
         ("tokens/s", "tokens_per_second", lambda values: f"{median(values):,.0f}"),
         ("step time", "step_seconds", lambda values: format_seconds(median(values))),
         ("MFU", "mfu", lambda values: f"{median(values):.1%}"),

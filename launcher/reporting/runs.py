@@ -41,7 +41,9 @@ class ReportedRun:
         return config is not None and bool(not config.script or config.model.path or config.model._target_)
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
-        known = [line for line in self.metrics if isinstance(line.get(key), int | float)]
+        # The first step's line also holds the validation loss from before it.
+        before = [{"step": 0, "val_loss": line.get("initial_val_loss")} for line in self.metrics[:1]]
+        known = [line for line in (*before, *self.metrics) if isinstance(line.get(key), int | float)]
         return [line["step"] for line in known], [line[key] for line in known]
 
 

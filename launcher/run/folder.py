@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,12 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         return parse_metrics((folder / METRICS).read_bytes().splitlines())
     except FileNotFoundError:
         return []
+
+
+def tokens_per_second(steps: Sequence[dict[str, Any]]) -> float:
+    """Over several steps, of the tokens read without padding. A step's `tokens` are only those that it predicts."""
+    read = sum(step["tokens_per_second"] * step["step_seconds"] for step in steps)
+    return read / (sum(step["step_seconds"] for step in steps) or 1e-9)
 
 
 def parse_metrics(lines: list[bytes]) -> list[dict[str, Any]]:

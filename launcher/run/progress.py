@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
-from launcher.run.folder import METRICS, parse_metrics
+from launcher.run.folder import METRICS, parse_metrics, tokens_per_second
 from launcher.tables import format_size
 
 _POLL_SECONDS = 0.2
@@ -23,8 +23,8 @@ _PLAIN_SECONDS = 30.0
 
 
 @contextmanager
-def show_progress(folder: Path, steps: int) -> Iterator[None]:
-    """A live bar on a terminal, and otherwise plain lines."""
+def show_progress(folder: Path, steps: int | None) -> Iterator[None]:
+    """A live bar on a terminal, and otherwise plain lines. `steps` is None where only the ranks can count them."""
     console = Console()
     display = _Bar(steps, console) if sys.stdout.isatty() and not console.is_dumb_terminal else _Lines(steps)
     tail, pace, done = _Tail(folder / METRICS), _Pace(steps), threading.Event()
@@ -77,7 +77,7 @@ class _Tail:
 class _Pace:
     """Speed over the latest steps. The first is left out once there are others, since it warms up."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         self._steps = steps
         self._count = 0
         self._validation = ""
@@ -88,25 +88,29 @@ class _Pace:
         if self._count == 2:
             self._recent.clear()
         self._recent.append(metrics)
-        seconds = sum(step["step_seconds"] for step in self._recent) or 1e-9
-        speed = sum(step["tokens"] for step in self._recent) / seconds
-        left = timedelta(seconds=round((self._steps - metrics["step"]) * seconds / len(self._recent)))
         loss = float("nan") if metrics["loss"] is None else metrics["loss"]
+        if metrics.get("initial_val_loss") is not None:
+            self._validation = f"val {metrics['initial_val_loss']:.4f} (step 0)  "
         if metrics.get("val_loss") is not None:
             self._validation = f"val {metrics['val_loss']:.4f} (step {metrics['step']})  "
         memory = format_size(metrics["peak_memory_bytes"])
-        return f"loss {loss:.4f}  {self._validation}{speed:,.0f} tokens/s  {memory}  {left} left"
+        text = f"loss {loss:.4f}  {self._validation}{tokens_per_second(self._recent):,.0f} tokens/s  {memory}"
+        if self._steps is None:
+            return text
+        seconds = sum(step["step_seconds"] for step in self._recent) / len(self._recent)
+        return f"{text}  {timedelta(seconds=round((self._steps - metrics['step']) * seconds))} left"
 
 
 class _Lines:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int | None) -> None:
+        self._steps = str(steps or "?")
+        self._every = max(1, (steps or 0) // _PLAIN_LINES)
         self._due = 0.0
         self._unsaid: str | None = None
 
     def show(self, step: int, text: str) -> None:
-        self._unsaid = f"step {step:>{len(str(self._steps))}}/{self._steps}  {text}"
-        if step % max(1, self._steps // _PLAIN_LINES) == 0 or time.monotonic() > self._due:
+        self._unsaid = f"step {step:>{len(self._steps)}}/{self._steps}  {text}"
+        if step % self._every == 0 or time.monotonic() > self._due:
             self._due = time.monotonic() + _PLAIN_SECONDS
             self.close()
 
@@ -117,10 +121,10 @@ class _Lines:
 
 
 class _Bar:
-    def __init__(self, steps: int, console: Console) -> None:
+    def __init__(self, steps: int | None, console: Console) -> None:
         self._progress = Progress(
             SpinnerColumn(),
-            TextColumn("step {task.completed}/{task.total}", table_column=Column(no_wrap=True)),
+            TextColumn(f"step {{task.completed}}/{steps or '?'}", table_column=Column(no_wrap=True)),
             BarColumn(bar_width=None, table_column=Column(ratio=1, max_width=40)),
             TextColumn("{task.description}", markup=False),
             console=console,

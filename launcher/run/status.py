@@ -24,6 +24,8 @@ class Status:
     """Requeues in a row that gained no step."""
     revision: str | None = None
     """`model.revision` as it was asked for. The frozen config has the commit."""
+    length: dict[str, Any] | None = None
+    """The keys of the run's length as they were asked for, where that was not in steps. The frozen config has those."""
 
 
 def read_status(folder: Path) -> Status:

@@ -45,6 +45,7 @@ def check(request: Request, site: Site) -> Launch:
         problems += script_problems(config)
     # A script may make its own model, which only its ranks can check.
     if topology and known and (not config.script or config.model.path or config.model._target_):
+        from launcher.start.length import learn_steps
         from launcher.start.revision import pin_revision
         from launcher.training.preflight import preflight
 
@@ -56,7 +57,7 @@ def check(request: Request, site: Site) -> Launch:
         with collect(problems):
             blueprint = preflight(config, topology)
             if not problems:
-                launch = launch.learning(commit)
+                launch = launch.learning(commit | learn_steps(config, blueprint.vocab_size))
                 launch = launch.learning(check_fit(launch, blueprint))
                 launch = replace(
                     launch, data=data_now(config, blueprint.vocab_size), model_plan=blueprint.plan.to_json()

@@ -15,11 +15,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from launcher.run.folder import read_metrics, write_whole
+from launcher.run.folder import read_metrics, tokens_per_second, write_whole
 from launcher.run.status import read_status
 from launcher.tables import format_size
 
 _FIGURES = ("status", "final_loss", "tokens_per_second", "peak_memory_bytes", "steps", "run_dir", "error")
+_FIGURES += ("val_loss", "best_val_loss")
 
 
 @dataclass
@@ -34,6 +35,8 @@ class SweepRow:
     peak_memory_bytes: int | None = None
     steps: int = 0
     error: str | None = None
+    val_loss: float | None = None
+    best_val_loss: float | None = None
 
     def update(self) -> None:
         """Read how the run stands. The first step warms up, so it is left out of the speed."""
@@ -42,10 +45,14 @@ class SweepRow:
         status, steps = read_status(Path(self.run_dir)), read_metrics(Path(self.run_dir))
         self.status, self.error = status.state.replace("new", "pending"), status.error
         if steps:
-            timed = steps[1:] or steps
             self.steps = int(steps[-1]["step"])
-            self.final_loss = steps[-1]["loss"] if self.status == "done" else None
-            self.tokens_per_second = sum(s["tokens"] for s in timed) / sum(s["step_seconds"] for s in timed)
+            done = self.status == "done"
+            self.final_loss = steps[-1]["loss"] if done else None
+            # A loss that was not finite is logged as null.
+            losses = [step["val_loss"] for step in steps if done and "val_loss" in step]
+            self.val_loss = losses[-1] if losses else None
+            self.best_val_loss = min((loss for loss in losses if loss is not None), default=None)
+            self.tokens_per_second = tokens_per_second(steps[1:] or steps)
             self.peak_memory_bytes = int(max(step["peak_memory_bytes"] for step in steps))
 
 
@@ -78,14 +85,17 @@ def _inert(cell: object) -> object:
 
 def print_summary(rows: Sequence[SweepRow]) -> None:
     keys = varying_keys(rows)
-    figures = (Column(name, justify="right") for name in ("final loss", "tokens/s", "peak memory"))
+    losses = ["final_loss"]
+    if any(row.best_val_loss is not None for row in rows):
+        losses += ["val_loss", "best_val_loss"]
+    figures = (Column(name.replace("_", " "), justify="right") for name in (*losses, "tokens/s", "peak memory"))
     table = Table(*(Column(Text(name), overflow="fold") for name in ("folder", *keys, "status")), *figures, box=None)
     for row in rows:
         cells = [
             Path(row.run_dir).name if row.run_dir else "",
             *(row.overrides.get(key, "") for key in keys),
             row.status,
-            "" if row.final_loss is None else f"{row.final_loss:.4f}",
+            *("" if (loss := getattr(row, name)) is None else f"{loss:.4f}" for name in losses),
             "" if row.tokens_per_second is None else f"{row.tokens_per_second:,.0f}",
             "" if row.peak_memory_bytes is None else format_size(row.peak_memory_bytes),
         ]

@@ -59,7 +59,7 @@ class Sweep:
         self._taken: set[Path] = set()
 
     def run_points(self, batch: list[Point]) -> list[float]:
-        """Their final losses. A point without one gets infinity, so that a sweeper goes on and never prefers it."""
+        """Their `run.sweep_metric`. A point without one gets infinity, so a sweeper goes on and never prefers it."""
         points = [self._point(overrides, composed) for overrides, composed in batch]
         self._place(points)
         self._check_earlier_data(points)
@@ -75,7 +75,8 @@ class Sweep:
             self._run(point)
         self._queue(points)
         self.save()
-        return [math.inf if point.row.final_loss is None else point.row.final_loss for point in points]
+        losses = [getattr(point.row, point.request.config.run.sweep_metric) for point in points]
+        return [math.inf if loss is None else loss for loss in losses]
 
     def save(self) -> None:
         if not self.dry_run:
@@ -205,8 +206,9 @@ def _needs_no_start(folder: Path) -> bool:
 
 def _frozen(folder: Path) -> Config | None:
     with suppress(RequestError):
-        # The launch turned the revision that was asked for into a commit.
-        return changed(thaw(folder / CONFIG), {"model.revision": read_status(folder).revision})
+        # The launch turned the revision that was asked for into a commit, and epochs or tokens into steps.
+        status = read_status(folder)
+        return changed(thaw(folder / CONFIG), {"model.revision": status.revision, **(status.length or {})})
     return None
 
 

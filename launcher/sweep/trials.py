@@ -14,6 +14,7 @@ from launcher.cluster.slurm.allocation import current_allocation
 from launcher.comm.device import device_type
 from launcher.config import Config
 from launcher.config.changes import as_overrides, changed
+from launcher.config.length import in_steps
 from launcher.errors import Problem, RequestError, RunError
 from launcher.hardware import find_hardware
 from launcher.run.folder import read_metrics
@@ -27,6 +28,7 @@ _WARM_UP_STEPS = 2
 _BRIEFLY = {
     "model.pretrained": False,
     "checkpoint.enabled": False,
+    "checkpoint.keep_best": False,
     "checkpoint.resume": "auto",
     "checkpoint.weights_only": False,
     "cluster.max_restarts": 0,
@@ -35,7 +37,9 @@ _BRIEFLY = {
     "profile.every": 0,
     "profile.steps": [],
     "data.validation_path": None,
+    "data.validation_fraction": 0.0,
     "track.wandb": False,
+    "run.sweep_metric": "final_loss",
 }
 
 
@@ -66,7 +70,7 @@ def run_trials(
     """Each runs in a numbered folder, so that together they are a sweep."""
     starts, rows = [], []
     for number, values in enumerate(layouts):
-        brief = _BRIEFLY | values | {"train.steps": config.tune.steps}
+        brief = _BRIEFLY | values | in_steps(config.tune.steps)
         trial = changed(config, brief | {"run.dir": str(folder / str(number))})
         starts.append(prepare_launch(Request(trial, argv=[*argv, *as_overrides(values)])))
         rows.append(SweepRow(dict(word.split("=") for word in as_overrides(values)), trial.run.dir))

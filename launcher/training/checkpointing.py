@@ -1,6 +1,7 @@
 """Resume a run, and save it as it goes."""
 
 import logging
+import math
 import time
 from dataclasses import asdict
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from launcher.checkpoint import Checkpoint, Metadata, folders
+from launcher.checkpoint.best import Best, link_best
 from launcher.checkpoint.compatible import counters_for, resume_problems
 from launcher.checkpoint.describe import describe_model
 from launcher.checkpoint.load import load, open_together
@@ -17,10 +19,12 @@ from launcher.checkpoint.ranks import from_first, key_of
 from launcher.checkpoint.save import Saver
 from launcher.checkpoint.start import find_start
 from launcher.config import Config
+from launcher.config.length import known_steps
 from launcher.errors import RequestError, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.optim.custom import optimizer_slots
 from launcher.training.callback import Callback, Metrics
+from launcher.training.evaluation import Evaluation
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -40,7 +44,7 @@ def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool
     refuse(resume_problems(checkpoint, config, blueprint, fingerprint, slots, start.weights_only))
     if start.weights_only:
         log.info("starting from the weights of %s", checkpoint.path)
-    elif checkpoint.step == config.train.steps:
+    elif checkpoint.step == known_steps(config):
         log.info("%s has done all %d steps; raise train.steps to go on", checkpoint.path, checkpoint.step)
     else:
         log.info("resuming after step %d from %s", checkpoint.step, checkpoint.path)
@@ -50,8 +54,9 @@ def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool
 class Checkpointing(Callback):
     """`resume` gives the trainer its weights, from a checkpoint or anew. The rest saves."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self._run_dir = run_dir
+    def __init__(self, run_dir: Path, evaluation: Evaluation | None = None) -> None:
+        self._run_dir, self._evaluation = run_dir, evaluation
+        self._best: Best | None = None
         self._lock: IO[str] | None = None
         self._saver: Saver | None = None
         self._damaged: list[Path] = []
@@ -87,6 +92,7 @@ class Checkpointing(Callback):
         if start.is_own:
             self._saved_step = trainer.step
             self._damaged = start.paths[: start.paths.index(checkpoint.path)]
+            self._best = from_first(partial(self._best_so_far, checkpoint), control)
 
     def load_from(self, trainer: Trainer, path: Path, weights_only: bool) -> None:
         """For a script: replace the state, or only the weights, in the middle of a run."""
@@ -111,9 +117,10 @@ class Checkpointing(Callback):
         trainer.flags["save"] = lambda: time.monotonic() - self._saved_at >= 60 * minutes
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        is_best = trainer.config.checkpoint.keep_best and self._take_if_best(trainer.step, metrics)
         if self._saver and trainer.step < trainer.config.train.steps:
             self._saver.poll()
-            if self._is_due(trainer):
+            if is_best or self._is_due(trainer):
                 self._save(self._saver, trainer, trainer.config.checkpoint.background)
 
     def on_end(self, trainer: Trainer) -> None:
@@ -137,6 +144,23 @@ class Checkpointing(Callback):
         else:
             self._origin = from_first(lambda: origin_at(model, has_weights=False), trainer.groups.control)
         self._chat = checkpoint.metadata.chat
+
+    def _best_so_far(self, checkpoint: Checkpoint) -> Best | None:
+        """As the checkpoint records it, unless that one has gone. A kill may have come before the link was moved."""
+        best, folder = checkpoint.metadata.best, self._run_dir / folders.CHECKPOINTS
+        if not best or not (folder / f"step_{best['step']}").is_dir():
+            return None
+        link_best(folder, best["step"])
+        return Best(**best)
+
+    def _take_if_best(self, step: int, metrics: Metrics) -> bool:
+        loss, best = metrics.get("val_loss", math.nan), self._best
+        if self._evaluation is None or not math.isfinite(loss):
+            return False
+        if best and best.validation == self._evaluation.fingerprint and best.val_loss <= loss:
+            return False
+        self._best = Best(step, loss, self._evaluation.fingerprint)
+        return True
 
     def _make_saver(self, trainer: Trainer) -> Saver:
         folder, keep = self._run_dir / folders.CHECKPOINTS, trainer.config.checkpoint.keep
@@ -163,6 +187,7 @@ class Checkpointing(Callback):
             data_fingerprint=trainer.dataset.fingerprint,
             origin=self._origin,
             chat=asdict(chat) if chat else self._chat,
+            best=asdict(self._best) if self._best else {},
         )
         saver.save(trainer.state(), describe_model(metadata, trainer.blueprint, trainer.config.model), background)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()

@@ -1,4 +1,4 @@
-"""The loss on the validation set, every `eval.every` steps and after the last."""
+"""The loss on the validation set, before the first step, every `eval.every` steps and after the last."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from launcher.config import Config
 from launcher.data import IGNORED, Dataset, Samples, open_validation
+from launcher.data.cache import digest
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 
@@ -26,26 +27,46 @@ def log_notes(dataset: Dataset, prefix: str = "") -> None:
 
 class Evaluation(Callback):
     _dataset: Dataset | None = None
+    fingerprint = ""
+    """Equal where two evaluations are of the same samples."""
 
     def on_start(self, trainer: Trainer) -> None:
-        self._dataset = open_validation(trainer.config, trainer.blueprint.vocab_size)
+        config = trainer.config
+        self._dataset = open_validation(config, trainer.blueprint.vocab_size)
+        if self._dataset is not None:
+            self.fingerprint = digest([self._dataset.fingerprint, _count(config, self._dataset)])
+
+    def before_step(self, trainer: Trainer) -> Metrics:
+        """What the next step's line gains. Step 0 gets no line, since readers expect a step's figures in each."""
+        if self._dataset is None or trainer.step or not trainer.config.eval.at_start:
+            return {}
+        found = self._evaluate(trainer, self._dataset)
+        return {"initial_val_loss": found["val_loss"]} if found else {}
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        config, dataset = trainer.config, self._dataset
-        if dataset is None or (trainer.step % config.eval.every and trainer.step < config.train.steps):
-            return
+        config = trainer.config
+        if self._dataset is not None and (trainer.step % config.eval.every == 0 or trainer.step >= config.train.steps):
+            metrics |= self._evaluate(trainer, self._dataset)
+
+    def _evaluate(self, trainer: Trainer, dataset: Dataset) -> Metrics:
+        """Empty if it gave way to a stop."""
+        config = trainer.config
         started, loss, tokens = time.perf_counter(), 0.0, 0
-        count = min(len(dataset), config.eval.samples or len(dataset))
+        count = _count(config, dataset)
         for first in range(0, count, config.train.global_batch):
             if trainer.interrupted():
                 log.warning("The validation of step %d was left out, to save in time.", trainer.step)
-                return
+                return {}
             rows = trainer.my_rows
             samples = _only_first(count - first - rows.start, dataset.take(first + rows.start, len(rows)))
             batch_loss, batch_tokens = trainer.summed_loss(samples)
             loss, tokens = loss + batch_loss, tokens + batch_tokens
         mean = loss / tokens if tokens else float("nan")
-        metrics |= {"val_loss": mean, "val_tokens": tokens, "val_seconds": time.perf_counter() - started}
+        return {"val_loss": mean, "val_tokens": tokens, "val_seconds": time.perf_counter() - started}
+
+
+def _count(config: Config, dataset: Dataset) -> int:
+    return min(len(dataset), config.eval.samples or len(dataset))
 
 
 def _only_first(count: int, samples: Samples) -> Samples:

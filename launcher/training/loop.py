@@ -31,7 +31,7 @@ def train(
         trainer = Trainer(config, groups, blueprint=Blueprint(config.model, config.train.seed, plan=plan))
         loop = Loop(trainer, placement, cleanup, callbacks)
         metrics: Metrics = {}
-        while trainer.step < config.train.steps and not trainer.stopping:
+        while trainer.step < trainer.config.train.steps and not trainer.stopping:
             metrics = loop.step(trainer.train_step)
             loop.record(metrics)
         loop.end()
@@ -44,11 +44,12 @@ class Loop:
     def __init__(self, trainer: Trainer, placement: Placement, cleanup: ExitStack, last: Sequence[Callback]) -> None:
         self._trainer = trainer
         config, run_dir = trainer.config, Path(trainer.config.run.dir or ".")
-        self.checkpointing, self.metrics_file = Checkpointing(run_dir), MetricsFile(run_dir)
+        self._evaluation = Evaluation()
+        self.checkpointing, self.metrics_file = Checkpointing(run_dir, self._evaluation), MetricsFile(run_dir)
         cleanup.callback(self.checkpointing.close)
         self.checkpointing.resume(trainer)
         measures = [Mfu(placement.local_world), Breakdown(run_dir, placement.local_world), Profiling(run_dir)]
-        self._measuring = [*measures, Evaluation(), *custom_callbacks(config)]
+        self._measuring = [*measures, self._evaluation, *custom_callbacks(config)]
         self._recording = [self.metrics_file, *trackers(config, run_dir), self.checkpointing, *last]
         self._callbacks = self._measuring + self._recording
         for callback in self._callbacks:
@@ -57,10 +58,12 @@ class Loop:
 
     def step(self, train_step: Callable[[], Metrics]) -> Metrics:
         """Take a step, and let the callbacks add to its metrics."""
+        # Here, and not at the start: the ranks are supervised by now, and a script has loaded its weights.
+        before = self._evaluation.before_step(self._trainer)
         with ExitStack() as step:
             for callback in self._callbacks:
                 step.enter_context(callback.around_step(self._trainer))
-            metrics = train_step()
+            metrics = train_step() | before
         for callback in self._measuring:
             callback.on_step(self._trainer, metrics)
         return metrics

@@ -13,6 +13,7 @@ from launcher.models.blueprint import Blueprint
 from launcher.optim.custom import optimizer_problems
 from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
+from launcher.training.balancing import balancing_problems, unbalanced_warning
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.evaluation import check_validation, log_notes
@@ -56,6 +57,8 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
                 "to get the same weights on every layout.",
                 ", ".join(blueprint.randomness),
             )
+        if not problems and (warning := unbalanced_warning(config, blueprint)):
+            log.warning("%s", warning)
     refuse(problems)
     assert blueprint is not None
     return blueprint
@@ -79,6 +82,7 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
         cause = f"{config.data.seq_len} tokens are more than the model's {positions} learned positions"
         yield Problem("data.seq_len", cause, f"use data.seq_len={positions} or less")
     yield from soundness_problems(config, degrees, blueprint)
+    yield from balancing_problems(config, blueprint)
     if config.train.router_aux_weight and not blueprint.parts.routers:
         yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
     text_config, parts = blueprint.hf_config.get_text_config(), blueprint.parts

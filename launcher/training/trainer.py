@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -23,20 +23,22 @@ from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
 from launcher.models.initialisation import derive_seed
-from launcher.optim.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
+from launcher.optim.optimizer import LossScale, optimizer_counters, restore_optimizer
+from launcher.optim.schedule import learning_rate
 from launcher.plugin import Plugin, plugins_for
 from launcher.shards import ShardedTensor
 from launcher.shards.layout import RankLayout
 from launcher.topology import Degrees
 from launcher.topology.axes import REPLICA_AXES, SAME_ROWS_AXES, SEED_AXES
+from launcher.training.balancing import BiasBalancing
 from launcher.training.batch import document_lengths, make_microbatches
 from launcher.training.callback import Metrics
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
+from launcher.training.length import with_steps
 from launcher.training.reader import Reader
-from launcher.training.router import load_metrics
 from launcher.training.shared_sums import SharedSums
 
 Observer = Callable[[list[ShardedTensor]], None]
@@ -66,10 +68,13 @@ class Trainer:
         self.blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.dataset = open_dataset(config, self.blueprint.vocab_size) if dataset is None else dataset
         _check_ranks_agree(self.dataset, self.blueprint, groups)
+        self.config = config = with_steps(config, self.dataset)
         self.step = 0
         """Steps done."""
         self.samples = 0
         """Samples consumed: the place in the data."""
+        self.total_tokens: int | None = 0
+        """The tokens of those samples, without padding. None after a checkpoint that did not count them."""
         self.stopping = False
         self.interrupted: Callable[[], bool] = lambda: False
         """All ranks call this during long work between steps. It shows that they live, and says whether to give up."""
@@ -92,6 +97,7 @@ class Trainer:
         plugins = plugins_for(config, groups.degrees) if plugins is None else plugins
         layout = RankLayout(self.blueprint.plan, config, groups.degrees, groups.at, plugins, groups.device.type)
         self.job = job = Job(layout, groups, self.blueprint)
+        self._balancing = BiasBalancing(job)
         self._router_loss = prepare_model(job)
         _move_buffers(job.model, groups.device)
         self.engine = job.make_engine(job)
@@ -125,6 +131,8 @@ class Trainer:
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
         counters: dict[str, Any] = {"step": self.step, "samples": self.samples, "optimizer_step": self._optimizer_steps}
+        if self.total_tokens is not None:
+            counters["tokens"] = self.total_tokens
         if self._loss_scale:
             counters |= {"loss_scale": self._loss_scale.value, "clean_steps": self._loss_scale.clean_steps}
         return counters | optimizer_counters(self.engine.optimizer)
@@ -132,6 +140,7 @@ class Trainer:
     def restore(self, counters: dict[str, Any]) -> None:
         """Continue from `counters`, and from the values that the tensors of `state` now have."""
         self.step, self.samples = counters.get("step", 0), counters.get("samples", 0)
+        self.total_tokens = counters.get("tokens", None if self.samples else 0)
         self._optimizer_steps = counters.get("optimizer_step", 0)
         if self._loss_scale and counters.get("loss_scale"):
             self._loss_scale = LossScale(counters["loss_scale"], counters.get("clean_steps", 0))
@@ -174,6 +183,10 @@ class Trainer:
 
         self.step += 1
         self.samples += train.global_batch
+        if isinstance(self.dataset, Sized):  # A script's own batches have no epochs.
+            metrics["epoch"] = self.samples / len(self.dataset)
+        if self.total_tokens is not None:
+            metrics["total_tokens"] = self.total_tokens = self.total_tokens + int(counts["read"])
         seconds, self.flops = time.perf_counter() - started, counts["flops"]
         speed = {"step_seconds": seconds, "tokens_per_second": counts["read"] / seconds}
         speed["peak_memory_bytes"] = int(counts["peak_memory"])
@@ -228,7 +241,7 @@ class Trainer:
         loss, norm = totals["loss"].item() / max(1, counts["tokens"]), math.sqrt(totals["squares"].item()) / scale
         metrics |= {"loss": loss, "grad_norm": norm}
         if self._router_loss:
-            metrics |= {"router_loss": totals["router_loss"].item()} | load_metrics(totals["expert_load"])
+            metrics |= self._router_loss.metrics(totals)
         if observe:
             observe([ShardedTensor("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
 
@@ -249,6 +262,8 @@ class Trainer:
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
         if factor != 1 and grads:
             foreach_mul_(grads, factor)
+        if self._router_loss:
+            self._balancing.update(totals["expert_load"])
         self._optimizer_steps += 1
         return True
 

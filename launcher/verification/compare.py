@@ -73,6 +73,7 @@ def verify(config: Config, steps: int = 3, most_ranks: int = 16, tamper: Tamper 
             if step:
                 ranks = run_ranks(record, *arguments, step, ranks=trial.topology.world, log_dir=folder)
                 reference.adopt(_assemble(trial, folder, "weight", step - 1)[0])
+                reference.adopt(_assemble(trial, folder, "buffer", step - 1)[0])
                 seen, expected = [activations for _, activations in ranks], reference.activations(step)
             failed = [(finding.kind, finding.name) for finding in verdict.failures]
             verdict.departure = first_departure(trial.blueprint, seen, expected, failed, TOLERANCE)
@@ -116,8 +117,11 @@ def _check_step(verdict: Verdict, folder: Path, reference: Reference, step: int,
     for name, value in metrics.items():
         error = max(_ratio(abs(rank[name] - value), abs(value)) for rank in seen)
         errors.append(Finding(step, "metric", name, error))
+    biases, bias_findings = _assemble(trial, folder, "buffer", step)
+    errors += _bias_errors(step, biases, reference)
+    findings += bias_findings
     another_step_counts = step < trial.config.train.steps or any(one.kind == "gradient" for one in verdict.findings)
-    if reference.router_is_tied and another_step_counts and any(finding.error > TOLERANCE for finding in errors):
+    if reference.routers.is_tied and another_step_counts and any(finding.error > TOLERANCE for finding in errors):
         trial.notes.append(f"step {step}'s gradients are not compared: a token lies on the border of two experts")
     else:
         findings += errors
@@ -130,14 +134,26 @@ def _check_step(verdict: Verdict, folder: Path, reference: Reference, step: int,
         rounding = 2 * torch.finfo(torch.float32).eps * parameter.detach().abs()
         excess = ((weights[name] - parameter.detach()).abs() - rounding).clamp(min=0)
         findings.append(Finding(step, "update", name, _ratio(_norm(excess), _norm(parameter - before[name]))))
-    reference.adopt(weights)
+    reference.adopt(weights | biases)
     return findings + weight_findings
+
+
+def _bias_errors(step: int, biases: dict[str, Tensor], reference: Reference) -> Iterator[Finding]:
+    """How far the routers' biases are from where the one process moves them, as a share of that move."""
+    before = {name: bias.clone() for name, bias in reference.routers.biases.items()}
+    reference.routers.move_biases()
+    for name, bias in reference.routers.biases.items():
+        yield Finding(step, "balancing", name, _ratio(_norm(biases[name] - bias), _norm(bias - before[name])))
 
 
 def _assemble(trial: Trial, folder: Path, slot: str, step: int) -> tuple[dict[str, Tensor], list[Finding]]:
     """Whole tensors from their owners, and how far the other copies are from those."""
-    absent = trial.blueprint.buffers | (trial.blueprint.frozen if slot == "grad" else set())
-    shapes = {name: shape for name, shape in trial.blueprint.shapes.items() if name not in absent}
+    blueprint = trial.blueprint
+    absent = blueprint.buffers | (blueprint.frozen if slot == "grad" else set())
+    shapes = {name: shape for name, shape in blueprint.shapes.items() if name not in absent}
+    if slot == "buffer":  # Only those that training moves.
+        moved = blueprint.router_biases.values() if trial.config.train.router_bias_rate else ()
+        shapes = {name: blueprint.shapes[name] for name in moved}
     tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
     owners = {name: torch.zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
     for name, box, owned, values in read_pieces(folder, slot, step):

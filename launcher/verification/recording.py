@@ -54,11 +54,17 @@ def record(
 
         # So few tokens would never need the loss in chunks, which real runs do.
         trainer.job.task.chunk_logits = trainer.job.task.local_vocab * max(1, config.data.seq_len // 3)
+        biases = trainer.blueprint.router_biases.values() if config.train.router_bias_rate else ()
         metrics = []
-        write("weight", 0, trainer.state())
+
+        def write_state(step: int) -> None:
+            write("weight", step, trainer.state())
+            write("buffer", step, [held for held in trainer.state() if held.shard.name in biases])
+
+        write_state(0)
         for step in range(1, config.train.steps + 1):
             metrics.append(trainer.train_step(partial(write, "grad", step)))
-            write("weight", step, trainer.state())
+            write_state(step)
         return metrics, seen
 
 

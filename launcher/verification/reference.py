@@ -16,15 +16,13 @@ from launcher.models.building import build_model
 from launcher.models.lora import add_adapters, plain_name
 from launcher.models.patterns import PlanPatterns
 from launcher.optim.custom import build_target
-from launcher.optim.optimizer import learning_rate
+from launcher.optim.schedule import learning_rate
 from launcher.shards import Box
 from launcher.training.loss import make_loss
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
+from launcher.verification.routing import ReferenceRouters
 from launcher.verification.trial import Trial
-
-# Two experts whose scores are closer than this may swap places by rounding alone.
-_ROUTER_TIE = 2e-6
 
 
 class Reference:
@@ -52,40 +50,24 @@ class Reference:
             if optim.name == "sgd"
             else torch.optim.AdamW(weights, betas=(optim.betas[0], optim.betas[1]), eps=optim.eps, **options)
         )
-        self.router_is_tied = False
-        """Whether a token of the last step could have gone to either of two experts."""
-        self._routed: dict[str, list[Any]] = defaultdict(list)
-        for name in blueprint.parts.routers:
-            self.model.get_submodule(name).register_forward_hook(
-                lambda module, args, output, name=name: self._routed[name].append(output)
-            )
+        self.routers = ReferenceRouters(self.model, config, blueprint)
         self._place = (0, 0)
 
     def gradients(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and the gradients of a step, at the present weights."""
-        size, chosen = self._config.train.global_batch, self._config.train.router_aux_weight
-        weight = (
-            getattr(self._blueprint.hf_config.get_text_config(), "router_aux_loss_coef", 0.0)
-            if chosen is None
-            else chosen
-        )
+        size = self._config.train.global_batch
         samples = self._dataset.take((step - 1) * size, size)
         targets = samples.labels[:, 1:] if self._blueprint.trace.reads_tokens else samples.labels
         predicted = max(1, int((targets != IGNORED).sum()))
         metrics: dict[str, float] = defaultdict(float)
         self.model.zero_grad()
-        self.router_is_tied = False
+        self.routers.begin_step()
         for row in np.flatnonzero(samples.lengths):
-            self._routed.clear()
             loss = self._summed_loss(samples, int(row)) / predicted
             metrics["loss"] += loss.item()
-            if self._routed:
-                balance = torch.stack([self._balance(calls) for calls in self._routed.values()]).mean() / size
-                metrics["router_loss"] += balance.item()
-                loss = loss + weight * balance
-            loss.backward()
+            (loss + self.routers.row_loss(size, metrics)).backward()
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
-        return metrics | {"grad_norm": norm_of(grads)}, grads
+        return metrics | self.routers.load_metrics() | {"grad_norm": norm_of(grads)}, grads
 
     def update(self, step: int, grads: dict[str, Tensor]) -> None:
         clip = self._config.train.clip_norm
@@ -98,8 +80,9 @@ class Reference:
 
     @torch.no_grad()
     def adopt(self, weights: dict[str, Tensor]) -> None:
+        tensors = self.parameters | self.routers.biases
         for name, values in weights.items():
-            self.parameters[name].copy_(values)
+            tensors[name].copy_(values)
 
     def activations(self, step: int) -> dict[tuple[str, str], Tensor]:
         """Each comparable module's output and its gradient, as [rows, tokens, width] with NaN on padding."""
@@ -135,15 +118,6 @@ class Reference:
             targets = torch.tensor(samples.labels[row, start + 1 : stop])
             total = total + self._loss(logits[0, :-1], targets)
         return total
-
-    def _balance(self, calls: list[Any]) -> Tensor:
-        logits, _, chosen = (torch.cat(parts) for parts in zip(*calls, strict=True))
-        experts, k = logits.shape[-1], chosen.shape[-1]
-        if k < experts:
-            top = logits.detach().topk(k + 1).values
-            self.router_is_tied |= bool((top[:, -2] - top[:, -1]).min() < _ROUTER_TIE * logits.abs().max())
-        shares = torch.bincount(chosen.flatten(), minlength=experts) / len(logits)
-        return experts * (shares * logits.softmax(dim=-1).mean(dim=0)).sum()
 
     @torch.no_grad()
     def _fill(self, loaded: set[str]) -> None:

@@ -12,7 +12,9 @@ import torch
 
 from launcher.comm.device import device_type
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
+from launcher.config.length import in_steps
 from launcher.config.schema.data import DataConfig
 from launcher.config.schema.model import ModelConfig
 from launcher.data import IGNORED
@@ -66,7 +68,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
         _shrink_model(trial, asked, stages=len(lay_out(blueprint.plan, request, asked).stage_ranks))
     _shorten(trial, asked)
     trial.blueprint = Blueprint(trial.config.model, request.train.seed)
-    trial.config.train.steps = steps
+    trial.config = changed(trial.config, in_steps(steps))
     _choose_batch(trial)
     _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
     _choose_devices(trial)

@@ -5,8 +5,8 @@ from launcher.run.progress import show_progress
 
 
 def line(step, seconds):
-    metrics = {"step": step, "loss": 1.0, "tokens": 100, "step_seconds": seconds, "peak_memory_bytes": 3 * 2**30}
-    return json.dumps(metrics) + "\n"
+    metrics = {"step": step, "loss": 1.0, "tokens": 7, "step_seconds": seconds, "peak_memory_bytes": 3 * 2**30}
+    return json.dumps(metrics | {"tokens_per_second": 100 / seconds}) + "\n"
 
 
 def test_a_restart_that_rewrites_the_file_shows_each_new_step_and_no_old_one(tmp_path, capsys):

@@ -15,7 +15,10 @@ from launcher.config.composition import prepare
 from launcher.start.hydra_app import App
 from launcher.start.request import Request
 from launcher.sweep.summary import SweepRow, save_summary
-from tests.jobs.runs import assert_matches_one_process, launch_while, metrics, overrides, paused, until_step
+from tests.jobs.runs import BATCH, assert_matches_one_process, launch_while, metrics, overrides, paused, until_step
+from tests.parity.harness import SEQ_LEN
+from tests.parity.models import VOCAB
+from tests.parity.reference import uneven_rows
 
 
 def rows(folder):
@@ -38,7 +41,8 @@ def test_a_sweep_skips_the_impossible_survives_a_failure_and_ends_with_a_table(r
     assert_matches_one_process(run / done["run_dir"], 3)
     steps = metrics(run / done["run_dir"])
     assert done["final_loss"] == steps[-1]["loss"]
-    assert done["tokens_per_second"] == sum(s["tokens"] for s in steps[1:]) / sum(s["step_seconds"] for s in steps[1:])
+    read = sum(len(row["input_ids"]) for row in uneven_rows(3 * BATCH, SEQ_LEN, VOCAB)[BATCH:])
+    assert done["tokens_per_second"] == pytest.approx(read / sum(step["step_seconds"] for step in steps[1:]))
     assert re.search(rf"0\.05 +2 +done +{done['final_loss']:.4f} +[\d,]+ +\d+ MiB", out)
     saved = list(csv.DictReader((run / "sweep.csv").open()))
     assert list(saved[0])[:4] == ["optim.lr", "parallel.mp", "status", "final_loss"]

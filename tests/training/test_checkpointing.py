@@ -237,7 +237,8 @@ def test_new_data_starts_from_its_first_sample_once(used):
 def test_weights_only_is_a_new_run_from_those_weights(four_steps, tmp_path):
     start = f"checkpoint.resume={four_steps} checkpoint.weights_only=true"
     run(small(tmp_path, f"{start} train.steps=1 optim=sgd optim.lr=0 data.seq_len=8"))
-    assert manifest(last(tmp_path))["counters"] == {"step": 1, "samples": 4, "optimizer_step": 1}
+    counters = manifest(last(tmp_path))["counters"]
+    assert counters.pop("tokens") > 0 and counters == {"step": 1, "samples": 4, "optimizer_step": 1}
     assert_equal(weights_of(last(tmp_path)), weights_of(last(four_steps)))
 
 

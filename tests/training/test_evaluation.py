@@ -104,6 +104,7 @@ def run(tmp_path, model, layout, validate=True, **options):
 def test_the_loss_and_the_training_match_one_process(tmp_path, model, layout, batch):
     path = model_folder(model)
     steps = run(tmp_path, model, layout, batch=batch)
+    assert steps[0][0]["initial_val_loss"] == pytest.approx(plain_loss(path, {})[0], rel=1e-5)
     for (metrics, weights), expected in zip(steps, reference(path, batch, 2), strict=True):
         loss, tokens = plain_loss(path, expected.weights)
         assert (metrics["val_loss"], metrics["val_tokens"]) == (pytest.approx(loss, rel=1e-5), tokens)

@@ -4,12 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 
 from launcher.cluster import run_ranks
 from launcher.comm.groups import connect
 from launcher.config import compose
 from launcher.errors import RequestError, RunError
-from launcher.optim.optimizer import LossScale, learning_rate
+from launcher.optim.optimizer import LossScale
+from launcher.optim.schedule import learning_rate
 from launcher.plugins.tensor.apply import make_copies_equal
 from launcher.shards import Shard
 from launcher.topology import resolve_degrees
@@ -236,6 +238,7 @@ def test_fewer_samples_than_a_batch_and_a_step_with_no_labels(tmp_path):
     [
         ("lr_schedule=constant", [1, 1, 1, 1, 1, 1]),
         ("lr_schedule=constant lr_schedule.warmup_steps=4", [0.25, 0.5, 0.75, 1, 1, 1]),
+        ("lr_schedule=linear lr_schedule.warmup_ratio=0.25", [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ("lr_schedule=cosine lr_schedule.warmup_steps=2", [0.5, 1, 1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]),
         (
             "lr_schedule=wsd lr_schedule.warmup_steps=0 lr_schedule.decay_fraction=0.5 lr_schedule.final_ratio=0.1",
@@ -246,6 +249,15 @@ def test_fewer_samples_than_a_batch_and_a_step_with_no_labels(tmp_path):
 def test_learning_rates(schedule, rates):
     config = compose(f"{schedule} optim.lr=1 train.steps=6".split())
     assert [learning_rate(config, step) for step in range(1, 7)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine"])
+def test_only_the_warm_up_differs_from_that_of_transformers_and_by_one_step(name):
+    config = compose(f"lr_schedule={name} lr_schedule.warmup_ratio=0.21 optim.lr=1 train.steps=20".split())
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    (theirs,) = transformers.get_scheduler(name, optimizer, 5, 20).lr_lambdas
+    expected = [theirs(step if step <= 5 else step - 1) for step in range(1, 21)]
+    assert [learning_rate(config, step) for step in range(1, 21)] == pytest.approx(expected)
 
 
 def test_the_norm_of_a_large_gradient_is_exact():

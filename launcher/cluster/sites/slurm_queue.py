@@ -15,6 +15,7 @@ from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.allocation import current_allocation
 from launcher.cluster.slurm.script import batch_script, resources, script_problems
 from launcher.config import Config
+from launcher.config.length import known_steps
 from launcher.errors import Problem, RunError, collect
 from launcher.run.folder import folder_of
 from launcher.run.progress import show_progress
@@ -48,7 +49,7 @@ class SlurmQueue(Scheduler):
     def run(self, launch: Launch) -> None:
         self.submit([launch])
         if launch.config.cluster.wait and not launch.config.cluster.dry_run:
-            with show_progress(launch.folder, launch.config.train.steps):
+            with show_progress(launch.folder, known_steps(launch.config)):
                 self.wait_for([launch.folder])
             status = read_status(launch.folder)
             if status.state != "done":

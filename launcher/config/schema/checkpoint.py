@@ -15,6 +15,8 @@ class CheckpointConfig:
     """Time between checkpoints, unless `every` is set."""
     keep: int | None = number(None, least=1)
     """How many of the newest checkpoints to keep. Default: all."""
+    keep_best: bool = False
+    """Also save each step with the lowest validation loss so far. The latest is kept, as `checkpoints/best`."""
     background: bool = True
     """Write while training goes on. It costs host memory for one copy of the state, spread over the ranks."""
     resume: str | None = "auto"

@@ -68,3 +68,5 @@ class RunConfig:
     """The run folder. Default: Hydra's new output folder for the job."""
     force: bool = False
     """Start a run that, by `launch plan`, needs over a quarter more memory than a rank has."""
+    sweep_metric: str = one_of("final_loss", "val_loss", "best_val_loss")
+    """The field of a sweep's table that a sweeper minimises."""

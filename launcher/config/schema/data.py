@@ -56,5 +56,7 @@ class DataConfig(SourceConfig):
     """Held-out data, named and read as `path` is."""
     validation_split: str = "validation"
     """The split of `validation_path`, if that has several."""
+    validation_fraction: float = number(0.0, least=0, most=1)
+    """In place of `validation_path`: hold out this share of the samples, rounded up."""
     cache_dir: str | None = None
     """Where tokens are kept; every node must see it. Default: `$LAUNCHER_DATA_CACHE`, or else under `~/.cache`."""

@@ -10,6 +10,10 @@ class TrainConfig:
 
     steps: int = number(40, least=1)
     """Optimizer steps."""
+    epochs: float | None = number(None, above=0)
+    """In place of `steps`: passes over the training data. The steps are rounded up."""
+    tokens: int | None = number(None, least=1)
+    """In place of `steps`: tokens to read, without padding. The steps are rounded up."""
     global_batch: int = number(16, least=1)
     """Sequences in a step, over all ranks."""
     micro_batch: int = number(1, least=1)
@@ -28,6 +32,10 @@ class TrainConfig:
     """The `torch.compile` backend."""
     router_aux_weight: float | None = number(None, least=0)
     """Weight of a mixture-of-experts router's balance loss. Default: the model's own coefficient."""
+    router_z_weight: float = number(0.0, least=0)
+    """Weight of a router's z-loss, which keeps its logits small. 0: none."""
+    router_bias_rate: float = number(0.0, least=0)
+    """How far a step moves each expert's bias towards an even load, where the router has one. 0: not at all."""
 
 
 @dataclass
@@ -56,22 +64,26 @@ class OptimConfig:
 class LrScheduleConfig:
     """How the learning rate moves."""
 
-    name: str = one_of("constant", "cosine", "wsd")
-    """Set by `lr_schedule=constant|cosine|wsd`."""
+    name: str = one_of("constant", "linear", "cosine", "wsd")
+    """Set by `lr_schedule=constant|linear|cosine|wsd`."""
     warmup_steps: int = number(0, least=0)
     """Steps over which the rate climbs linearly to `optim.lr`."""
+    warmup_ratio: float = number(0.0, least=0, most=1)
+    """In place of `warmup_steps`: a share of the run's steps, rounded up."""
     final_ratio: float = number(0.0, least=0, most=1)
-    """What `cosine` and `wsd` decay towards, as a share of `optim.lr`."""
+    """What `linear`, `cosine` and `wsd` decay towards, as a share of `optim.lr`."""
     decay_fraction: float = number(0.2, above=0, most=1)
-    """The share of `train.steps`, at the end, over which `wsd` decays linearly."""
+    """The share of the run's steps, at the end, over which `wsd` decays linearly."""
 
 
 @dataclass
 class EvalConfig:
-    """The loss on `data.validation_path`."""
+    """The loss on the validation set."""
 
     every: int = number(100, least=1)
     """Steps between evaluations. The last step always has one."""
+    at_start: bool = True
+    """Also evaluate before the first step. That step's metrics get it as `initial_val_loss`."""
     samples: int | None = number(None, least=1)
     """Evaluate only this many samples, from the start of the set. Default: all."""
 
