@@ -143,7 +143,7 @@ def _bias_moves(trainer):
 def test_in_16_bits_a_move_is_exact_and_a_skipped_step_makes_none():
     ((skipped, taken),) = on_ranks(config_for("deepseek_v3", "train.precision=fp16"), _bias_moves)
     assert skipped == {0} and taken - {0} == {1}
-    for moves in on_ranks(config_for("glm4_moe", "train.precision=bf16 engine=deepspeed dp=2"), _bias_moves):
+    for moves in on_ranks(config_for("minimax_m2", "train.precision=bf16 engine=deepspeed dp=2"), _bias_moves):
         assert moves[1] - {0} == {1}
 
 
