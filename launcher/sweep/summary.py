@@ -19,8 +19,17 @@ from launcher.run.folder import read_metrics, tokens_per_second, write_whole
 from launcher.run.status import read_status
 from launcher.tables import format_size
 
-_FIGURES = ("status", "final_loss", "tokens_per_second", "peak_memory_bytes", "steps", "run_dir", "error")
-_FIGURES += ("val_loss", "best_val_loss")
+_FIGURES = (
+    "status",
+    "final_loss",
+    "tokens_per_second",
+    "peak_memory_bytes",
+    "steps",
+    "run_dir",
+    "error",
+    "val_loss",
+    "best_val_loss",
+)
 
 
 @dataclass
