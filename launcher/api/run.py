@@ -16,8 +16,10 @@ from launcher.api.model import FrozenModel, ParallelModel
 from launcher.api.script import Preempted, ScriptRank, this_rank
 from launcher.comm import groups as comm
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.config.keys import choose_from
+from launcher.config.length import in_steps
 from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, refuse
 from launcher.objectives.base import Objective
@@ -121,6 +123,7 @@ class Run:
         if self._model is not None:
             raise RuntimeError("a run trains one model, and parallelize was called before; see parallelize_frozen")
         self._model = ParallelModel(self._rank, self._groups, self._cleanup, model, objective)
+        self.config = changed(self.config, in_steps(self._model.total_steps))
         return self._model
 
     def parallelize_frozen(self, model: nn.Module | str | None = None) -> FrozenModel:

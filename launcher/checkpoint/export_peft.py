@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.export_files import write_json
@@ -58,7 +59,7 @@ def export_peft(source: Checkpoint, folder: Path, options: ExportOptions, stream
     linears = [name for name, kind in targets.items() if kind is OF_LINEAR]
     settings = {
         "peft_type": "LORA",
-        "task_type": None if model["_target_"] else "CAUSAL_LM",
+        "task_type": _task_type(model),
         "base_model_name_or_path": model["path"],
         "revision": model.get("revision"),
         "r": lora.r,
@@ -117,3 +118,9 @@ def _modules_to_save(changed: Collection[str], names: Collection[str], targets: 
 def _as_in_peft(name: str, tensor: LazyTensor) -> LazyTensor:
     shape = peft_shape(name, tensor.shape)
     return (tensor.rearranged((1, 2, 0)) if name.endswith(STACKED.up) else tensor).reshaped(shape)
+
+
+def _task_type(model: dict[str, Any]) -> str | None:
+    if model["_target_"]:
+        return None
+    return "SEQ_CLS" if model.get("task") else "CAUSAL_LM"

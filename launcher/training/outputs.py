@@ -126,7 +126,7 @@ class RankOutputs(Outputs):
         elif len(spans) == 1:
             self._token_loss = weighted(given.hidden, spans[0])
         else:
-            grads = []
+            grads: list[Any] = []
             for span in spans:
                 part = given.hidden.detach()[span].requires_grad_()
                 if (total := weighted(part, span)).requires_grad:
@@ -134,6 +134,7 @@ class RankOutputs(Outputs):
                     grads.append(part.grad)
             zero = given.hidden.new_zeros((), dtype=torch.float32)
             self._token_loss = _WithGradient.apply(given.hidden, torch.cat(grads)) if grads else zero
+        assert self._token_loss is not None
         return self._token_loss
 
     @property

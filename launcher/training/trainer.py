@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -24,19 +24,21 @@ from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
 from launcher.models.initialisation import derive_seed
 from launcher.objectives.base import Objective, make_objective
-from launcher.optim.optimizer import LossScale, learning_rate, optimizer_counters, restore_optimizer
+from launcher.optim.optimizer import LossScale, optimizer_counters, restore_optimizer
+from launcher.optim.schedule import learning_rate
 from launcher.plugin import Plugin, plugins_for
 from launcher.shards import ShardedTensor
 from launcher.topology import Degrees
 from launcher.topology.axes import REPLICA_AXES, SAME_ROWS_AXES, SEED_AXES
+from launcher.training.balancing import BiasBalancing
 from launcher.training.batch import Batch, document_lengths, objective_rows, real_rows
 from launcher.training.callback import Metrics
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum
+from launcher.training.length import with_steps
 from launcher.training.rank_model import RankModel
 from launcher.training.reader import Reader
 from launcher.training.reference_scores import ReferenceScores
-from launcher.training.router import load_metrics
 from launcher.training.shared_sums import SharedSums
 from launcher.training.teacher import Teacher
 
@@ -65,7 +67,9 @@ class Trainer(RankModel):
         blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.dataset = open_dataset(config, blueprint.vocab_size) if dataset is None else dataset
         _check_ranks_agree(self.dataset, blueprint, groups)
-        self._flops = count_flops(blueprint)
+        config = with_steps(config, self.dataset)
+        # Both read the model before the plugins cut it.
+        self._flops, self._balancing = count_flops(blueprint), BiasBalancing(config, blueprint)
         super().__init__(config, groups, blueprint, groups.degrees, plugins)
         self.objective = self.job.task.objective = objective or make_objective(config.objective)
         self.reference = ReferenceScores(self) if self.objective.needs_reference else None
@@ -74,6 +78,8 @@ class Trainer(RankModel):
         """Steps done."""
         self.samples = 0
         """Samples consumed: the place in the data."""
+        self.total_tokens: int | None = 0
+        """The tokens of those samples, without padding. None after a checkpoint that did not count them."""
         self.stopping = False
         self.interrupted: Callable[[], bool] = lambda: False
         """All ranks call this during long work between steps. It shows that they live, and says whether to give up."""
@@ -98,6 +104,8 @@ class Trainer(RankModel):
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
         counters: dict[str, Any] = {"step": self.step, "samples": self.samples, "optimizer_step": self._optimizer_steps}
+        if self.total_tokens is not None:
+            counters["tokens"] = self.total_tokens
         if self._loss_scale:
             counters |= {"loss_scale": self._loss_scale.value, "clean_steps": self._loss_scale.clean_steps}
         if self.reference and self.reference.start:
@@ -107,6 +115,7 @@ class Trainer(RankModel):
     def restore(self, counters: dict[str, Any]) -> None:
         """Continue from `counters`, and from the values that the tensors of `state` now have."""
         self.step, self.samples = counters.get("step", 0), counters.get("samples", 0)
+        self.total_tokens = counters.get("tokens", None if self.samples else 0)
         self._optimizer_steps = counters.get("optimizer_step", 0)
         if self._loss_scale and counters.get("loss_scale"):
             self._loss_scale = LossScale(counters["loss_scale"], counters.get("clean_steps", 0))
@@ -152,6 +161,10 @@ class Trainer(RankModel):
 
         self.step += 1
         self.samples += train.global_batch
+        if isinstance(self.dataset, Sized):  # A script's own batches have no epochs.
+            metrics["epoch"] = self.samples / len(self.dataset)
+        if self.total_tokens is not None:
+            metrics["total_tokens"] = self.total_tokens = self.total_tokens + int(counts["read"])
         seconds, self.flops = time.perf_counter() - started, counts["flops"]
         speed = {"step_seconds": seconds, "tokens_per_second": counts["read"] / seconds}
         speed["peak_memory_bytes"] = int(counts["peak_memory"])
@@ -209,7 +222,7 @@ class Trainer(RankModel):
         loss = metrics["loss"]
         norm = metrics["grad_norm"] = math.sqrt(totals["squares"].item()) / scale
         if self._router_loss:
-            metrics |= {"router_loss": totals["router_loss"].item()} | load_metrics(totals["expert_load"])
+            metrics |= self._router_loss.metrics(totals)
         if observe:
             observe([ShardedTensor("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
 
@@ -230,6 +243,8 @@ class Trainer(RankModel):
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
         if factor != 1 and grads:
             foreach_mul_(grads, factor)
+        if self._router_loss:
+            self._balancing.update(self.job, totals["expert_load"])
         self._optimizer_steps += 1
         return True
 

@@ -20,7 +20,7 @@ from launcher.models.lora import add_adapters, plain_name
 from launcher.models.patterns import PlanPatterns
 from launcher.objectives.base import make_objective
 from launcher.optim.custom import build_target
-from launcher.optim.optimizer import learning_rate
+from launcher.optim.schedule import learning_rate
 from launcher.shards import Box
 from launcher.training.batch import objective_rows, real_rows
 from launcher.training.loss import make_loss
@@ -28,10 +28,8 @@ from launcher.training.teacher import teacher_config
 from launcher.verification.outputs import PlainOutputs
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
+from launcher.verification.routing import ReferenceRouters
 from launcher.verification.trial import Trial
-
-# Two experts whose scores are closer than this may swap places by rounding alone.
-_ROUTER_TIE = 2e-6
 
 
 class Reference:
@@ -59,13 +57,7 @@ class Reference:
             if optim.name == "sgd"
             else torch.optim.AdamW(weights, betas=(optim.betas[0], optim.betas[1]), eps=optim.eps, **options)
         )
-        self.router_is_tied = False
-        """Whether a token of the last step could have gone to either of two experts."""
-        self._routed: dict[str, list[Any]] = defaultdict(list)
-        for name in blueprint.parts.routers:
-            self.model.get_submodule(name).register_forward_hook(
-                lambda module, args, output, name=name: self._routed[name].append(output)
-            )
+        self.routers = ReferenceRouters(self.model, config, blueprint)
         self._place = (0, 0)
         self._objective = make_objective(config.objective)
         self._teacher = _load_teacher(self._objective.teacher, config) if self._objective.teacher else None
@@ -73,36 +65,23 @@ class Reference:
 
     def gradients(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and the gradients of a step, at the present weights."""
-        rows_per_example = self._objective.rows_per_example
-        size, chosen = self._config.train.global_batch * rows_per_example, self._config.train.router_aux_weight
-        weight = (
-            getattr(self._blueprint.hf_config.get_text_config(), "router_aux_loss_coef", 0.0)
-            if chosen is None
-            else chosen
-        )
-        samples = self._batches[step - 1]
+        rows_per_example, samples = self._objective.rows_per_example, self._batches[step - 1]
         examples = real_rows(samples, rows_per_example).reshape(-1, rows_per_example)
         total = self._objective.weight(objective_rows(samples.rows(examples.flatten()), torch.from_numpy)) or 1
         metrics: dict[str, float] = defaultdict(float)
         self.model.zero_grad()
-        self.router_is_tied = False
+        self.routers.begin_step()
         for rows in examples:
-            logits, routed = [], []
+            logits, router_losses = [], []
             for row in rows.tolist():
-                self._routed.clear()
                 logits.append(self._logits(self.model, samples, row))
-                routed.append(list(self._routed.values()))
+                router_losses.append(self.routers.row_loss(len(samples.lengths), metrics))
             loss, logged = self._summed_loss(samples, rows, logits)
             for name, value in {"loss": loss, **logged}.items():
                 metrics[name] += value.item() / total
-            loss = loss / total
-            for routers in filter(None, routed):
-                balance = torch.stack([self._balance(calls) for calls in routers]).mean() / size
-                metrics["router_loss"] += balance.item()
-                loss = loss + weight * balance
-            loss.backward()
+            (loss / total + sum(router_losses)).backward()
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
-        return metrics | {"grad_norm": norm_of(grads)}, grads
+        return metrics | self.routers.load_metrics() | {"grad_norm": norm_of(grads)}, grads
 
     def update(self, step: int, grads: dict[str, Tensor]) -> None:
         clip = self._config.train.clip_norm
@@ -115,8 +94,9 @@ class Reference:
 
     @torch.no_grad()
     def adopt(self, weights: dict[str, Tensor]) -> None:
+        tensors = self.parameters | self.routers.biases
         for name, values in weights.items():
-            self.parameters[name].copy_(values)
+            tensors[name].copy_(values)
 
     def activations(self, step: int) -> dict[tuple[str, str], Tensor]:
         """Each comparable module's output and its gradient, as [rows, tokens, width] with NaN on padding."""
@@ -172,15 +152,6 @@ class Reference:
             input_ids = torch.tensor(samples.input_ids[None, row, start:stop])
             documents.append(model(input_ids=input_ids, use_cache=False).logits[0])
         return torch.cat(documents)
-
-    def _balance(self, calls: list[Any]) -> Tensor:
-        logits, _, chosen = (torch.cat(parts) for parts in zip(*calls, strict=True))
-        experts, k = logits.shape[-1], chosen.shape[-1]
-        if k < experts:
-            top = logits.detach().topk(k + 1).values
-            self.router_is_tied |= bool((top[:, -2] - top[:, -1]).min() < _ROUTER_TIE * logits.abs().max())
-        shares = torch.bincount(chosen.flatten(), minlength=experts) / len(logits)
-        return experts * (shares * logits.softmax(dim=-1).mean(dim=0)).sum()
 
     @torch.no_grad()
     def _fill(self, loaded: set[str]) -> None:
