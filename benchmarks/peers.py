@@ -38,6 +38,23 @@ def _adamw(parameters: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, lr=LR, fused=True)
 
 
+class _MuonAndAdamW:
+    """As torch's documentation pairs them: Muon for the matrices of the layers, and AdamW for the rest."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = dict(model.named_parameters())
+        matrices = [named.pop(name) for name, weight in list(named.items()) if ".layers." in name and weight.ndim == 2]
+        self._both = torch.optim.Muon(matrices, lr=LR, adjust_lr_fn="match_rms_adamw"), _adamw(named.values())
+
+    def step(self) -> None:
+        for optimizer in self._both:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self._both:
+            optimizer.zero_grad()
+
+
 def _my_rows(batch: Tensor) -> tuple[Tensor, ...]:
     return batch.chunk(dist.get_world_size())[dist.get_rank()].split(1)
 
@@ -67,7 +84,7 @@ def floor(work: Work) -> Step:
     return lambda batch: step(batch).item()
 
 
-def ddp(work: Work, shard_optimizer: bool = False) -> Step:
+def ddp(work: Work, shard_optimizer: bool = False, muon: bool = False) -> Step:
     model = nn.parallel.DistributedDataParallel(work.model(), gradient_as_bucket_view=True, forward_sync_buffers=False)
     if shard_optimizer:
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -76,7 +93,7 @@ def ddp(work: Work, shard_optimizer: bool = False) -> Step:
             model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
         )
     else:
-        optimizer = _adamw(model.parameters())
+        optimizer = _MuonAndAdamW(model) if muon else _adamw(model.parameters())
     step = partial(_accumulate, model, optimizer, lambda last: nullcontext() if last else model.no_sync())
     return lambda batch: _mean_over_ranks(step(batch))
 
@@ -212,10 +229,11 @@ class Case:
     layout: str
     peers: Contenders
     rows: int = 4
+    optim: str = "adamw"
 
     @property
     def overrides(self) -> list[str]:
-        return [f"parallel.{item}" for item in self.layout.split()]
+        return [f"optim={self.optim}", *(f"parallel.{item}" for item in self.layout.split())]
 
 
 def _sharded(stage: int) -> Contenders:
@@ -229,4 +247,5 @@ CASES = {
     "stage3": Case("sharding=2 sharding_stage=3", _sharded(3)),
     "mp": Case("mp=2", {"DTensor": dtensor}),
     "pp": Case("pp=2", {"pipelining": pipeline}, rows=8),
+    "muon": Case("sharding=2", {"DDP+Muon": partial(ddp, muon=True)}, optim="muon"),
 }

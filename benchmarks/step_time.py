@@ -26,6 +26,7 @@ from launcher.comm.groups import connect
 from launcher.comm.interception import intercepting
 from launcher.comm.meter import Meter
 from launcher.config import Config, compose
+from launcher.optim.muon import muon_matrices
 from launcher.placement import Placement
 from launcher.topology import resolve_degrees
 from launcher.training.callback import Metrics
@@ -89,7 +90,9 @@ def least_bytes(trainer: Trainer) -> float:
     blueprint, microbatches = trainer.blueprint, rows // 2
     half = sum(math.prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers) * FP32 / 2
     stage = trainer.config.parallel.sharding_stage if degrees.sharding > 1 else 1
-    return half * {1: 2, 2: microbatches + 1, 3: 3 * microbatches}[stage]
+    # A rank sends half of the other's half of Muon's matrices in bf16, and gets the same back.
+    matrices = sum(math.prod(blueprint.shapes[name]) for name in muon_matrices(trainer.config.optim, blueprint))
+    return half * {1: 2, 2: microbatches + 1, 3: 3 * microbatches}[stage] + matrices
 
 
 def main() -> None:
@@ -113,7 +116,7 @@ def main() -> None:
             times, sent = ranks[0][0], fmean(rank[1] for rank in ranks)
             ranked = sorted(contenders, key=lambda peer: median(times[peer]))
             cells = [
-                f"`{case.layout}`",
+                f"`{case.layout}`" if case.optim == "adamw" else f"`{case.layout} optim={case.optim}`",
                 f"{median(times['ours']):.2f}",
                 ", ".join(f"{peer} {median(times[peer]):.2f}" for peer in ranked),
                 *(spread(times[us], times[ranked[0]]) if ranked else "no peer runs it" for us in ("ours", "on gloo")),

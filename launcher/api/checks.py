@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.config import Config
 from launcher.errors import Problem
-from launcher.optim.custom import optimizer_problems
+from launcher.optim.trial import optimizer_problems
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.tracking import tracking_problems
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.checkpoint.describe import architecture_of, listed
 from launcher.checkpoint.folders import CHECKPOINTS
-from launcher.checkpoint.manifest import Checkpoint
+from launcher.checkpoint.manifest import WEIGHT, Checkpoint, Key
 from launcher.config.schema import Config
 from launcher.errors import Problem
 
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 _INCIDENTAL = {"architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "output_router_logits"}
 _WEIGHTS_ONLY = "or start a new run.dir from its weights with checkpoint.resume=PATH checkpoint.weights_only=true"
+_Slots = dict[str, dict[str, tuple[int, ...]]]
+"""For each trained parameter, the shape of each tensor that the optimizer keeps for it."""
 
 
 def resume_problems(
-    checkpoint: Checkpoint, config: Config, blueprint: Blueprint, fingerprint: str, slots: set[str], weights_only: bool
+    checkpoint: Checkpoint, config: Config, blueprint: Blueprint, fingerprint: str, slots: _Slots, weights_only: bool
 ) -> Iterator[Problem]:
     """Why the run cannot continue from the checkpoint. `fingerprint` is its data's, and `slots` its optimizer's."""
     changed = [] if weights_only else list(_architecture_problems(checkpoint, blueprint))
@@ -80,7 +82,8 @@ def _architecture_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iter
         yield Problem("model", f"it has changed since {checkpoint.path} was saved: {listed(changes)}", fix)
 
 
-def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]) -> Iterator[Problem]:
+def _optimizer_problems(checkpoint: Checkpoint, config: Config, state: _Slots) -> Iterator[Problem]:
+    needed = {slot for its_slots in state.values() for slot in its_slots}
     slots, saved = checkpoint.optimizer_slots, checkpoint.metadata.config.get("optim")
     target, saved_target = config.optim._target_, (saved or {}).get("_target_")
     if target != saved_target and slots:  # Two optimizers may mean different things by one name.
@@ -91,6 +94,26 @@ def _optimizer_problems(checkpoint: Checkpoint, config: Config, needed: set[str]
         has, needs = (", ".join(sorted(names)) or "no state" for names in (slots, needed))
         cause = f"{checkpoint.path} holds {has}, and this {target or config.optim.name} keeps {needs}"
         yield Problem("optim", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
+    elif saved and slots and not target and saved["name"] != config.optim.name:
+        cause = f"{checkpoint.path} holds the state of {saved['name']}, not of {config.optim.name}"
+        yield Problem("optim", cause, f"use optim={saved['name']}, {_WEIGHTS_ONLY}")
+    elif saved and (faults := list(_state_faults(checkpoint, state))):
+        cause = f"the state in {checkpoint.path} does not fit this optimizer: {listed(faults, 3)}"
+        yield Problem("optim", cause, f"use the settings that were saved, {_WEIGHTS_ONLY}")
+
+
+def _state_faults(checkpoint: Checkpoint, state: _Slots) -> Iterator[str]:
+    """Parameters may have different slots. One that is new, resized or no longer frozen is a change of the model."""
+    cuts = checkpoint.metadata.cuts.get("tensors", {})
+    for name, slots in state.items():
+        if name in cuts and not cuts[name].get("frozen"):
+            weight = checkpoint.tensors.get(Key(WEIGHT, name))
+            for slot, shape in slots.items():
+                stored = checkpoint.tensors.get(key := Key(slot, name))
+                if stored is None:
+                    yield f"{key} is not in it"
+                elif weight and stored.shape not in (shape, weight.shape):
+                    yield f"{key} is {list(stored.shape)} there and {list(shape)} here"
 
 
 def _tuning_problems(checkpoint: Checkpoint, config: Config, blueprint: Blueprint) -> Iterator[Problem]:

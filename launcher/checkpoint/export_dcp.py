@@ -40,7 +40,7 @@ def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only
         elif not weights_only:
             tensors["optimizer", "state", key.name, key.slot] = tensor
     tensors |= {(alias,): tensors[stored,] for alias, stored in source.metadata.aliases.items()}
-    steps = {(*path[:-1], "step") for path in tensors if path[-1] == "exp_avg" and len(path) > 1}
+    steps = {(*path[:-1], "step") for path in tensors if path[-1] == "exp_avg" and len(path) > 1} - tensors.keys()
     by_key = {".".join(path): tensor for path, tensor in tensors.items()}
 
     def resolve(item: WriteItem) -> torch.Tensor:

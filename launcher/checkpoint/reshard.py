@@ -11,7 +11,7 @@ from launcher.config import Config
 from launcher.config.schema.parallel import EngineConfig
 from launcher.errors import RunError, refuse
 from launcher.plugin import lay_out, plugins_for
-from launcher.shards import Shard, even_ranges
+from launcher.shards import Box, Shard, even_ranges
 from launcher.shards.model_plan import ModelPlan
 from launcher.topology import resolve_topology
 
@@ -24,8 +24,11 @@ def reshard(source: Checkpoint, destination: Destination, config: Config, stream
     if plan:
         refuse(problem for plugin in plugins_for(config, topology.degrees) for problem in plugin.check_layout(plan))
     keys: dict[str, list[Key]] = defaultdict(list)
-    for key in source.tensors:
-        keys[key.name].append(key)
+    # Optimizer state of another shape than its weight, such as a factor of it, is never cut.
+    uncut = [key for key, tensor in source.tensors.items() if tensor.shape != shapes[key.name]]
+    for key, tensor in source.tensors.items():
+        if tensor.shape == shapes[key.name]:
+            keys[key.name].append(key)
     files, tiles = [], defaultdict(list)
     for rank in range(topology.world):
         chunks = []
@@ -36,10 +39,12 @@ def reshard(source: Checkpoint, destination: Destination, config: Config, stream
         for name, box in ((shard.name, piece.box) for shard in shards for piece in shard.pieces if piece.owned):
             tiles[name].append(box)
             chunks += [chunk for key in keys[name] for chunk in chunks_of(key, source.tensors[key].dtype, box)]
+        for key in uncut[rank :: topology.world]:
+            chunks += chunks_of(key, source.tensors[key].dtype, Box.whole(source.tensors[key].shape))
         files.append(ShardFile(rank, chunks))
-    for key, tensor in source.tensors.items():
-        if fault := tiling_fault(tensor.shape, tiles[key.name]):
-            raise RunError(f"{key} cannot be cut for {topology.degrees}: {fault}")
+    for name, shape in shapes.items():
+        if fault := tiling_fault(shape, tiles[name]):
+            raise RunError(f"{name} cannot be cut for {topology.degrees}: {fault}")
 
     saved = source.metadata.config and source.metadata.config | {"parallel": asdict(config.parallel)}
     metadata = replace(source.metadata, degrees=asdict(topology.degrees), config=saved)

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.distributed import ProcessGroup, distributed_c10d
+from torch.optim import _muon
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -31,6 +32,7 @@ varlen_attention = _aten._flash_attention_forward
 varlen_attention_backward = _aten._flash_attention_backward
 grouped_mm, to_copy, unsafe_view = _aten._grouped_mm, _aten._to_copy, _aten._unsafe_view
 foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+read_number = _aten._local_scalar_dense.default
 trunc_normal_ = nn.init._no_grad_trunc_normal_
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 """What an operator raises if the shape of its result depends on the values of a fake tensor."""
@@ -43,6 +45,18 @@ def schema_of(operator: Any) -> Any:
 def replacing_trunc_normal(function: Any) -> Any:
     """A context in which `nn.init.trunc_normal_` ends in `function`."""
     return patched(nn.init, "_no_grad_trunc_normal_", function)
+
+
+# Muon.
+
+
+MUON_STEPS = _muon.DEFAULT_NS_STEPS
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The Newton-Schulz iteration of `torch.optim.Muon`, with its defaults. It overwrites a bf16 `matrix`."""
+    coefficients = (_muon.DEFAULT_A, _muon.DEFAULT_B, _muon.DEFAULT_C)
+    return _muon._zeropower_via_newtonschulz(matrix, coefficients, MUON_STEPS, _muon.EPS)
 
 
 # Tensors and modules.

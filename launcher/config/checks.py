@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from launcher.config.keys import choose_from
 from launcher.config.nccl import nccl_problems
+from launcher.config.optim import optim_problems
 from launcher.config.schema import Config
 from launcher.config.schema.nccl import NCCL_GROUPS
 from launcher.errors import Problem
@@ -16,6 +17,7 @@ def config_problems(config: Config) -> Iterator[Problem]:
     betas = config.optim.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         yield Problem("optim.betas", f"cannot be {betas}", "use two numbers from 0 up to 1, such as [0.9,0.95]")
+    yield from optim_problems(config.optim)
     if min(config.profile.steps, default=1) < 1:
         yield Problem("profile.steps", f"cannot be {config.profile.steps}", "count steps from 1, as in [5,6]")
     for limits in ("min_gbps", "max_microseconds"):

@@ -1,6 +1,7 @@
 """The optimizer, its learning rate, and fp16's loss scale."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,54 +9,77 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from launcher.comm.groups import Groups
 from launcher.config import Config
-from launcher.config.schema.train import OptimConfig
-from launcher.optim.custom import CustomOptimizer
+from launcher.models.blueprint import Blueprint
+from launcher.optim.assignment import Assignment
+from launcher.optim.custom import CustomRule
+from launcher.optim.muon import MuonRule
+from launcher.optim.rule import BuiltInRule, Masters, UpdateRule
+from launcher.optim.whole import WholeTensorRule
+from launcher.shards import Shard, ShardedTensor
 
 
-def make_optimizer(optim: OptimConfig, weights: list[Tensor]) -> Optimizer:
-    if optim._target_:
-        return CustomOptimizer(optim, weights)
-    options: dict[str, Any] = {"lr": optim.lr, "fused": True}
-    if optim.weight_decay is not None:
-        options["weight_decay"] = optim.weight_decay
-    groups = [{"params": weights}]
-    if optim.name == "sgd":
-        return torch.optim.SGD(groups, momentum=optim.momentum, **options)
-    return torch.optim.AdamW(groups, betas=(optim.betas[0], optim.betas[1]), eps=optim.eps, **options)
+class RankOptimizer(Optimizer):
+    """Updates a rank's fp32 weights, whichever engine holds them. All ranks make it, and step it, together.
+
+    Its one parameter group takes the schedule's rate, which each of `optim.groups` then scales.
+    """
+
+    def __init__(self, config: Config, blueprint: Blueprint, groups: Groups, held: list[tuple[Shard, Tensor]]) -> None:
+        optim, shapes = config.optim, blueprint.shapes
+        super().__init__([{"params": [weight for _, weight in held]}], {"lr": optim.lr})
+        masters = {shard.name: (shard, weight) for shard, weight in held}
+
+        def among(names: Iterable[str]) -> Masters:
+            return {name: masters[name] for name in names if name in masters}
+
+        # A rank also has the rules of the groups that it holds nothing of, since the first rank saves their numbers.
+        assignment, rule = Assignment(optim, blueprint), CustomRule if optim._target_ else BuiltInRule
+        self._rules: dict[str, UpdateRule] = {
+            f"lr_scale={own.lr_scale} weight_decay={own.weight_decay}": rule(
+                own.applied_to(optim), own.lr_scale, among(names)
+            )
+            for own, names in assignment.in_pieces.items()
+        }
+        if assignment.muon:
+            self._rules["muon"] = MuonRule(optim, assignment.muon, among(assignment.muon), shapes, groups)
+        if assignment.whole:
+            device = torch.device("cpu") if config.parallel.offload else groups.device
+            self._rules["whole"] = WholeTensorRule(
+                optim, assignment.whole, among(assignment.whole), shapes, groups, device
+            )
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for rule in self._rules.values():
+            rule.step(self.param_groups[0]["lr"])
+
+    def slots(self) -> list[ShardedTensor]:
+        """Live views of the state."""
+        return [held for rule in self._rules.values() for held in rule.state()]
+
+    def scalars(self) -> dict[str, Any] | None:
+        """The first group's, and where there are several, each one's under `by_group`."""
+        found = {key: scalars for key, rule in self._rules.items() if (scalars := rule.scalars()) is not None}
+        first = next(iter(found.values()), None)
+        return {**first, "by_group": found} if first and len(found) > 1 else first
+
+    def restore(self, steps: int, scalars: dict[str, Any] | None) -> None:
+        by_group = (scalars or {}).get("by_group", {})
+        for key, rule in self._rules.items():
+            # A group that is new since the checkpoint has taken as many steps as the others.
+            rule.restore(steps, by_group.get(key, scalars))
 
 
-def create_state(optimizer: Optimizer, weights: list[Tensor]) -> None:
-    """Allocate the state that a first step would, so that a checkpoint can be loaded into it."""
-    if isinstance(optimizer, CustomOptimizer):
-        optimizer.create_state(weights)
-        return
-    for weight in weights:
-        if isinstance(optimizer, torch.optim.AdamW):
-            moments = {slot: torch.zeros_like(weight) for slot in ("exp_avg", "exp_avg_sq")}
-            optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
-        elif optimizer.defaults["momentum"]:
-            optimizer.state[weight] = {"momentum_buffer": torch.zeros_like(weight)}
-
-
-def state_slots(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
-    """A master weight, and each tensor of its shape that the optimizer keeps for it."""
-    state = optimizer.state.get(weight, {})
-    return {"weight": weight.detach()} | {slot: tensor for slot, tensor in state.items() if slot != "step"}
-
-
-def optimizer_counters(optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_counters(optimizer: RankOptimizer) -> dict[str, Any]:
     """The optimizer's state beside its slots and its count of steps, as JSON."""
-    return {"optimizer_scalars": optimizer.scalars()} if isinstance(optimizer, CustomOptimizer) else {}
+    scalars = optimizer.scalars()
+    return {} if scalars is None else {"optimizer_scalars": scalars}
 
 
-def restore_optimizer(optimizer: Optimizer, steps: int, counters: dict[str, Any]) -> None:
-    if isinstance(optimizer, CustomOptimizer):
-        optimizer.restore(counters.get("optimizer_scalars"))
-        return
-    for state in optimizer.state.values():
-        if "step" in state:
-            state["step"].fill_(steps)
+def restore_optimizer(optimizer: RankOptimizer, steps: int, counters: dict[str, Any]) -> None:
+    optimizer.restore(steps, counters.get("optimizer_scalars"))
 
 
 def learning_rate(config: Config, step: int) -> float:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from launcher.config import Config
 from launcher.planning.costs import FP32, Costs, RankLoad, ScheduleCosts, StateCosts, UnitSizes
 from launcher.planning.links import Link, find_link
+from launcher.planning.optimizer import OptimizerCosts
 from launcher.plugin import lay_out
 from launcher.topology import Degrees
 from launcher.topology.traffic import bus_factor
@@ -39,6 +40,8 @@ class Case:
         self.loads = self.model.loads(self.layout)
         self.costs = [costs for plugin in self.layout.plugins if (costs := plugin.costs(self))]
         self.state, self.schedule = self._in_role(StateCosts), self._in_role(ScheduleCosts)
+        self.optimizer = OptimizerCosts(self)
+        self.costs.append(self.optimizer)
         self._units: dict[int, list[tuple[UnitSizes, int]]] = {}
         self._links: dict[str, Link] = {}
 

@@ -26,10 +26,11 @@ class Memory(NamedTuple):
 
 def rank_memory(case: Case, load: RankLoad) -> Memory:
     state, activations = case.state, _activations(case, load)
-    optimizer = FP32 * (state.master_elements(load) + state.updated_elements(load) * case.model.optimizer_slots)
+    optimizer = FP32 * (state.master_elements(load) + case.optimizer.state_elements(load))
     if case.config.parallel.offload and case.on_gpu:
         optimizer = 0
-    peak = max(state.moments(load, activations), key=sum)
+    moments = list(state.moments(load, activations))
+    peak = max(*moments, moments[-1]._replace(activations=0, buffers=case.optimizer.gathering_bytes(load)), key=sum)
     buffers = peak.buffers + sum(costs.buffer_bytes(load) for costs in case.costs)
     runtime = _runtime_bytes(case, load, activations.most)
     return Memory(peak.parameters, peak.gradients, optimizer, peak.activations, buffers, runtime)

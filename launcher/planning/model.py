@@ -11,7 +11,7 @@ from launcher.config.changes import changed, value_of
 from launcher.errors import Problem, RequestError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import flops_per_token
-from launcher.optim.custom import optimizer_slots
+from launcher.optim.assignment import Assignment
 from launcher.planning.costs import Place, RankLoad, UnitSizes
 from launcher.planning.microbatch import Microbatch, recomputed, skipped_layers, trace_microbatch, with_recomputed
 from launcher.plugin import lay_out, plugins_for
@@ -33,7 +33,10 @@ class Model:
         self.blueprint = blueprint = blueprint or Blueprint(config.model, config.train.seed)
         self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
         self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
-        self.optimizer_slots = len(optimizer_slots(config.optim))
+        self.assignment = Assignment(config.optim, blueprint)
+        state = self.assignment.state_shapes()
+        self.state_elements = {name: sum(map(prod, slots.values())) for name, slots in state.items()}
+        """What the optimizer keeps for each trained parameter."""
         self.tokens = config.data.seq_len if blueprint.trace.reads_tokens else 1
         """Of a row. A sample that is not text counts as one token."""
         layers = blueprint.parts.layers

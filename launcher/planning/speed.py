@@ -66,13 +66,14 @@ def _rank_time(case: Case, load: RankLoad) -> _RankTime:
         device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
         host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
     held = Sizes.of(case.units(load))
-    shard, slots = case.state.updated_elements(load), case.model.optimizer_slots
+    shard, slots = case.state.updated_elements(load), case.optimizer.of(load).slots
     # Each weight is read in both passes, and its gradient is written, read, and added to an fp32 sum.
     device += attention + 2 * (held.whole * case.itemsize + held.trained * (case.itemsize + FP32)) / memory_rate
     compute = max(device, host) if case.on_gpu else device + host
 
     # The norm, the clipping, and the update of each weight and slot.
     optimizer = shard * FP32 * (7 + 2 * slots) / memory_rate
+    optimizer += case.optimizer.of(load).flops / (matmul_rate * slower)  # Muon computes in bf16 in any run.
     if case.config.parallel.offload and case.on_gpu:
         optimizer += shard * FP32 * (4 + 2 * slots) / (hardware.host_gbps * 1e9)
     backward = 3 / 4 if case.config.train.recompute is True else 2 / 3

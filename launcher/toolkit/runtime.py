@@ -12,7 +12,7 @@ from launcher.models.hooks import map_input, map_output
 from launcher.models.stand_ins import SkippedLayer, first_tensor, put_modules, replacing
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import choice, costly
-from launcher.optim.optimizer import create_state, make_optimizer, state_slots
+from launcher.optim.optimizer import RankOptimizer
 from launcher.training.batch import Batch
 from launcher.training.engine import Deferred, Engine, GradientSync
 from launcher.training.layers import for_any_count, is_plain_lookup, with_gradient
@@ -31,6 +31,7 @@ __all__ = [
     "Groups",
     "Linear",
     "Pending",
+    "RankOptimizer",
     "Reached",
     "SkippedLayer",
     "Starts",
@@ -38,7 +39,6 @@ __all__ = [
     "choice",
     "collectives",
     "costly",
-    "create_state",
     "device_type",
     "first_choice",
     "first_tensor",
@@ -49,7 +49,6 @@ __all__ = [
     "is_plain_lookup",
     "keep_heads",
     "kernels",
-    "make_optimizer",
     "map_input",
     "map_output",
     "opaque",
@@ -59,7 +58,6 @@ __all__ = [
     "replacing",
     "run_until_reached",
     "scratch",
-    "state_slots",
     "visible_blocks",
     "with_gradient",
     "wrap_attention",

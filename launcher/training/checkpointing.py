@@ -19,7 +19,7 @@ from launcher.checkpoint.start import find_start
 from launcher.config import Config
 from launcher.errors import RequestError, refuse
 from launcher.models.blueprint import Blueprint
-from launcher.optim.custom import optimizer_slots
+from launcher.optim.assignment import Assignment
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 
@@ -36,7 +36,7 @@ def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool
     if not start.paths:
         return False
     checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
-    slots = optimizer_slots(config.optim)
+    slots = Assignment(config.optim, blueprint).state_shapes()
     refuse(resume_problems(checkpoint, config, blueprint, fingerprint, slots, start.weights_only))
     if start.weights_only:
         log.info("starting from the weights of %s", checkpoint.path)
@@ -171,7 +171,7 @@ class Checkpointing(Callback):
 
 def _read_into(trainer: Trainer, weights_only: bool, path: Path) -> Checkpoint:
     config, control, fingerprint = trainer.config, trainer.groups.control, trainer.dataset.fingerprint
-    checkpoint, slots = open_together(path, control), optimizer_slots(config.optim)
+    checkpoint, slots = open_together(path, control), Assignment(config.optim, trainer.blueprint).state_shapes()
     refuse(resume_problems(checkpoint, config, trainer.blueprint, fingerprint, slots, weights_only))
     if checkpoint.metadata.fresh:
         trainer.fill_weights()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from launcher.optim.optimizer import create_state, make_optimizer, state_slots
+from launcher.optim.optimizer import RankOptimizer
 from launcher.shards import Shard, ShardedTensor
 from launcher.topology.axes import REPLICA_AXES
 
@@ -22,7 +22,7 @@ Deferred = dict[nn.Module, Callable[[], None]]
 
 
 class Engine(ABC):
-    optimizer: torch.optim.Optimizer
+    optimizer: RankOptimizer
     trained: list[Shard]
     """The shards that have gradients."""
     replica_axes: tuple[str, ...] = REPLICA_AXES
@@ -90,12 +90,11 @@ class TorchEngine(Engine):
             for shard, tensor in self._sync.held
         }
         self.trained = [shard for shard, _ in self._sync.held if job.tensor(shard.name).requires_grad]
-        weights = [self._masters[shard.name] for shard in self.trained]
-        self.optimizer = make_optimizer(job.config.optim, weights)
-        create_state(self.optimizer, weights)
+        trained = [(shard, self._masters[shard.name]) for shard in self.trained]
+        self.optimizer = RankOptimizer(job.config, job.blueprint, job.groups, trained)
         self._host_grads = {
             shard.name: torch.empty(weight.shape, pin_memory=True)
-            for shard, weight in zip(self.trained, weights, strict=True)
+            for shard, weight in trained
             if weight.device != job.groups.device
         }
 
@@ -118,11 +117,8 @@ class TorchEngine(Engine):
         self._sync.release()
 
     def state(self) -> list[ShardedTensor]:
-        return [
-            ShardedTensor(slot, shard, tensor)
-            for shard, _ in self._sync.held
-            for slot, tensor in state_slots(self.optimizer, self._masters[shard.name]).items()
-        ]
+        weights = [ShardedTensor("weight", shard, self._masters[shard.name].detach()) for shard, _ in self._sync.held]
+        return weights + self.optimizer.slots()
 
     def publish(self) -> None:
         self._copy_masters()

@@ -10,7 +10,8 @@ from launcher.data import Dataset, open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.analysis.soundness import soundness_problems
 from launcher.models.blueprint import Blueprint
-from launcher.optim.custom import optimizer_problems
+from launcher.optim.assignment import assignment_problems
+from launcher.optim.trial import optimizer_problems
 from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
 from launcher.training.checkpointing import check_resume
@@ -78,6 +79,7 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
     if learned and positions and config.data.seq_len > positions:
         cause = f"{config.data.seq_len} tokens are more than the model's {positions} learned positions"
         yield Problem("data.seq_len", cause, f"use data.seq_len={positions} or less")
+    yield from assignment_problems(config.optim, blueprint)
     yield from soundness_problems(config, degrees, blueprint)
     if config.train.router_aux_weight and not blueprint.parts.routers:
         yield Problem("train.router_aux_weight", "the model has no router", "leave it out")

@@ -124,7 +124,7 @@ def _check_step(verdict: Verdict, folder: Path, reference: Reference, step: int,
 
     # Adam turns the rounding of a tiny gradient into a whole step, so both sides update from the layout's gradients.
     before = {name: parameter.detach().clone() for name, parameter in reference.parameters.items()}
-    reference.update(step, grads)
+    reference.update(step, grads, seen[0]["grad_norm"])
     weights, weight_findings = _assemble(trial, folder, "weight", step)
     for name, parameter in reference.parameters.items():
         rounding = 2 * torch.finfo(torch.float32).eps * parameter.detach().abs()

@@ -72,6 +72,8 @@ def first_step(placement: Placement, config: Config, plan: ModelPlan) -> Metrics
 @contextmanager
 def _trainer(placement: Placement, config: Config, plan: ModelPlan) -> Iterator[Trainer]:
     forbid_tf32()
+    if config.optim.name == "muon":
+        torch.set_num_threads(1)  # Threads change the order of its sums, and so its rounding to bf16.
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
         trainer = Trainer(config, groups, blueprint=Blueprint(config.model, config.train.seed, plan=plan))
         trainer.fill_weights()

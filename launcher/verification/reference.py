@@ -15,10 +15,10 @@ from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models.building import build_model
 from launcher.models.lora import add_adapters, plain_name
 from launcher.models.patterns import PlanPatterns
-from launcher.optim.custom import build_target
 from launcher.optim.optimizer import learning_rate
 from launcher.shards import Box
 from launcher.training.loss import make_loss
+from launcher.verification.optimizers import PlainOptimizers
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.trial import Trial
@@ -43,15 +43,7 @@ class Reference:
             parameter.requires_grad = name in self._trained
         self._dataset = open_dataset(config, blueprint.vocab_size)
         self._fill(loaded)
-        optim, weights = config.optim, self._trained.values()
-        options: dict[str, Any] = {} if optim.weight_decay is None else {"weight_decay": optim.weight_decay}
-        self._optimizer = (
-            build_target(optim, weights)
-            if optim._target_
-            else torch.optim.SGD(weights, momentum=optim.momentum, **options)
-            if optim.name == "sgd"
-            else torch.optim.AdamW(weights, betas=(optim.betas[0], optim.betas[1]), eps=optim.eps, **options)
-        )
+        self._optimizers = PlainOptimizers(config, blueprint, self._trained)
         self.router_is_tied = False
         """Whether a token of the last step could have gone to either of two experts."""
         self._routed: dict[str, list[Any]] = defaultdict(list)
@@ -87,14 +79,13 @@ class Reference:
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
         return metrics | {"grad_norm": norm_of(grads)}, grads
 
-    def update(self, step: int, grads: dict[str, Tensor]) -> None:
+    def update(self, step: int, grads: dict[str, Tensor], norm: float) -> None:
+        """`norm` is the ranks' own, since Muon would magnify the last bit in which two clipped gradients differ."""
         clip = self._config.train.clip_norm
-        factor = min(1.0, clip / (norm_of(grads) + 1e-6)) if clip else 1.0
+        factor = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
         for name, grad in grads.items():
             self.parameters[name].grad = grad * factor
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(self._config, step)
-        self._optimizer.step()
+        self._optimizers.step(learning_rate(self._config, step))
 
     @torch.no_grad()
     def adopt(self, weights: dict[str, Tensor]) -> None:

@@ -19,6 +19,7 @@ from launcher.data import IGNORED
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.architecture import random_settings
 from launcher.models.blueprint import Blueprint
+from launcher.optim.groups import without_idle_patterns
 from launcher.plugin import lay_out
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
@@ -66,6 +67,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
         _shrink_model(trial, asked, stages=len(lay_out(blueprint.plan, request, asked).stage_ranks))
     _shorten(trial, asked)
     trial.blueprint = Blueprint(trial.config.model, request.train.seed)
+    _keep_matching_groups(trial)
     trial.config.train.steps = steps
     _choose_batch(trial)
     _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
@@ -137,6 +139,13 @@ def _shorten(trial: Trial, asked: Degrees) -> None:
         shorter = max(2, window * config.data.seq_len // length)
         config.model = _with_values(config.model, {"sliding_window": shorter})
         trial.notes.append(f"sliding_window {window} -> {shorter}")
+
+
+def _keep_matching_groups(trial: Trial) -> None:
+    optim = without_idle_patterns(trial.config.optim, trial.blueprint)
+    if optim != trial.config.optim:
+        trial.config.optim = optim
+        trial.notes.append("the patterns of optim.groups that match nothing in the smaller model are left out")
 
 
 def _choose_batch(trial: Trial) -> None:

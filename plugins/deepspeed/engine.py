@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from launcher import Job, Shard
 from launcher.compat import deepspeed as compat
 from launcher.toolkit import ShardedTensor
-from launcher.toolkit.runtime import Batch, Engine, create_state, make_optimizer, state_slots
+from launcher.toolkit.runtime import Batch, Engine, RankOptimizer
 
 from .settings import deepspeed_config, replica_axes, zero_axis
 
@@ -32,6 +32,19 @@ class _Mpu:
             setattr(self, f"get_{name}_parallel_group", lambda group=group: group)
             setattr(self, f"get_{name}_parallel_world_size", group.size)
             setattr(self, f"get_{name}_parallel_rank", group.rank)
+
+
+class _Relay(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed is given. It has one group, whose step is handed on.
+
+    DeepSpeed would step several groups one by one, and free each one's gradients before it makes the next one's,
+    whereas the norm needs them all. So our optimizer forms its groups from runs of the one flat partition.
+    """
+
+    on_step: Callable[[], None]
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        self.on_step()
 
 
 class DeepSpeedEngine(Engine):
@@ -53,20 +66,23 @@ class DeepSpeedEngine(Engine):
             if self._stage == 3:
                 deepspeed.zero.Init(module, self._group, config_dict_or_path=settings, dtype=job.dtype, mpu=mpu)
         names = [name for name in job.parameter_names() if job.tensor(name).requires_grad]
-        self.optimizer = make_optimizer(config.optim, [job.tensor(name) for name in names])
+        self._relay = _Relay([job.tensor(name) for name in names], {"lr": config.optim.lr})
         self._engine = compat.initialize(
-            model=job.task, optimizer=self.optimizer, config=settings, mpu=mpu, dist_init_required=False
+            model=job.task, optimizer=self._relay, config=settings, mpu=mpu, dist_init_required=False
         )
         self._zero = self._engine.optimizer
         (self._master,) = compat.masters(self._zero, self._stage)
-        create_state(self.optimizer, [self._master])
         owner = not any(groups.at[other] for other in self.replica_axes)
         fragments = list(self._fragments(names))
         self.trained = [shard.replicated(owner) for shard, _ in fragments]
         self._places = [place for _, place in fragments]
+        self._weights = [self._master.detach()[place] for place in self._places]
+        self.optimizer = RankOptimizer(
+            config, job.blueprint, groups, list(zip(self.trained, self._weights, strict=True))
+        )
 
     def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
-        update, called = self.optimizer.step, []
+        called = []
 
         def finish_and_update(grads: Any) -> None:
             called.append(True)
@@ -77,17 +93,18 @@ class DeepSpeedEngine(Engine):
                     total = grads.to(self._job.groups.device)
                     dist.all_reduce(total, group=self._job.groups[axis])
                     grads.copy_(total)
-            if prepare([grads[place] for place in self._places]):
-                update()
+            pieces = [grads[place] for place in self._places]
+            if prepare(pieces):
+                for weight, grad in zip(self._weights, pieces, strict=True):
+                    weight.grad = grad
+                self.optimizer.step()
+                self.optimizer.zero_grad()
 
-        self.optimizer.step = lambda: finish_and_update(self._master.grad)  # type: ignore[method-assign, assignment]
-        try:
-            for batch in batches:
-                self._job.task.batch = batch
-                self._engine.backward(self._engine(), scale_wrt_gas=False)
-                self._engine.step()
-        finally:
-            del self.optimizer.step
+        self._relay.on_step = lambda: finish_and_update(self._master.grad)
+        for batch in batches:
+            self._job.task.batch = batch
+            self._engine.backward(self._engine(), scale_wrt_gas=False)
+            self._engine.step()
         if not called:
             # DeepSpeed saw an overflow and skipped the update. The other ranks must learn of it too.
             finish_and_update(torch.full_like(self._master, torch.inf))
@@ -98,11 +115,9 @@ class DeepSpeedEngine(Engine):
             self._engine()
 
     def state(self) -> list[ShardedTensor]:
-        return [
-            ShardedTensor(slot, shard, tensor[place])
-            for slot, tensor in state_slots(self.optimizer, self._master).items()
-            for shard, place in zip(self.trained, self._places, strict=True)
-        ] + [self._frozen(name) for name in self._job.parameter_names() if name in self._job.blueprint.frozen]
+        weights = [ShardedTensor("weight", *held) for held in zip(self.trained, self._weights, strict=True)]
+        frozen = [self._frozen(name) for name in self._job.parameter_names() if name in self._job.blueprint.frozen]
+        return weights + frozen + self.optimizer.slots()
 
     def publish(self) -> None:
         compat.publish(self._zero, self._stage, self._group.rank())

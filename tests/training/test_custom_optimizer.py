@@ -3,7 +3,7 @@ import torch
 
 from launcher.cli.main import main
 from launcher.config.schema.train import OptimConfig
-from launcher.optim.custom import optimizer_problems
+from launcher.optim.trial import is_elementwise, optimizer_problems
 from tests.jobs.runs import BATCH, LR, MOST_STEPS, metrics, overrides
 from tests.parity.harness import SEQ_LEN, model_folder, slow
 from tests.parity.models import VOCAB
@@ -68,14 +68,25 @@ def problems(target, **args):
 )
 def test_torchs_elementwise_optimizers_are_accepted(name, args):
     assert problems(f"torch.optim.{name}", **args) == ""
+    assert is_elementwise(OptimConfig(_target_=f"torch.optim.{name}", args=args))
+
+
+@pytest.mark.parametrize("target", ["torch.optim.Adafactor", f"{__name__}.TrustRatio", f"{__name__}.matrices_decay"])
+def test_those_that_use_rows_norms_or_shapes_get_whole_tensors(target):
+    assert problems(target) == ""
+    assert not is_elementwise(OptimConfig(_target_=target))
+
+
+def test_a_decay_that_the_optimizer_does_not_take_is_refused():
+    (problem,) = optimizer_problems(OptimConfig(_target_="torch.optim.Rprop", decay="matrices"))
+    assert problem.key == "optim.decay" and "weight_decay" in problem.cause
 
 
 @pytest.mark.parametrize(
     ("target", "args", "expected"),
     [
-        ("torch.optim.Adafactor", {}, "the layout would change the run"),
-        *((f"{__name__}.{name}", {}, "cut into pieces") for name in ("TrustRatio", "Clipping", "matrices_decay")),
-        ("torch.optim.Muon", {}, "each element on its own"),
+        (f"{__name__}.Clipping", {}, "the layout would change the run"),
+        ("torch.optim.Muon", {}, "use optim=muon"),
         ("torch.optim.LBFGS", {}, "closure"),
         (f"{__name__}.Forgetful", {}, "state that a checkpoint would lose"),
         ("torch.optim.Adan", {}, "has no attribute 'Adan'"),

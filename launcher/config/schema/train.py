@@ -34,20 +34,24 @@ class TrainConfig:
 class OptimConfig:
     """The optimizer. Values other than `lr` default as in torch."""
 
-    name: str = one_of("adamw", "sgd")
-    """Set by `optim=adamw|sgd`."""
+    name: str = one_of("adamw", "sgd", "muon")
+    """Set by `optim=adamw|sgd|muon`. Muon takes the matrices inside the layers, and leaves the rest to AdamW."""
     lr: float = number(1e-4, least=0)
     """The peak learning rate. The `tiny` presets raise it."""
     weight_decay: float | None = number(None, least=0)
-    """Applied to every parameter. Default: 0.01 for AdamW, 0 for SGD."""
+    """Default: 0.01 for AdamW, 0 for SGD, 0.1 for Muon."""
+    decay: str = one_of("all", "matrices")
+    """Which parameters `weight_decay` reaches. `matrices`: those with two or more dims, so no norm and no bias."""
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    """`[{match: [embed_tokens], lr_scale: 0.1, weight_decay: 0}]`. The first group that matches a parameter wins."""
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     """AdamW's decay rates."""
     eps: float = number(1e-8, above=0)
     """AdamW's epsilon."""
     momentum: float = number(0.0, least=0)
-    """SGD's momentum."""
+    """SGD's or Muon's momentum. `optim=muon` sets it to 0.95."""
     _target_: str | None = None
-    """In place of `name`: the dotted name of an optimizer class, which must update each element on its own."""
+    """In place of `name`: the dotted name of an optimizer class, which must update each tensor on its own."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `_target_`, beside `lr`."""
 
