@@ -11,7 +11,7 @@ from torch import Tensor
 
 from launcher.comm.collectives import start_exchange
 from launcher.comm.groups import Groups
-from launcher.optim.owners import Move, Moves, Round, Whole, choose_owners, find_holders, plan_rounds
+from launcher.optim.owners import Move, Moves, GatherRound, Whole, choose_owners, find_holders, plan_rounds
 from launcher.shards import Shard
 
 
@@ -39,7 +39,7 @@ class Gathering:
         self.rounds = plan_rounds(holders, choose_owners(holders, cost, len(everyone)), groups.rank, axes_apart)
 
     def gather(
-        self, turn: Round, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device
+        self, turn: GatherRound, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device
     ) -> dict[Whole, Tensor]:
         """New tensors with the wholes that this rank owns in this round, from each rank's local `tensors`."""
         me = self._groups.rank
@@ -57,7 +57,7 @@ class Gathering:
         return wholes
 
     def hand_back(
-        self, turn: Round, wholes: Mapping[Whole, Tensor], tensors: Mapping[str, Tensor], dtype: torch.dtype
+        self, turn: GatherRound, wholes: Mapping[Whole, Tensor], tensors: Mapping[str, Tensor], dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         """For each piece that this rank holds: its tensor's name, its view of `tensors`, and its part of `wholes`."""
         me, outgoing = self._groups.rank, {}

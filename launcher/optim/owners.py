@@ -35,7 +35,7 @@ Moves = dict[int, list[Move]]
 
 
 @dataclass
-class Round:
+class GatherRound:
     """One rank's part in one gathering, and in the way back."""
 
     owned: list[Whole] = field(default_factory=list)
@@ -81,9 +81,9 @@ def choose_owners(holders: Holders, cost: Callable[[Whole], float], ranks: int) 
 
 def plan_rounds(
     holders: Holders, owners: dict[Whole, int], rank: int, distance: Callable[[int, int], int]
-) -> list[Round]:
+) -> list[GatherRound]:
     """The rounds of `rank`. Every rank has as many, and in each all owners work at the same time."""
-    rounds: list[Round] = []
+    rounds: list[GatherRound] = []
     filling: dict[int, tuple[int, int]] = {}
     for whole, owner in owners.items():
         index, elements = filling.get(owner, (0, 0))
@@ -91,7 +91,7 @@ def plan_rounds(
             index, elements = index + 1, 0
         filling[owner] = index, elements + whole.box.numel
         if index == len(rounds):
-            rounds.append(Round())
+            rounds.append(GatherRound())
         ours = rounds[index]
         if rank != owner and all(holder != rank for holder, _ in holders[whole]):
             continue

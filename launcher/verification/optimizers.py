@@ -42,7 +42,7 @@ class _MuonByMatrix(torch.optim.Muon):
         super().__init__(matrices, momentum=optim.momentum, adjust_lr_fn="match_rms_adamw", **_decay(optim))
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
         weights = [matrix for stack in self._stacks for matrix in _matrices(stack)]
         grads = [matrix for stack in self._stacks for matrix in _matrices(stack.grad)]
         copies = self.param_groups[0]["params"]

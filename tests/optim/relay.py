@@ -44,6 +44,7 @@ def _resume_train_and_save(trainer, prepare):
 
 def run_relay(model, settings, layouts, folder, prepare=None):
     """Each step's gradient norm, whole gradients and whole new weights."""
+    folder.mkdir(exist_ok=True)
     configs = [config_of(model, f"{settings} {layout}", folder) for layout in layouts]
     steps = []
     for ranks in on_same_ranks(configs, _resume_train_and_save, prepare, timeout=280):

@@ -72,7 +72,7 @@ class Preconditioned(torch.optim.Optimizer):
                 factors[0] += rows @ rows.T
                 state["size"] = state.get("size", 0) + grad.norm().item()
                 update = (factors[0] @ rows).view_as(grad) / state["size"] + group["weight_decay"] * weight.data
-                weight.data = weight.data - 50 * group["lr"] * update / group["count"]
+                weight.data.sub_(50 * group["lr"] * update / group["count"])
 
 
 CASES = {
@@ -101,7 +101,11 @@ CASES = {
         slow("sgd", "llama", ["mp=2", DEEPSPEED[0]]),
         slow("muon", "llama", [*DEEPSPEED, "cp=2", "sep=2", "mp=2 sequence_parallel=true"]),
         slow("muon", "llama", ["mp=4", "mp=2 sharding=2", "dp=2 pp=2", "dp=2 sharding=2"]),
-        slow("plain muon", "mixtral", ["ep=2 sharding=4", "ep=2 mp=2", "ep=2 pp=2", "ep=4"]),
+        slow(
+            "plain muon",
+            "mixtral",
+            ["ep=2 sharding=4", "ep=2 sharding=2 mp=2", "ep=2 sharding=2 pp=2", "ep=4 sharding=4"],
+        ),
         slow("plain muon", "qwen3_moe", ["sharding=2", "engine=deepspeed dp=2"]),
         slow("adafactor", "llama", [*DEEPSPEED[:3], "dp=2 offload=true", "cp=2"]),
         slow("transformers' adafactor", "llama", ["mp=3", "pp=3"]),
