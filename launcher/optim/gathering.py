@@ -11,7 +11,7 @@ from torch import Tensor
 
 from launcher.comm.collectives import start_exchange
 from launcher.comm.groups import Groups
-from launcher.optim.owners import Move, Moves, GatherRound, Whole, choose_owners, find_holders, plan_rounds
+from launcher.optim.owners import GatherRound, Move, Moves, Whole, choose_owners, find_holders, plan_rounds
 from launcher.shards import Shard
 
 
