@@ -19,12 +19,12 @@ from launcher.models.building import auto_class_of, build_model, experts_option
 from launcher.models.lora import add_adapters, plain_name
 from launcher.models.patterns import PlanPatterns
 from launcher.objectives.base import make_objective
-from launcher.optim.custom import build_target
 from launcher.optim.schedule import learning_rate
 from launcher.shards import Box
 from launcher.training.batch import objective_rows, real_rows
 from launcher.training.loss import make_loss
 from launcher.training.teacher import teacher_config
+from launcher.verification.optimizers import PlainOptimizers
 from launcher.verification.outputs import PlainOutputs
 from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
@@ -48,15 +48,7 @@ class Reference:
             parameter.requires_grad = name in self._trained
         self._dataset = open_dataset(config, blueprint.vocab_size)
         self._fill(loaded)
-        optim, weights = config.optim, self._trained.values()
-        options: dict[str, Any] = {} if optim.weight_decay is None else {"weight_decay": optim.weight_decay}
-        self._optimizer = (
-            build_target(optim, weights)
-            if optim._target_
-            else torch.optim.SGD(weights, momentum=optim.momentum, **options)
-            if optim.name == "sgd"
-            else torch.optim.AdamW(weights, betas=(optim.betas[0], optim.betas[1]), eps=optim.eps, **options)
-        )
+        self._optimizers = PlainOptimizers(config, blueprint, self._trained)
         self.routers = ReferenceRouters(self.model, config, blueprint)
         self._place = (0, 0)
         self._objective = make_objective(config.objective)
@@ -83,14 +75,13 @@ class Reference:
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
         return metrics | self.routers.load_metrics() | {"grad_norm": norm_of(grads)}, grads
 
-    def update(self, step: int, grads: dict[str, Tensor]) -> None:
+    def update(self, step: int, grads: dict[str, Tensor], norm: float) -> None:
+        """`norm` is the ranks' own, since Muon would magnify the last bit in which two clipped gradients differ."""
         clip = self._config.train.clip_norm
-        factor = min(1.0, clip / (norm_of(grads) + 1e-6)) if clip else 1.0
+        factor = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
         for name, grad in grads.items():
             self.parameters[name].grad = grad * factor
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(self._config, step)
-        self._optimizer.step()
+        self._optimizers.step(learning_rate(self._config, step))
 
     @torch.no_grad()
     def adopt(self, weights: dict[str, Tensor]) -> None:

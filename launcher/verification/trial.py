@@ -24,6 +24,7 @@ from launcher.models.architecture import random_settings
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import build_model
 from launcher.objectives.base import objective_class
+from launcher.optim.groups import without_idle_patterns
 from launcher.plugin import lay_out
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
@@ -75,6 +76,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     if request.objective.teacher and (trial.blueprint.vocab_size != blueprint.vocab_size or _teacher_too_large(trial)):
         _shrink_teacher(trial, folder)
     trial.config = changed(trial.config, in_steps(steps))
+    _keep_matching_groups(trial)
     _choose_batch(trial)
     _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
     _choose_devices(trial)
@@ -165,6 +167,13 @@ def _shorten(trial: Trial, asked: Degrees) -> None:
         shorter = max(2, window * config.data.seq_len // length)
         config.model = _with_values(config.model, {"sliding_window": shorter})
         trial.notes.append(f"sliding_window {window} -> {shorter}")
+
+
+def _keep_matching_groups(trial: Trial) -> None:
+    optim = without_idle_patterns(trial.config.optim, trial.blueprint)
+    if optim != trial.config.optim:
+        trial.config.optim = optim
+        trial.notes.append("the patterns of optim.groups that match nothing in the smaller model are left out")
 
 
 def _choose_batch(trial: Trial) -> None:
