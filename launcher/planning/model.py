@@ -12,6 +12,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import flops_per_token
 from launcher.optim.assignment import Assignment
+from launcher.optim.muon import orthogonalising_flops
 from launcher.planning.costs import Place, RankLoad, UnitSizes
 from launcher.planning.microbatch import Microbatch, recomputed, skipped_layers, trace_microbatch, with_recomputed
 from launcher.plugin import lay_out, plugins_for
@@ -37,6 +38,7 @@ class Model:
         state = self.assignment.state_shapes()
         self.state_elements = {name: sum(map(prod, slots.values())) for name, slots in state.items()}
         """What the optimizer keeps for each trained parameter."""
+        self.muon_flops = {name: orthogonalising_flops(blueprint.shapes[name]) for name in self.assignment.muon}
         self.tokens = config.data.seq_len if blueprint.trace.reads_tokens else 1
         """Of a row. A sample that is not text counts as one token."""
         layers = blueprint.parts.layers

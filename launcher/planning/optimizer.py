@@ -1,4 +1,4 @@
-"""What the optimizer keeps, and what it costs to bring whole tensors to their owners."""
+"""What the optimizer keeps, and what it costs to bring whole tensors to their owners. Nothing here needs torch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from math import ceil, prod
 from typing import TYPE_CHECKING
 
-from launcher.optim.muon import orthogonalising_flops
 from launcher.optim.owners import ROUND_ELEMENTS
 from launcher.planning.costs import FP32, Costs, RankLoad, Sizes, Transfer
 from launcher.shards import Shard
@@ -88,7 +87,7 @@ class OptimizerCosts(Costs):
                     state += count * held * (model.state_elements[name] // max(1, size))
                     if name not in model.assignment.muon:
                         continue
-                    ours.flops += count * orthogonalising_flops(shard.shape) / ranks
+                    ours.flops += count * model.muon_flops[name] / ranks
                     touched, largest = _matrices_touched(shard), prod(shard.shape[-2:])
                 ours.owned += count * size / ranks
                 ours.held += count * held
