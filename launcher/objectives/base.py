@@ -41,8 +41,8 @@ class Objective:
     """The keys of `objective`, such as `beta`, that it is made with, as keyword arguments."""
 
     def weight(self, batch: Rows) -> float:
-        """By default, the tokens that have a label."""
-        return int(batch["loss_mask"].sum())
+        """By default, the tokens that have a label. The batch's tensors are on the host."""
+        return int(batch["loss_mask"].numpy().sum())
 
     def loss(self, outputs: Outputs, batch: Rows) -> Tensor:
         raise NotImplementedError

@@ -12,7 +12,7 @@ def test_help_lists_commands_and_presets_and_imports_nothing_heavy():
     heavy = "{'torch', 'hydra', 'numpy'} & set(sys.modules)"
     script = f"import sys; from launcher.cli.main import main; sys.exit(main() or bool({heavy}))"
     out = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True).stdout
-    assert all(word in out for word in (*COMMANDS, "smollm2_135m", "adamw, sgd"))
+    assert all(word in out for word in (*COMMANDS, "smollm2_135m", "adamw, muon, sgd"))
 
 
 def test_a_bad_request_exits_2_with_every_problem_and_no_traceback(capsys):

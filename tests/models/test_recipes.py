@@ -60,7 +60,7 @@ def test_a_box_costs_only_the_tiles_that_it_touches(monkeypatch):
         linear = nn.Linear(50_000, 50_000)
     monkeypatch.setattr(init_ops, "derive_seed", lambda *keys: seeded.append(keys) or 1)
     assert linear.weight.is_meta
-    assert recorder.recipe(linear.weight.detach()).make(Box((250, 1024), (10, 256)), 0).abs().max() < 50_000**-0.5
+    assert recorder.ops_of(linear.weight.detach()).make(Box((250, 1024), (10, 256)), 0).abs().max() < 50_000**-0.5
     assert [keys[-1] for keys in seeded] == [(0, 1024), (256, 1024)]
 
 
@@ -71,7 +71,7 @@ def test_schemes_that_are_not_elementwise_or_skip_meta_tensors():
         nn.init.orthogonal_(module["orthogonal"])
         nn.init.trunc_normal_(module["truncated"], std=1.0, a=-0.5, b=0.5)
         module["computed"].copy_(torch.arange(40.0).log1p())
-    made = {name: recorder.recipe(weight.detach()).make(Box.whole((40, 40)), 0) for name, weight in module.items()}
+    made = {name: recorder.ops_of(weight.detach()).make(Box.whole((40, 40)), 0) for name, weight in module.items()}
     torch.testing.assert_close(made["orthogonal"] @ made["orthogonal"].T, torch.eye(40))
     assert made["truncated"].abs().max() <= 0.5 < 2 * made["truncated"].std()
     assert torch.equal(made["computed"][3], torch.arange(40.0).log1p())
@@ -83,5 +83,5 @@ def test_values_that_are_listed_on_a_parameters_device_are_kept():
         linear = nn.Linear(2, 2)
         linear.weight.copy_(torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=linear.weight.device))
         linear.bias.copy_(linear.bias.new_tensor([5.0, 6.0]))
-    made = [recorder.recipe(one.detach()).make(Box.whole(one.shape), 0).tolist() for one in linear.parameters()]
+    made = [recorder.ops_of(one.detach()).make(Box.whole(one.shape), 0).tolist() for one in linear.parameters()]
     assert made == [[[1, 2], [3, 4]], [5, 6]]

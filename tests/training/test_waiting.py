@@ -47,7 +47,7 @@ EXPECTED = {
         **{("cp", way, dtype): MICROBATCHES * 2 * LAYERS for way in ("send", "recv_") for dtype in (BF16, FP32)},
     },
 }
-EACH_STEP = {("world", "allreduce_", "int64"): 1, ("world", "allreduce_", "float64"): 1}
+EACH_STEP = {("world", "allreduce_", "float64"): 2}
 
 
 def _watch_a_step(trainer):
