@@ -42,7 +42,7 @@ class Objective:
 
     def weight(self, batch: Rows) -> float:
         """By default, the tokens that have a label. The batch's tensors are on the host."""
-        return int(batch["loss_mask"].numpy().sum())
+        return int(batch["loss_mask"].sum())
 
     def loss(self, outputs: Outputs, batch: Rows) -> Tensor:
         raise NotImplementedError

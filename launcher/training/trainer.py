@@ -191,7 +191,7 @@ class Trainer(RankModel):
         if any(self.groups.at[axis] for axis in SAME_ROWS_AXES) or not len(real.lengths):
             return {"weight": 0, "tokens": 0, "read": 0, "flops": 0}
         rows = objective_rows(real, torch.from_numpy)
-        predicted = int(rows["loss_mask"].numpy().sum())
+        predicted = int(rows["loss_mask"].sum())
         flops = self._flops.of(document_lengths(real), predicted) if self._flops else 0
         weight = float(self.objective.weight(rows))
         return {"weight": weight, "tokens": predicted, "read": int(real.lengths.sum()), "flops": flops}

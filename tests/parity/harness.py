@@ -187,7 +187,8 @@ def assert_same_steps(ranks, expected, tolerance=TOLERANCE):
         for seen in metrics:
             assert seen["loss"] == pytest.approx(step.loss, rel=tolerance)
             assert seen["grad_norm"] == pytest.approx(step.grad_norm, rel=tolerance)
-            assert seen.get("router_loss", 0) == pytest.approx(step.router_loss or 0, rel=tolerance)
+            if step.router_loss is not None:
+                assert seen["router_loss"] == pytest.approx(step.router_loss, rel=tolerance)
 
 
 def assert_parity(

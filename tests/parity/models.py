@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from tests.parity.current import CURRENT
+
 VOCAB = 101
 _LLAMA = {
     "vocab_size": VOCAB,
@@ -45,13 +47,16 @@ MODELS = {
 
 
 def save_model(name, folder, change=None):
-    model_type, values = MODELS[name]
+    model_type, values = (MODELS | CURRENT)[name]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **values))
     with torch.no_grad():
         # Biases of zero and norms of one would hide a bias added twice, or a norm's weight on the wrong head.
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+        for key, table in model.named_buffers():
+            if key.endswith("tid2eid"):  # Each word's experts, which only a trained model has.
+                table.copy_(torch.rand(len(table), model.config.n_routed_experts).argsort()[:, : table.shape[1]])
         if change:
             change(model)
     model.save_pretrained(folder)

@@ -31,7 +31,7 @@ def uneven_rows(count, length, vocab):
 def train_plainly(path, batches, make_optimizer, clip_norm):
     """Each row runs alone and unpadded."""
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
-    router_weight = getattr(model.config, "router_aux_loss_coef", None)
+    router_weight = getattr(model.config, "router_aux_loss_coef", None) or None
     if router_weight is not None:
         model.set_experts_implementation("eager")
     optimizer = make_optimizer(model.train().parameters())

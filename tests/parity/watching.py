@@ -1,5 +1,6 @@
 """What a step asks of torch, seen from outside the product: operators, collectives and reads of the device."""
 
+import inspect
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -71,18 +72,18 @@ class _HostReads(TorchFunctionMode):
 @contextmanager
 def host_reads():
     """Counts what would make the host wait for a GPU."""
-    from launcher.attention.documents import Documents
+    reads, from_numpy = _HostReads(), torch.from_numpy
 
-    reads, make = _HostReads(), Documents.of
+    def noting_array(array):
+        tensor = from_numpy(array)
+        # What `to_device` makes would be on the GPU.
+        if inspect.currentframe().f_back.f_globals["__name__"] != "launcher.comm.device":
+            reads.note_on_host(tensor)
+        return tensor
 
-    def noting(*args):
-        documents = make(*args)
-        reads.note_on_host(documents.host_bounds)
-        return documents
-
-    Documents.of = staticmethod(noting)
+    torch.from_numpy = noting_array
     try:
         with reads:
             yield reads
     finally:
-        Documents.of = staticmethod(make)
+        torch.from_numpy = from_numpy
