@@ -144,22 +144,37 @@ def start_exchange(
 
     `like` gives the shape and dtype of what each will send, and `device` is the one the group runs on.
     """
+    finish, sources = _start_point_to_point(list(outgoing.items()), list(like.items()), group, device), list(like)
+    return lambda: dict(zip(sources, finish(), strict=True))
+
+
+def start_pair_exchange(
+    outgoing: Sequence[Tensor], like: Sequence[Tensor], group: ProcessGroup, device: torch.device
+) -> Callable[[], list[Tensor]]:
+    """`start_exchange` in a group of two, with any number of tensors."""
+    peer = 1 - group.rank()
+    return _start_point_to_point([(peer, one) for one in outgoing], [(peer, one) for one in like], group, device)
+
+
+def _start_point_to_point(
+    outgoing: list[tuple[int, Tensor]], like: list[tuple[int, Tensor]], group: ProcessGroup, device: torch.device
+) -> Callable[[], list[Tensor]]:
     # gloo sends and receives in host memory only.
     wire = torch.device("cpu") if is_gloo(group) else device
-    sent = {peer: tensor.detach().to(wire).contiguous() for peer, tensor in outgoing.items()}
-    received = {peer: torch.empty(tensor.shape, dtype=tensor.dtype, device=wire) for peer, tensor in like.items()}
-    homes = {peer: device if tensor.is_meta else tensor.device for peer, tensor in like.items()}
-    operations = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in received.items()]
-    operations += [dist.P2POp(dist.isend, tensor, group=group, group_peer=peer) for peer, tensor in sent.items()]
-    with metered(group, sum(tensor.nbytes for tensor in sent.values())):
+    sent = [(peer, tensor.detach().to(wire).contiguous()) for peer, tensor in outgoing]
+    received = [(peer, torch.empty(tensor.shape, dtype=tensor.dtype, device=wire)) for peer, tensor in like]
+    homes = [device if tensor.is_meta else tensor.device for _, tensor in like]
+    operations = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in received]
+    operations += [dist.P2POp(dist.isend, tensor, group=group, group_peer=peer) for peer, tensor in sent]
+    with metered(group, sum(tensor.nbytes for _, tensor in sent)):
         requests = dist.batch_isend_irecv(operations) if operations else []
 
-    def finish() -> dict[int, Tensor]:
+    def finish() -> list[Tensor]:
         with metered(group):
             for request in requests:
                 request.wait()
         operations.clear()
-        return {peer: tensor.to(homes[peer]) for peer, tensor in received.items()}
+        return [tensor.to(home) for (_, tensor), home in zip(received, homes, strict=True)]
 
     return finish
 

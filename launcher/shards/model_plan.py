@@ -82,6 +82,27 @@ class Region:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A tensor that `module` makes and a later layer needs, so that a pipeline carries it over the cuts between."""
+
+    module: str
+    argument: int | str | None
+    """The list or dict, among the module's arguments, in which it is left under `key`. None: it is returned."""
+    key: int | str | None
+    index: int | None
+    """Its place in a tuple."""
+    made_at: int
+    """A layer's index, as is `needed_until`. What runs ahead of the layers counts as 0."""
+    needed_until: int
+    width: int = 0
+    """Its elements for one token, or for one sample that is not text."""
+
+    def crosses(self, cut: int) -> bool:
+        """Whether it goes from the layers ahead of `cut` to those from `cut` on."""
+        return self.made_at < cut <= self.needed_until
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     shapes: dict[str, tuple[int, ...]]
     """The shape of every saved tensor."""
@@ -93,6 +114,10 @@ class ModelPlan:
     reads_tokens: bool = True
     hidden_shape: list[int] = field(default_factory=list)
     """What a layer hands on for one token, or for one sample that is not text."""
+    carried: list[Carried] = field(default_factory=list)
+    """What else passes between layers."""
+    no_stages: str | None = None
+    """Why the model cannot be cut into pipeline stages; None if it can."""
     units: dict[str, list[str]] = field(default_factory=dict)
     """The modules whose tensors are gathered together, in the order in which they start to run, with those tensors."""
     blocks: list[ParallelBlock] = field(default_factory=list)
@@ -127,6 +152,7 @@ class ModelPlan:
         parsed = {
             "shapes": {name: tuple(shape) for name, shape in values["shapes"].items()},
             "blocks": [_block_from_json(block) for block in values["blocks"]],
+            "carried": [Carried(**one) for one in values.get("carried", ())],
             "region": Region(**values["region"]) if values["region"] else None,
         }
         return ModelPlan(**{**values, **parsed})

@@ -23,7 +23,17 @@ from launcher.plugin import Options, Overrides, lay_out
 from launcher.shards import ShardedTensor, even_ranges
 from launcher.shards.heads import partition_heads, partition_section, share_of_sections
 from launcher.shards.layout import DataGroups, RankLayout, compute_dtype, microbatch_count
-from launcher.shards.model_plan import FIRST, Cut, ModelPlan, Region, is_in_layers, is_inside, parents, stays_fp32
+from launcher.shards.model_plan import (
+    FIRST,
+    Carried,
+    Cut,
+    ModelPlan,
+    Region,
+    is_in_layers,
+    is_inside,
+    parents,
+    stays_fp32,
+)
 from launcher.topology import Degrees
 from launcher.topology.traffic import shares_memory
 
@@ -31,6 +41,7 @@ __all__ = [
     "FIRST",
     "FP32",
     "Activations",
+    "Carried",
     "Case",
     "Costs",
     "Cut",

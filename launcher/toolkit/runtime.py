@@ -6,6 +6,7 @@ from launcher.attention.documents import Documents, Starts
 from launcher.comm import collectives, regions, scratch
 from launcher.comm.device import device_type
 from launcher.comm.groups import Groups
+from launcher.models.arguments import by_key, with_value
 from launcher.models.attention import Attend, follow_queries, wrap_attention
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
 from launcher.models.heads import keep_heads
@@ -40,6 +41,7 @@ __all__ = [
     "Task",
     "Vocabulary",
     "by_grouped_matmuls",
+    "by_key",
     "choice",
     "collectives",
     "costly",
@@ -65,5 +67,6 @@ __all__ = [
     "scratch",
     "visible_blocks",
     "with_gradient",
+    "with_value",
     "wrap_attention",
 ]

@@ -1,6 +1,7 @@
 """Running a layer again in the backward pass, in place of keeping its activations."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from launcher.models.arguments import by_key, call_with
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import Tape, choice
 from launcher.shards.model_plan import is_inside
@@ -30,21 +32,29 @@ def recompute(job: Job, name: str) -> None:
     for router in routers:
         if is_inside(router, name):
             _keep_choices(job.model.get_submodule(router))
-    layer.forward = partial(_recomputed, job.task, partial(Tape, selective, train.compile), layer.forward)
+    layer.forward = partial(recomputed, job.task, partial(Tape, selective, train.compile), layer.forward)
 
 
-def _recomputed(
+def recomputed(
     task: Task, make_tape: Callable[[], Tape], forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    """`forward(*args, **kwargs)`, which the backward pass runs again."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
+    arguments = by_key(args, kwargs)
+    # Layers leave things for each other in these. The repeat must find what the first run found, and leave nothing.
+    found = {key: copy.copy(value) for key, value in arguments.items() if isinstance(value, list | MutableMapping)}
+
     # In a pipeline, other microbatches run between a forward pass and its repeat.
     def run(batch: Batch, tape: Tape, _: Tensor, *inputs: Any) -> Any:
+        given = by_key(inputs, kwargs)
+        if tape.replaying:
+            given |= {key: copy.copy(value) for key, value in found.items()}
         current, task.batch = task.batch, batch
         try:
             with tape.running():
-                return forward(*inputs, **kwargs)
+                return call_with(forward, given)
         finally:
             task.batch = current
 

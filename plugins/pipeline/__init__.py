@@ -52,8 +52,8 @@ class PipelinePlugin(Plugin):
             yield Problem("parallel.stage_layers", f"{what} of the model's {layers} layers, not {counts}", fix)
 
     def check(self, blueprint: Blueprint) -> Iterator[Problem]:
-        if blueprint.parts.not_a_chain:
-            cause = f"the model cannot be cut into stages: {blueprint.parts.not_a_chain}"
+        if blueprint.plan.no_stages:
+            cause = f"the model cannot be cut into stages: {blueprint.plan.no_stages}"
             yield Problem("parallel.pp", cause, "use parallel.sharding instead")
         else:
             yield from self.check_layout(blueprint.plan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from launcher.toolkit import Case, InFlight, RankLoad, ScheduleCosts, Transfer
 
@@ -23,13 +24,20 @@ class PipelineCosts(ScheduleCosts):
 
     def buffer_bytes(self, load: RankLoad) -> float:
         """The output of each microbatch in flight, and for each stage a tensor on its way in and one going out."""
-        return self.case.activation_bytes * (self.in_flight(load).activations + 2 * len(load.layers))
+        return self._message_bytes(load) * (self.in_flight(load).activations + 2 * len(load.layers))
 
     def transfers(self, load: RankLoad) -> Iterator[Transfer]:
         # With several stages, a rank has other work while a message travels.
         beside = "backward" if len(load.layers) > 1 else None
-        yield Transfer("pp", load.sends, load.sends * self.case.activation_bytes, True, beside)
+        yield Transfer("pp", load.sends, load.sends * self._message_bytes(load), True, beside)
 
     def shared_elements(self, load: RankLoad) -> float:
         layout, units = self.case.layout, self.case.units(load)
         return sum(count * unit.trained_shard * (len(holders(unit.places, layout)) - 1) for unit, count in units)
+
+    def _message_bytes(self, load: RankLoad) -> float:
+        """The mean over the rank's cuts of the hidden state and of all that is carried beside it."""
+        plan = self.case.layout.plan
+        cuts = [cut for span in load.layers for cut in (span.start, span.stop) if 0 < cut < len(plan.layer_costs)]
+        carried = sum(one.width for one in plan.carried for cut in cuts if one.crosses(cut)) / len(cuts)
+        return self.case.activation_bytes * (1 + carried / prod(plan.hidden_shape))

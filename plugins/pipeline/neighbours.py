@@ -13,7 +13,7 @@ from launcher.toolkit.runtime import Groups, collectives
 
 from .order import Message
 
-Exchange = Callable[[], dict[int, Tensor]]
+Exchange = Callable[[], list[Tensor]]
 
 
 class Neighbours:
@@ -21,30 +21,28 @@ class Neighbours:
         """`ranks` has the pp index of each stage."""
         self._ranks, self._device = ranks, groups.device
         self._links = _links(groups, wraps=abs(ranks[-1] - ranks[0]) > 1 and len(ranks) > groups.degrees.pp)
-        self._here: dict[Message, Tensor] = {}
-        self._travelling: dict[int, deque[tuple[Message, Exchange]]] = {peer: deque() for peer in self._links}
+        self._here: dict[Message, list[Tensor]] = {}
+        self._travelling: dict[int, deque[tuple[Message | None, Exchange]]] = {peer: deque() for peer in self._links}
+        """Each exchange with the message that it brings, if any."""
 
-    def put(self, message: Message, tensor: Tensor) -> None:
-        self._here[message] = tensor
+    def put(self, message: Message, tensors: list[Tensor]) -> None:
+        self._here[message] = tensors
 
-    def send(self, message: Message) -> None:
-        peer = self._ranks[message.target]
-        group = self._links[peer]
-        exchange = collectives.start_exchange({1 - group.rank(): self._here.pop(message)}, {}, group, self._device)
-        self._travelling[peer].append((message, exchange))
-
-    def receive(self, message: Message, like: Tensor) -> None:
-        peer = self._ranks[message.source]
-        group = self._links[peer]
-        self._travelling[peer].append(
-            (message, collectives.start_exchange({}, {1 - group.rank(): like}, group, self._device))
-        )
-
-    def take(self, message: Message) -> Tensor:
+    def take(self, message: Message) -> list[Tensor]:
         """What was started earlier with the same neighbour ends first, so waiting for that too costs nothing."""
         while message not in self._here:
             self._finish_oldest(self._ranks[message.source])
         return self._here.pop(message)
+
+    def send(self, message: Message, tensors: Sequence[Tensor]) -> None:
+        peer = self._ranks[message.target]
+        exchange = collectives.start_pair_exchange(tensors, [], self._links[peer], self._device)
+        self._travelling[peer].append((None, exchange))
+
+    def receive(self, message: Message, like: Sequence[Tensor]) -> None:
+        peer = self._ranks[message.source]
+        exchange = collectives.start_pair_exchange([], like, self._links[peer], self._device)
+        self._travelling[peer].append((message, exchange))
 
     def finish(self) -> None:
         for peer, travelling in self._travelling.items():
@@ -53,8 +51,9 @@ class Neighbours:
 
     def _finish_oldest(self, peer: int) -> None:
         message, exchange = self._travelling[peer].popleft()
-        for tensor in exchange().values():
-            self._here[message] = tensor
+        received = exchange()
+        if message:
+            self._here[message] = received
 
 
 def _links(groups: Groups, wraps: bool) -> dict[int, ProcessGroup]:

@@ -111,7 +111,6 @@ def _preflight(model_type, overrides="", **values):
         ("roberta", "mp=2 sequence_parallel=true", {}, "number them their own way"),
         ("llama4_text", "sep=2", {"attention_chunk_size": 64}, "counts positions itself"),
         ("llama4_text", "data.pack=true", {}, "neither causal nor a sliding window"),
-        ("glm_moe_dsa", "pp=2", {}, "hand on more than the hidden state"),
         ("opt", "", {"layerdrop": 0.1}, "set model.config.layerdrop=0.0"),
         ("mamba", "mp=2", {}, "no part of a mamba layer"),
     ],

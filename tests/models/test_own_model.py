@@ -37,6 +37,7 @@ def _split(blueprint):
         f"{PLAN} {Z_LOSS} mp=3 sequence_parallel=true model.args.mlp=halves model.plan.outputs={{mlp:{HERE}.halved}}",
         "sharding=2 sharding_stage=2 model.args.quirk=routed data.seq_len=5",
         "dp=2 pp=2 schedule=interleaved model.args.quirk=routed model.args.layers=4 data.seq_len=31",
+        "pp=2 model.args.quirk=skips",
         slow(f"{PLAN} mp=2 pp=2 model.args.mlp=pairs"),
         slow("pp=2 sharding=2 sharding_stage=3 model.args.quirk=reads_table"),
         slow("mp=2 model.args.mlp=residual"),
@@ -80,7 +81,6 @@ def test_the_vocabulary_stays_whole_if_the_model_goes_on_to_use_all_logits():
     [
         ("model.args.quirk=looks_ahead", "its logits depend on later tokens"),
         ("model.args.quirk=counts dp=2", "changes the buffer layers.0.calls"),
-        ("model.args.quirk=skips pp=2", "other than through the layers"),
         ("model.args.quirk=sums_tokens mp=2 sequence_parallel=true", "need all tokens also outside attention"),
         ("model.args.quirk=routed engine=deepspeed dp=2", "not every sample uses all of layers.0.mlp.experts"),
         ("model.args.mlp=neighbours mp=3", "does not compute the same on 3 ranks"),

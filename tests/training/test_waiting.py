@@ -52,6 +52,10 @@ EACH_STEP = {("world", "allreduce_", "float64"): 2}
 
 def _watch_a_step(trainer):
     """With all that a launch does around it: its collectives, and its reads of the device."""
+    if trainer.groups.degrees.pp > 1:
+        # A stage waits once more for each size of microbatch that it meets for the first time.
+        trainer.train_step()
+        trainer.samples = 0
     with ExitStack() as cleanup:
         placement = SimpleNamespace(local_world=trainer.groups.topology.world)
         loop = Loop(trainer, placement, cleanup, [Supervision(trainer.config.cluster)])

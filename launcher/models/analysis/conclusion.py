@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
 from launcher.compat.transformers import fp32_patterns
 from launcher.models.adapter_names import BASE_LAYER, target_of
+from launcher.models.analysis.flow import CannotCut, find_carried
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
+from launcher.models.analysis.trace import trace_model
 from launcher.models.lora import adapted_cuts, is_adapter, plain_name
-from launcher.shards.model_plan import FIRST, LAST, Cut, ModelPlan, Region, is_inside, parents
+from launcher.shards.model_plan import FIRST, LAST, Carried, Cut, ModelPlan, Region, is_inside, parents
 
 if TYPE_CHECKING:
     from launcher.models.blueprint import Blueprint
@@ -30,6 +33,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         region, parameters = find_region(parts, trace, blueprint.patterns, splits)
         _mark_region(blueprint, tensors, region, parameters)
     hidden = getattr(trace.calls[parts.layers[0]][0].output, "shape", ()) if parts.layers else ()
+    carried, no_stages = _carried(blueprint)
     return ModelPlan(
         shapes=blueprint.shapes,
         tensors=tensors,
@@ -38,6 +42,8 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         last_cost=costs[LAST],
         reads_tokens=trace.reads_tokens,
         hidden_shape=list(hidden[2 if trace.reads_tokens else 1 :]),
+        carried=carried,
+        no_stages=no_stages,
         units=_units(blueprint, tensors),
         blocks=splits.blocks,
         experts=splits.experts,
@@ -48,6 +54,14 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         unmet_styles=splits.unmet_styles,
         fingerprint=blueprint.fingerprint,
     )
+
+
+def _carried(blueprint: Blueprint) -> tuple[list[Carried], str | None]:
+    retrace = partial(trace_model, blueprint.model, blueprint.config.input_shape)
+    try:
+        return find_carried(blueprint.model, blueprint.parts, blueprint.trace, retrace), None
+    except CannotCut as error:
+        return [], str(error)
 
 
 def _tensor_cuts(blueprint: Blueprint, splits: Splits) -> dict[str, Cut]:
