@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ class Documents:
     host_bounds: Tensor
     """int32 [documents + 1]: the edges of the documents, with the rows end to end. Kernels call it `cu_seqlens`."""
     device_bounds: Tensor
-    _parts: dict[tuple[range, ...], "Documents"] = field(default_factory=dict)
+    _parts: dict[tuple[range, ...] | int, "Documents"] = field(default_factory=dict)
 
     @staticmethod
     def of(starts: Starts, length: int, device: torch.device) -> "Documents":
@@ -31,6 +32,13 @@ class Documents:
             # Without it, a second count of documents would compile the layers again.
             mark_dynamic(tensor, 0)
         return documents
+
+    def in_chunks(self, size: int, length: int) -> "Documents":
+        """Each document cut into chunks of `size` tokens. Chunked attention treats those as documents."""
+        if size not in self._parts:
+            starts = [[at for span in pairwise([*row, length]) for at in range(*span, size)] for row in self.starts]
+            self._parts[size] = Documents.of(starts, length, self.device_bounds.device)
+        return self._parts[size]
 
     def within(self, spans: Sequence[range]) -> "Documents":
         """Those of rows that hold only `spans`, end to end. Each span starts a document."""
@@ -43,6 +51,13 @@ class Documents:
                 length += len(span)
             self._parts[key] = Documents.of(starts, length, self.device_bounds.device)
         return self._parts[key]
+
+
+def with_chunks(documents: Documents | None, size: int | None, like: Tensor, length: int) -> Documents | None:
+    """What attention stays inside, in rows of `length` tokens. `like` has their number and their device."""
+    if size is None or size >= length:
+        return documents
+    return (documents or Documents.of([[0]] * len(like), length, like.device)).in_chunks(size, length)
 
 
 def starts_of(host_bounds: Tensor, rows: int, length: int) -> Starts:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from launcher.attention import capped, kernels, varlen
+from launcher.attention import capped, kernels, sinks, varlen
 from launcher.attention.blocks import Block, visible_blocks
 from launcher.attention.documents import Documents, starts_of
 from launcher.operators.opaque import opaque
@@ -31,10 +31,11 @@ def attend(
     window: int | None,
     scale: float,
     softcap: float | None = None,
+    sink_scores: Tensor | None = None,
 ) -> Tensor:
     """Each query sees the last `window` tokens of its document. With no `documents`, each row is one."""
     bounds = (None, None) if documents is None else (documents.host_bounds, documents.device_bounds)
-    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale, softcap)
+    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale, softcap, sink_scores)
     return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]].contiguous()
 
 
@@ -59,13 +60,8 @@ def forward(
         return varlen.forward(query, key, value, host_bounds, device_bounds, window, scale)
     output, lse = _forward_shapes(query)
     for block in _blocks(query, host_bounds, window, softcap):
-        q, k = block.indices
-        inputs = query[q], key[k], value[k]
-        if softcap is None:
-            results = kernels.forward(*inputs, block.bias(query), block.is_causal, scale)
-        else:
-            results = capped.forward(*inputs, block.seen(query.device), scale, softcap)
-        output.transpose(1, 2)[q], lse[q] = results
+        q, _ = block.indices
+        output.transpose(1, 2)[q], lse[q] = block_forward(block, query, key, value, scale, softcap)
     return output, lse
 
 
@@ -86,17 +82,41 @@ def backward(
         return varlen.backward(grad, output, lse, query, key, value, host_bounds, device_bounds, window, scale)
     # Under a window, neighbouring blocks share keys, and their terms add up.
     totals = [_tokens_first(tensor).zero_() for tensor in (query, key, value)]
-    grad, output = grad.transpose(1, 2), output.transpose(1, 2)
     for block in _blocks(query, host_bounds, window, softcap):
         q, k = block.indices
-        inputs = grad[q], query[q], key[k], value[k], output[q], lse[q]
-        if softcap is None:
-            terms = kernels.backward(*inputs, block.bias(query), block.is_causal, scale)
-        else:
-            terms = capped.backward(*inputs, block.seen(query.device), scale, softcap)
+        terms = block_backward(block, grad, output, lse, query, key, value, scale, softcap)
         for total, index, term in zip(totals, (q, k, k), terms, strict=True):
             total.transpose(1, 2)[index].add_(term)
     return totals
+
+
+def block_forward(
+    block: Block, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """The block's output as [rows, heads, queries, dim], and its log-sum-exp."""
+    q, k = block.indices
+    if softcap is None:
+        return kernels.forward(query[q], key[k], value[k], block.bias(query), block.is_causal, scale)
+    return capped.forward(query[q], key[k], value[k], block.seen(query.device), scale, softcap)
+
+
+def block_backward(
+    block: Block,
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    softcap: float | None,
+) -> tuple[Tensor, ...]:
+    """The block's terms of the three gradients, each as [rows, heads, its tokens, dim]."""
+    q, k = block.indices
+    inputs = grad.transpose(1, 2)[q], query[q], key[k], value[k], output.transpose(1, 2)[q], lse[q]
+    if softcap is None:
+        return kernels.backward(*inputs, block.bias(query), block.is_causal, scale)
+    return capped.backward(*inputs, block.seen(query.device), scale, softcap)
 
 
 def _blocks(query: Tensor, host_bounds: Tensor | None, window: int | None, softcap: float | None) -> Iterator[Block]:
@@ -138,13 +158,18 @@ class _Attention(torch.autograd.Function):
         window: int | None,
         scale: float,
         softcap: float | None,
+        sink_scores: Tensor | None,
     ) -> Tensor:
         output, lse = _attention(query, key, value, host_bounds, device_bounds, window, scale, softcap)
-        ctx.save_for_backward(output, lse, query, key, value, host_bounds, device_bounds)
+        if sink_scores is not None:
+            output, lse = sinks.merge(output, lse, sink_scores)
+        ctx.save_for_backward(output, lse, query, key, value, host_bounds, device_bounds, sink_scores)
         ctx.options = window, scale, softcap
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        query, key, value = _attention_backward(grad, *ctx.saved_tensors, *ctx.options)
-        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, None, None, None, None
+        output, lse, *inputs, sink_scores = ctx.saved_tensors
+        grads = [one.transpose(1, 2) for one in _attention_backward(grad, output, lse, *inputs, *ctx.options)]
+        grad_sinks = None if sink_scores is None else sinks.gradient(grad, output, lse, sink_scores)
+        return *grads, None, None, None, None, None, grad_sinks

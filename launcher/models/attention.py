@@ -1,7 +1,7 @@
 """Stepping in between a module and its attention function, through transformers' attention interface."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -33,16 +33,21 @@ def own_attention(module: Any) -> Attend:
     return partial(_with_local_groups, compat.attention_function(module))
 
 
-def make_no_masks(model: nn.Module) -> None:
-    """No mask is registered under our name, so the model makes none. Wrap every attention module first."""
+def make_no_masks(model: nn.Module, keeping: Iterable[nn.Module] = ()) -> None:
+    """No mask is registered under our name, so the model makes none. Wrap every attention module first.
+
+    The modules in `keeping` go on attending in their own way, with masks that come from elsewhere.
+    """
+    kept = {part: copy.copy(part.config) for module in keeping for part in module.modules() if _has_config(part)}
     for config in configs_of(model):
         compat.set_attention_implementation(config, _IMPLEMENTATION)
+    for part, config in kept.items():
+        part.config = config
 
 
 def configs_of(model: nn.Module) -> list[Any]:
     """The transformers configs that the model's modules read. A composite model has several."""
-    configs = (vars(module).get("config") for module in model.modules())
-    return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+    return list({id(module.config): module.config for module in model.modules() if _has_config(module)}.values())
 
 
 @contextmanager
@@ -57,6 +62,19 @@ def follow_queries(heads: Tensor, key_of_query: list[int] | None) -> Tensor:
     """Key or value heads, repeated so that each serves equally many query heads, as the kernels need."""
     # An index tensor would have to be copied to the device on every call.
     return heads if key_of_query is None else torch.stack([heads[:, index] for index in key_of_query], dim=1)
+
+
+def scale_of(query: Tensor, options: dict[str, Any]) -> float:
+    return query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+
+
+def as_bias(seen: Tensor, like: Tensor) -> Tensor:
+    """A mask in the form that is added to the scores."""
+    return like.new_zeros(1, 1, *seen.shape).masked_fill(~seen, torch.finfo(like.dtype).min)
+
+
+def _has_config(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("config"), PreTrainedConfig)
 
 
 def _with_local_groups(own: Attend, module: Any, query: Tensor, key: Tensor, *args: Any, **options: Any) -> Any:

@@ -12,7 +12,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from launcher.compat.transformers import set_experts_implementation
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
+from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
+from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
 from launcher.models.analysis.parts import find_parts
 from launcher.models.analysis.router_bias import find_router_bias
@@ -140,10 +141,15 @@ class Blueprint:
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
-        """Why a token's output may depend on more than its position and what attention shows it."""
-        return (
-            _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else "the model does not read tokens"
-        )
+        """Why a token's output may depend on more than its position and what attention and mixers show it."""
+        if not self.trace.reads_tokens:
+            return "the model does not read tokens"
+        return _tried(lambda: self.behaviour.mixes_tokens_itself(self.plain_attention, self.plan.mixers))
+
+    @cached_property
+    def plain_attention(self) -> dict[str, AttentionKind]:
+        """The attention modules that our own kernels can compute."""
+        return plain_attention(self.model, self.trace)
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
@@ -155,9 +161,6 @@ class Blueprint:
     @cached_property
     def fixed_rope_length(self) -> float:
         return fixed_rope_length(self.model)
-
-    def has_odd_mask(self, seq_len: int) -> bool:
-        return has_odd_mask(self.trace, seq_len)
 
     def unsplittable_by(self, ranks: int) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""

@@ -92,11 +92,6 @@ def as_causal_lm(model: nn.Module, config: ModelConfig) -> Any:
     return model.float().train()
 
 
-def takes_positions(model: nn.Module) -> bool:
-    forward = model.forward.args[0] if isinstance(model.forward, partial) else model.forward
-    return "position_ids" in inspect.signature(forward).parameters
-
-
 def _like_a_causal_lm(
     forward: Callable[..., Any], input_ids: Tensor, use_cache: bool = False, position_ids: Tensor | None = None
 ) -> Any:

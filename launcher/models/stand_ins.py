@@ -4,7 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+
+class Reached(Exception):
+    """Leaves the model's forward pass early, with a value from inside it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class StandIn(nn.Module):
@@ -25,12 +33,37 @@ class StandIn(nn.Module):
 class SkippedLayer(StandIn):
     """Hands its input on. `result` is what the original returned in the trace."""
 
+    def __init__(self, original: nn.Module, result: Any, like: Tensor | None = None) -> None:
+        """`like` has the type and the device that the original's weights would have."""
+        super().__init__(original, result)
+        self._like = like
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if isinstance(value, Tensor) and self._like is not None and (value.is_meta or isinstance(value, nn.Parameter)):
+            # Models ask a weight for its device and type. Its values may be on another rank.
+            return self._like.new_full((), torch.nan).expand(value.shape)
+        return value
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.like_original(first_tensor(args, kwargs))
 
     def like_original(self, hidden: Tensor) -> Any:
         traced = self._result[0]
         return hidden if isinstance(traced, Tensor) else (hidden, *[None] * (len(traced) - 1))
+
+
+class Zeros(SkippedLayer):
+    """For a module ahead of the layers, such as an embedding, where the shape of its result is all that is used."""
+
+    reads_tokens = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        (result,), given = self._result, first_tensor(args, kwargs)
+        traced = result if isinstance(result, Tensor) else result[0]
+        shared = min(2, traced.ndim - 1) if self.reads_tokens else 1
+        assert self._like is not None
+        return self.like_original(self._like.new_zeros(*given.shape[:shared], *traced.shape[shared:]))
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -118,7 +118,8 @@ def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
     small.aliases = {name: blueprint.aliases[name] for name in kept(blueprint.aliases)}
     small.parts = replace(parts, **{key: tuple(kept(getattr(parts, key))) for key in ("layers", "experts", "routers")})  # type: ignore[arg-type]
     blocks = [block for block in plan.blocks if any(is_inside(block.name, name) for name in small.parts.layers)]
-    small.plan = replace(plan, blocks=blocks, experts=kept(plan.experts))
+    mixers = [mixer for mixer in plan.mixers if mixer.layer in small.parts.layers]
+    small.plan = replace(plan, blocks=blocks, mixers=mixers, experts=kept(plan.experts))
     small.trace = replace(trace, attention={name: trace.attention[name] for name in kept(trace.attention)})
     return small
 

@@ -1,6 +1,7 @@
 """A model as a plan sees it: kinds of layer, and what a rank holds of each, from the real shard records."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
@@ -18,7 +19,7 @@ from launcher.planning.costs import Place, RankLoad, UnitSizes
 from launcher.planning.microbatch import Microbatch, recomputed, skipped_layers, trace_microbatch, with_recomputed
 from launcher.plugin import lay_out, plugins_for
 from launcher.shards.layout import RankLayout
-from launcher.shards.model_plan import FIRST, LAST
+from launcher.shards.model_plan import FIRST, LAST, ModelPlan
 from launcher.topology import Degrees
 from launcher.topology.axes import FILL_AXIS, IN_LAYER_AXES, LAYER_AXIS
 from launcher.training.layers import is_plain_lookup
@@ -55,8 +56,10 @@ class Model:
         signatures = list(zip(map(self._signature, layers), accumulate(trained, max), strict=True))
         self.kinds = [signatures.index(signature) for signature in signatures]
         """For each layer, the first one that is like it."""
+        for layer in _with_their_sources(self.kinds, blueprint.plan):
+            self.kinds[layer] = layer
         if is_ours and len(layers) > _LAYERS_TRIED:
-            tried = {*range(_LAYERS_TRIED), *self.kinds, len(layers) - 1}
+            tried = _with_their_sources({*range(_LAYERS_TRIED), *self.kinds, len(layers) - 1}, blueprint.plan)
             blueprint.behaviour.skipped = skipped_layers(blueprint, tried)
         self._parameters = [
             name
@@ -148,3 +151,12 @@ def microbatch_key(config: Config, degrees: Degrees) -> Any:
 def _in_layer_settings(config: Config, plugins: Any) -> tuple[Any, ...]:
     inside = (plugin for plugin in plugins if set(IN_LAYER_AXES).issuperset(plugin.serves))
     return tuple(value_of(config, key) for plugin in inside for key in plugin.searched)
+
+
+def _with_their_sources(layers: Iterable[int], plan: ModelPlan) -> set[int]:
+    """With the layers that hand these more than the hidden state, without which they cannot run."""
+    needed = set(layers)
+    for layer in range(max(needed, default=0), 0, -1):
+        if layer in needed:
+            needed |= {one.made_at for one in plan.carried if one.crosses(layer)}
+    return needed

@@ -103,6 +103,25 @@ class Carried:
 
 
 @dataclass(frozen=True)
+class Mixer:
+    """A module that mixes tokens in a way of its own, such as a gated delta net, Mamba or sparse attention.
+
+    It runs on each document alone. A path leads to a tensor: an argument's place or name, and then keys into it.
+    """
+
+    name: str
+    layer: str
+    by_token: list[tuple[list[int | str], int]]
+    """The path of each argument that has a slice for each token, the hidden state first, and the dim of the tokens."""
+    remade: list[tuple[list[int | str], list[int | str]]]
+    """The path of each that the model makes for a row, such as a mask, and its path among the layer's arguments."""
+    results: list[tuple[list[int | str], int]]
+    """As `by_token`, for what it returns. Other tensors, such as attention's weights, are dropped."""
+    takes_mask: bool = False
+    """Whether one of `remade` has a value for each pair of tokens."""
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     shapes: dict[str, tuple[int, ...]]
     """The shape of every saved tensor."""
@@ -118,6 +137,7 @@ class ModelPlan:
     """What else passes between layers."""
     no_stages: str | None = None
     """Why the model cannot be cut into pipeline stages; None if it can."""
+    mixers: list[Mixer] = field(default_factory=list)
     units: dict[str, list[str]] = field(default_factory=dict)
     """The modules whose tensors are gathered together, in the order in which they start to run, with those tensors."""
     blocks: list[ParallelBlock] = field(default_factory=list)
@@ -140,6 +160,10 @@ class ModelPlan:
         """The unit of each tensor that is in one."""
         return {name: unit for unit, names in self.units.items() for name in names}
 
+    def mixer_of(self, module: str) -> Mixer | None:
+        """The mixer that the module is, or is in."""
+        return next((mixer for mixer in self.mixers if is_inside(module, mixer.name)), None)
+
     def cuts(self) -> dict[str, Any]:
         """What a checkpoint keeps. `ModelPlan(shapes, **cuts)` is enough to lay its tensors out."""
         return {key: getattr(self, key) for key in _IN_CHECKPOINTS}
@@ -153,6 +177,7 @@ class ModelPlan:
             "shapes": {name: tuple(shape) for name, shape in values["shapes"].items()},
             "blocks": [_block_from_json(block) for block in values["blocks"]],
             "carried": [Carried(**one) for one in values.get("carried", ())],
+            "mixers": [_mixer_from_json(one) for one in values.get("mixers", ())],
             "region": Region(**values["region"]) if values["region"] else None,
         }
         return ModelPlan(**{**values, **parsed})
@@ -180,3 +205,8 @@ def parents(name: str) -> Iterator[str]:
 def _block_from_json(values: dict[str, Any]) -> ParallelBlock:
     block = ParallelBlock(**values)
     return replace(block, heads=Heads(**values["heads"])) if values["heads"] else block
+
+
+def _mixer_from_json(values: dict[str, Any]) -> Mixer:
+    pairs = {key: [tuple(pair) for pair in values[key]] for key in ("by_token", "remade", "results")}
+    return Mixer(**values | pairs)

@@ -1,30 +1,33 @@
 """What a plugin's `apply` may use on the ranks."""
 
-from launcher.attention import fused, kernels
+from launcher.attention import fused, kernels, sinks
 from launcher.attention.blocks import Block, visible_blocks
-from launcher.attention.documents import Documents, Starts
+from launcher.attention.documents import Documents, Starts, with_chunks
 from launcher.comm import collectives, regions, scratch
 from launcher.comm.device import device_type
 from launcher.comm.groups import Groups
-from launcher.models.arguments import by_key, with_value
-from launcher.models.attention import Attend, follow_queries, wrap_attention
+from launcher.models.analysis.attention_kinds import AttentionKind
+from launcher.models.arguments import Arguments, by_key, call_with, value_at, with_value
+from launcher.models.attention import Attend, follow_queries, scale_of, wrap_attention
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
 from launcher.models.heads import keep_heads
 from launcher.models.hooks import map_input, map_output
-from launcher.models.stand_ins import SkippedLayer, first_tensor, put_modules, replacing
+from launcher.models.stand_ins import Reached, SkippedLayer, Zeros, first_tensor, put_modules, replacing
 from launcher.objectives.outputs import Vocabulary
 from launcher.operators.opaque import opaque
-from launcher.operators.tape import choice, costly
+from launcher.operators.tape import Tape, choice, costly
 from launcher.optim.optimizer import RankOptimizer
 from launcher.training.batch import Batch
 from launcher.training.engine import Deferred, Engine, GradientSync
 from launcher.training.layers import for_any_count, is_plain_lookup, with_gradient
 from launcher.training.linear import Linear, Pending, gradient_factors, product
-from launcher.training.recompute import first_choice
-from launcher.training.task import Reached, Task, run_until_reached
+from launcher.training.recompute import first_choice, recomputed
+from launcher.training.task import Task, run_until_reached
 
 __all__ = [
+    "Arguments",
     "Attend",
+    "AttentionKind",
     "Batch",
     "Block",
     "Deferred",
@@ -38,10 +41,13 @@ __all__ = [
     "Reached",
     "SkippedLayer",
     "Starts",
+    "Tape",
     "Task",
     "Vocabulary",
+    "Zeros",
     "by_grouped_matmuls",
     "by_key",
+    "call_with",
     "choice",
     "collectives",
     "costly",
@@ -60,12 +66,17 @@ __all__ = [
     "opaque",
     "product",
     "put_modules",
+    "recomputed",
     "regions",
     "replacing",
     "run_until_reached",
     "runs_grouped",
+    "scale_of",
     "scratch",
+    "sinks",
+    "value_at",
     "visible_blocks",
+    "with_chunks",
     "with_gradient",
     "with_value",
     "wrap_attention",

@@ -1,86 +1,54 @@
 """Attention that reads the microbatch's documents, in place of the mask that the model would make of the whole row."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from launcher.attention import fused
 from launcher.attention.blocks import visible_blocks
-from launcher.compat.transformers import attention_implementation
-from launcher.models.analysis.low_rank_probe import agree, noise
-from launcher.models.analysis.trace import AttentionCall
-from launcher.models.attention import Attend, make_no_masks, own_attention, wrap_attention
+from launcher.attention.documents import with_chunks
+from launcher.models.analysis.attention_kinds import AttentionKind
+from launcher.models.attention import Attend, as_bias, make_no_masks, scale_of, wrap_attention
 from launcher.models.blueprint import Blueprint
 from launcher.training.job import Job
+from launcher.training.mixers import cuts_documents
 from launcher.training.task import Task
-
-# Options that are tensors, and need not be cut with the tokens: attention functions ignore the one, and the other has
-# a value for each head.
-_WHOLE_OPTIONS = ("position_ids", "s_aux")
-
-
-class _AttentionKind(NamedTuple):
-    window: int | None
-    is_sdpa: bool
-    """Whether the model's own function is torch's, rather than an eager one."""
-    softcap: float | None
-    """Set where an eager function does nothing but cap the scores."""
-    taped: bool
 
 
 def attend_by_document(job: Job) -> None:
-    """Where the model uses its masks in a way of its own, it keeps them."""
-    seq_len, calls = job.config.data.seq_len, job.blueprint.trace.attention
-    # A plugin that splits the rows has refused the models whose sequences cannot be split.
-    if not job.layout.tokens.axes and not _masks_are_plain(job.blueprint, seq_len):
+    """Where rows are whole documents and the model uses its masks in a way of its own, it keeps them."""
+    plan, trace, kinds = job.blueprint.plan, job.blueprint.trace, job.blueprint.plain_attention
+    # The checks have refused a model whose rows cannot be packed or split.
+    if not cuts_documents(job) and not _masks_are_plain(job.blueprint):
         return
-    for name, call in calls.items():
-        module, window = job.model.get_submodule(name), call.window
-        window = window if window and window < seq_len else None
-        is_sdpa = attention_implementation(module.config) == "sdpa"
-        softcap = None if is_sdpa else _plain_softcap(module, call)
-        kind = _AttentionKind(window, is_sdpa, softcap, taped=job.config.train.recompute == "selective")
-        wrap_attention(module, partial(_attend, job.task, kind))
-    make_no_masks(job.model)
+    mixers = plan.mixers if cuts_documents(job) else []
+    seq_len, taped = job.config.data.seq_len, job.config.train.recompute == "selective"
+    for name in kinds.keys() & trace.attention.keys():
+        window, chunk = (size if size and size < seq_len else None for size in kinds[name][:2])
+        task = None if mixers and plan.mixer_of(name) else job.task
+        attend = partial(_attend, task, kinds[name]._replace(window=window, chunk=chunk), taped)
+        # Compiled code would take the chunks as constants.
+        wrap_attention(job.model.get_submodule(name), torch.compiler.disable(attend) if chunk else attend)
+    make_no_masks(job.model, keeping=[job.model.get_submodule(mixer.name) for mixer in mixers])
 
 
-def _masks_are_plain(blueprint: Blueprint, seq_len: int) -> bool:
-    """Whether every mask is causal or a window, and goes to nothing but the sdpa or the eager attention function."""
+def _masks_are_plain(blueprint: Blueprint) -> bool:
+    """Whether they go to nothing but attention that our kernels compute."""
     trace = blueprint.trace
-    if not trace.reads_tokens or not trace.attention or trace.reads_masks:
+    if not trace.reads_tokens or not trace.attention or trace.attention.keys() - blueprint.plain_attention.keys():
         return False
-    for name, call in trace.attention.items():
-        if call.mask is None or len(trace.calls[name]) > 1:
-            return False
-        if attention_implementation(blueprint.model.get_submodule(name).config) not in ("sdpa", "eager"):
-            return False
-        if any(isinstance(value, Tensor) and option not in _WHOLE_OPTIONS for option, value in call.options.items()):
-            return False
-    return not blueprint.has_odd_mask(seq_len)
-
-
-@torch.no_grad()
-def _plain_softcap(module: Any, call: AttentionCall) -> float | None:
-    """The cap, if a trial shows that the module's own function computes just what ours does with it."""
-    softcap = call.options.get("softcap")
-    if not softcap or "s_aux" in call.options:
-        return None
-    options = call.options | {"dropout": 0.0, "scaling": softcap / 4}
-    query, key, value = (noise(1, 2, 5, 8, key=name) for name in ("query", "key", "value"))
-    mask = _as_bias(torch.ones(5, 5, dtype=torch.bool).tril(), query)
-    theirs = own_attention(module)(module, query, key, value, mask, **options)[0]
-    return softcap if agree(fused.attend(query, key, value, None, None, softcap / 4, softcap), theirs) else None
-
-
-def _scale(query: Tensor, options: dict[str, Any]) -> float:
-    return query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    if any(mixer.takes_mask for mixer in blueprint.plan.mixers):
+        return False
+    # A model may touch its masks between the layers, as in slicing them. The probe runs it without any.
+    return not trace.reading_masks or (not blueprint.plan.mixers and not blueprint.mixes_tokens_itself)
 
 
 def _attend(
-    task: Task,
-    kind: _AttentionKind,
+    task: Task | None,
+    kind: AttentionKind,
+    taped: bool,
     own: Attend,
     module: Any,
     query: Tensor,
@@ -89,11 +57,14 @@ def _attend(
     mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    documents, (window, is_sdpa, softcap, taped) = task.batch.documents, kind
+    """`task` is None inside a mixer, which is given one document at a time."""
+    documents, (window, chunk, softcap, is_sdpa) = task.batch.documents if task else None, kind
+    documents = with_chunks(documents, chunk, query, query.shape[2])
     only_causal = documents is None and window is None
-    # The fused kernels have no dropout, and know nothing of what else a model's eager function may do.
-    if not options.get("dropout") and (softcap or (is_sdpa and (taped or not only_causal))):
-        return fused.attend(query, key, value, documents, window, _scale(query, options), softcap), None
+    # The fused kernels have no dropout.
+    if not options.get("dropout") and (taped or not only_causal or not is_sdpa):
+        scale = scale_of(query, options)
+        return fused.attend(query, key, value, documents, window, scale, softcap, options.get("s_aux")), None
     if is_sdpa and query.dtype == torch.float32 and not query.is_cpu:
         # On a GPU the only fp32 kernel that takes grouped heads is the one that keeps all scores.
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
@@ -103,7 +74,7 @@ def _attend(
     if is_sdpa:
         return own(module, query, key, value, None, **options | {"is_causal": True})
     seen = query.new_ones(query.shape[2], query.shape[2], dtype=torch.bool).tril()
-    return own(module, query, key, value, _as_bias(seen, query), **options)
+    return own(module, query, key, value, as_bias(seen, query), **options)
 
 
 # Compiled code would take the documents as constants.
@@ -127,11 +98,7 @@ def _block_by_block(
         if is_sdpa and not block.needs_mask:
             output = own(module, query[q], key[k], value[k], None, **options | {"is_causal": block.is_causal})
         else:
-            output = own(module, query[q], key[k], value[k], _as_bias(block.seen(query.device), query), **options)
+            output = own(module, query[q], key[k], value[k], as_bias(block.seen(query.device), query), **options)
         outputs.append(output[0])
     # Documents come row after row, so their tokens line up in one long row.
     return torch.cat(outputs, dim=1).view(rows, tokens, heads, value.shape[-1])
-
-
-def _as_bias(seen: Tensor, like: Tensor) -> Tensor:
-    return like.new_zeros(1, 1, *seen.shape).masked_fill(~seen, torch.finfo(like.dtype).min)

@@ -10,6 +10,7 @@ from launcher.models.hooks import map_input, map_output
 from launcher.training.applying import apply_plugins
 from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
+from launcher.training.mixers import mix_by_document
 from launcher.training.recompute import recompute
 from launcher.training.router import RouterLoss
 
@@ -20,6 +21,7 @@ _COMPILATIONS = 64
 def prepare_model(job: Job) -> RouterLoss | None:
     """Compilation and recomputation go inside each layer, so that hooks on the layer run once and uncompiled."""
     train = job.config.train
+    mix_by_document(job)
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     attend_by_document(job)

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from launcher.compat.torch import is_hooked
 from launcher.models.blueprint import Blueprint
 from launcher.models.hooks import map_input
-from launcher.models.stand_ins import StandIn, replacing
+from launcher.models.stand_ins import Reached, StandIn, replacing
 from launcher.objectives.base import Objective
 from launcher.objectives.lm import LanguageModelling
 from launcher.objectives.outputs import Vocabulary
@@ -20,13 +20,6 @@ from launcher.training.outputs import HeadInput, RankOutputs
 
 # Logits that exist at once. A GPU needs larger matmuls to be busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-
-
-class Reached(Exception):
-    """Leaves the model's forward pass early, with a value from inside it."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class Task(nn.Module):

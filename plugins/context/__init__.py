@@ -40,9 +40,9 @@ class ContextPlugin(Plugin):
         return [axis for axis in self.serves if self.degrees.size(axis) > 1]
 
     def apply(self, job: Job) -> None:
-        from .apply import split_attention
+        from .apply import split_sequences
 
-        split_attention(job)
+        split_sequences(job)
 
     def remedies(self) -> Iterator[Overrides]:
         if self.degrees.cp_sharding % 2 == 0:

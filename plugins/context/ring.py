@@ -12,23 +12,36 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.toolkit.runtime import Block, Documents, Starts, Task, collectives, costly, fused, kernels, visible_blocks
+from launcher.toolkit.runtime import (
+    AttentionKind,
+    Block,
+    Documents,
+    Starts,
+    Task,
+    collectives,
+    costly,
+    fused,
+    scale_of,
+    sinks,
+    visible_blocks,
+    with_chunks,
+)
 
 from .cuts import zigzag
 
 
 def blocks_between(
-    mine: Sequence[range], theirs: Sequence[range], window: int | None, starts: Starts | None
+    mine: Sequence[range], theirs: Sequence[range], window: int | None, starts: Starts | None, few_queries: bool = False
 ) -> Iterator[Block]:
     """Where the queries of one chunk see the keys of another. In each row, only one document reaches across."""
     for (queries, query_at), (keys, key_at) in product(_placed(mine), _placed(theirs)):
         if keys.stop <= queries.start:
-            yield from visible_blocks(queries, keys, window, starts, query_at, key_at)
+            yield from visible_blocks(queries, keys, window, starts, query_at, key_at, few_queries)
 
 
 def ring_attention(
     task: Task,
-    window: int | None,
+    kind: AttentionKind,
     group: ProcessGroup,
     inner: Any,
     module: Any,
@@ -36,20 +49,20 @@ def ring_attention(
     key: Tensor,
     value: Tensor,
     mask: Any,
-    scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rows, length, documents = len(query), task.batch.length, task.batch.documents
+    rows, length = len(query), task.batch.length
+    documents = with_chunks(task.batch.documents, kind.chunk, query, length)
     mine = zigzag(length, group.size(), group.rank())
     if documents is None:
         local = Documents.of([[0, len(mine[0])]] * rows, query.shape[2], query.device)
     else:
         local = documents.within(mine)
-    ring = _Ring(group, length, window, documents.starts if documents else None, local, scale)
+    starts = documents.starts if documents else None
+    ring = _Ring(group, length, kind.window, starts, local, scale_of(query, options), kind.softcap)
     width = value.shape[-1]
     query, key, value = fused.aligned(query, key, value)
-    return _RingAttention.apply(query, torch.stack([key, value]), ring)[..., :width], None
+    return _RingAttention.apply(query, torch.stack([key, value]), options.get("s_aux"), ring)[..., :width], None
 
 
 @dataclass(frozen=True)
@@ -61,10 +74,11 @@ class _Ring:
     local: Documents
     """The documents inside this rank's chunks, which one call of the kernel attends to."""
     scale: float
+    softcap: float | None
 
     @property
-    def local_options(self) -> tuple[Tensor, Tensor, int | None, float]:
-        return self.local.host_bounds, self.local.device_bounds, self.window, self.scale
+    def local_options(self) -> tuple[Tensor, Tensor, int | None, float, float | None]:
+        return self.local.host_bounds, self.local.device_bounds, self.window, self.scale, self.softcap
 
     def pass_on(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Start sending to the next rank; call the result for what the previous one sent."""
@@ -79,35 +93,42 @@ class _Ring:
         for turn in range(ranks):
             arriving = self.pass_on(keys_values) if turn < ranks - 1 else None
             theirs = zigzag(self.length, ranks, (rank - turn) % ranks)
-            yield turn == 0, keys_values, blocks_between(mine, theirs, self.window, self.starts)
+            yield (
+                turn == 0,
+                keys_values,
+                blocks_between(mine, theirs, self.window, self.starts, self.softcap is not None),
+            )
             if arriving:
                 keys_values = arriving()
 
-    def attend(self, query: Tensor, keys_values: Tensor) -> list[Tensor]:
+    def attend(self, query: Tensor, keys_values: Tensor, sink_scores: Tensor | None) -> list[Tensor]:
         """The output as [rows, tokens, heads, dim], and the log-sum-exp."""
         for is_own, (key, value), blocks in self.turns(keys_values):
             if is_own:
                 output, lse = fused.forward(query, key, value, *self.local_options)
                 output = output.float().transpose(1, 2)
             for block in blocks:
-                q, k = block.indices
-                part, part_lse = kernels.forward(query[q], key[k], value[k], block.bias(query), False, self.scale)
+                q, _ = block.indices
+                part, part_lse = fused.block_forward(block, query, key, value, self.scale, self.softcap)
                 output[q].lerp_(part.float(), torch.sigmoid(part_lse - lse[q])[..., None])
                 lse[q] = torch.logaddexp(lse[q], part_lse)
-        return [output.transpose(1, 2).to(query.dtype).detach(), lse]
+        output = output.transpose(1, 2)
+        if sink_scores is not None:
+            output, lse = sinks.merge(output, lse, sink_scores)
+        return [output.to(query.dtype).detach(), lse]
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, keys_values: Tensor, ring: _Ring) -> Tensor:
-        output, lse = costly(lambda: ring.attend(query, keys_values), copy=True)
-        ctx.save_for_backward(query, keys_values, output, lse)
+    def forward(ctx: Any, query: Tensor, keys_values: Tensor, sink_scores: Tensor | None, ring: _Ring) -> Tensor:
+        output, lse = costly(lambda: ring.attend(query, keys_values, sink_scores), copy=True)
+        ctx.save_for_backward(query, keys_values, sink_scores, output, lse)
         ctx.ring = ring
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (query, keys_values, output, lse), ring = ctx.saved_tensors, ctx.ring
+        (query, keys_values, sink_scores, output, lse), ring = ctx.saved_tensors, ctx.ring
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         # The gradient of a rank's keys and values follows them round, and one more step brings it home.
         arriving = None
@@ -119,15 +140,13 @@ class _RingAttention(torch.autograd.Function):
                     total.add_(term.transpose(1, 2))
             for block in blocks:
                 q, k = block.indices
-                its_grad, its_output = grad.transpose(1, 2)[q], output.transpose(1, 2)[q]
-                terms = kernels.backward(
-                    its_grad, query[q], key[k], value[k], its_output, lse[q], block.bias(query), False, ring.scale
-                )
+                terms = fused.block_backward(block, grad, output, lse, query, key, value, ring.scale, ring.softcap)
                 for total, term in zip((grad_query[q], shared[0][k], shared[1][k]), terms, strict=True):
                     total.add_(term)
             arriving = ring.pass_on(shared.add_(arriving()) if arriving else shared)
         assert arriving is not None
-        return grad_query.to(query.dtype), arriving().to(query.dtype), None
+        grad_sinks = None if sink_scores is None else sinks.gradient(grad, output, lse, sink_scores)
+        return grad_query.to(query.dtype), arriving().to(query.dtype), grad_sinks, None
 
 
 def _placed(spans: Sequence[range]) -> list[tuple[range, int]]:

@@ -32,6 +32,8 @@ def ulysses_attention(
     incoming = _trade(outgoing, [[part.shape for part in outgoing[group.rank()]]] * group.size(), group)
     query, key, value = (torch.cat(parts, dim=2) for parts in zip(*incoming, strict=True))
 
+    if (sink_scores := options.get("s_aux")) is not None:
+        options["s_aux"] = sink_scores[mine.queries.start : mine.queries.stop]
     if mine.queries:
         key, value = follow_queries(key, mine.key_of_query), follow_queries(value, mine.key_of_query)
         output = inner(module, query, key, value, mask, **options)[0]

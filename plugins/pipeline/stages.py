@@ -1,9 +1,7 @@
 """A stage is the model's own forward pass, with stand-ins for the modules that other stages run."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,8 +12,8 @@ from launcher.toolkit import Carried
 from launcher.toolkit.runtime import (
     Reached,
     SkippedLayer,
+    Zeros,
     by_key,
-    first_tensor,
     put_modules,
     replacing,
     run_until_reached,
@@ -24,56 +22,7 @@ from launcher.toolkit.runtime import (
 )
 
 
-class _Elsewhere(SkippedLayer):
-    """Stands in for a module that another stage runs. It hands over what this stage received of that module's."""
-
-    dtype: torch.dtype
-    device: torch.device
-    received: Mapping[Carried, Tensor] = MappingProxyType({})
-
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        if isinstance(value, Tensor) and value.is_meta:
-            # Models ask a weight for its device and type. Its values are on another rank.
-            return torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(value.shape)
-        return value
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        received, self.received = self.received, {}
-        result = self.like_original(self.dummy(first_tensor(args, kwargs)))
-        notes: dict[tuple[Any, Any], Any] = {}
-        for one, tensor in received.items():
-            if one.argument is None:
-                result = with_value(result, () if one.index is None else (one.index,), tensor)
-            else:
-                place = one.argument, one.key
-                notes[place] = tensor if one.index is None else (*notes.get(place, ()), tensor)
-        for (argument, key), note in notes.items():
-            shared = by_key(args, kwargs)[argument]
-            if isinstance(shared, list):
-                shared[key : key + 1] = [note]
-            else:
-                shared[key] = note
-        return result
-
-    def dummy(self, given: Tensor) -> Tensor:
-        """For a result whose shape is all that this stage uses. A layer's is like its input."""
-        return given
-
-
-class _Zeros(_Elsewhere):
-    """For a module ahead of the layers, such as an embedding."""
-
-    reads_tokens: bool
-
-    def dummy(self, given: Tensor) -> Tensor:
-        (result,) = self._result
-        traced = result if isinstance(result, Tensor) else result[0]
-        shared = min(2, traced.ndim - 1) if self.reads_tokens else 1
-        return given.new_zeros((*given.shape[:shared], *traced.shape[shared:]), dtype=self.dtype)
-
-
-class _Later(_Elsewhere):
+class _Later(SkippedLayer):
     """For a module of a later stage. The pass ends before it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,15 +36,15 @@ class Stage:
         parts, calls = job.blueprint.parts, job.blueprint.trace.calls
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(parts.layers)
         kinds = (
-            dict.fromkeys(() if self.is_first else parts.before, _Zeros)
-            | dict.fromkeys(parts.layers[: layers.start], _Elsewhere)
+            dict.fromkeys(() if self.is_first else parts.before, Zeros)
+            | dict.fromkeys(parts.layers[: layers.start], SkippedLayer)
             | dict.fromkeys(parts.layers[layers.stop :] + (() if self.is_last else parts.after), _Later)
         )
+        like = torch.empty(0, dtype=job.dtype, device=job.groups.device)
         self.stand_ins = {
-            name: kind(job.model.get_submodule(name), calls[name][0].result) for name, kind in kinds.items()
+            name: kind(job.model.get_submodule(name), calls[name][0].result, like) for name, kind in kinds.items()
         }
         for stand_in in self.stand_ins.values():
-            stand_in.dtype, stand_in.device = job.dtype, job.groups.device
             stand_in.reads_tokens = job.blueprint.trace.reads_tokens
         self.incoming, self.outgoing = (_crossing(job.blueprint, cut) for cut in (layers.start, layers.stop))
         # Where the layers are more than a chain, the model's code between them may change a tensor in place.
@@ -104,9 +53,10 @@ class Stage:
     def compute(self, *received: Tensor) -> Any:
         """What the next stage needs, as a list of tensors; on the last stage, the loss."""
         values = dict(zip(self.incoming, received, strict=True))
-        for name in {one.module for one in values}:
-            self.stand_ins[name].received = {one: self._own(values[one]) for one in values if one.module == name}
         with replacing(self._model, self.stand_ins), ExitStack() as hooks:
+            for name in {one.module for one in values}:
+                hand_over = partial(_hand_over, {one: self._own(values[one]) for one in values if one.module == name})
+                hooks.enter_context(self.stand_ins[name].register_forward_hook(hand_over, with_kwargs=True))
             if self.is_last:
                 return self._task.loss()
             for name in {one.module for one in self.outgoing if one not in values}:
@@ -125,6 +75,24 @@ class Stage:
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.clone() if self._copies else tensor
+
+
+def _hand_over(received: dict[Carried, Tensor], stand_in: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Put what an earlier stage's module made where that module would have put it."""
+    notes: dict[tuple[Any, Any], Any] = {}
+    for one, tensor in received.items():
+        if one.argument is None:
+            result = with_value(result, () if one.index is None else (one.index,), tensor)
+        else:
+            place = one.argument, one.key
+            notes[place] = tensor if one.index is None else (*notes.get(place, ()), tensor)
+    for (argument, key), note in notes.items():
+        shared = by_key(args, kwargs)[argument]
+        if isinstance(shared, list):
+            shared[key : key + 1] = [note]
+        else:
+            shared[key] = note
+    return result
 
 
 def _crossing(blueprint: Blueprint, cut: int) -> list[Carried]:

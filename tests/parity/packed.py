@@ -1,7 +1,7 @@
 """Packed rows made by hand, and the plain loop on each of their documents alone."""
 
 import random
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ def samples_of(rows):
 @cache
 def reference(path, batch):
     steps = [[one for row in range(batch) for one in documents(step, row)] for step in range(STEPS)]
-    return train_plainly(path, steps, lambda weights: torch.optim.SGD(weights, lr=LR, momentum=MOMENTUM), CLIP)
+    return train_plainly(path, steps, partial(torch.optim.SGD, lr=LR, momentum=MOMENTUM), CLIP, balances=False)
 
 
 def record_packed_steps(trainer, prepare=None):
@@ -66,7 +66,9 @@ def record_packed_steps(trainer, prepare=None):
 
 
 def packed_config(model, layout, batch=4):
-    return parity_config(model_folder(model), f"data.pack=true {layout}", batch, seq_len=SEQ_LEN)
+    """A router's balance is that of a row, and so not that of each document alone."""
+    layout = f"data.pack=true train.router_aux_weight=0 {layout}"
+    return parity_config(model_folder(model), layout, batch, seq_len=SEQ_LEN)
 
 
 def assert_packed_parity(model, layout, batch=4, prepare=None, tolerance=TOLERANCE, timeout=240):

@@ -28,11 +28,11 @@ def uneven_rows(count, length, vocab):
     return rows
 
 
-def train_plainly(path, batches, make_optimizer, clip_norm):
+def train_plainly(path, batches, make_optimizer, clip_norm, balances=True):
     """Each row runs alone and unpadded."""
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
-    router_weight = getattr(model.config, "router_aux_loss_coef", None) or None
-    if router_weight is not None:
+    router_weight = (balances and getattr(model.config, "router_aux_loss_coef", None)) or None
+    if any(hasattr(module, "has_gate") for module in model.modules()):
         model.set_experts_implementation("eager")
     optimizer = make_optimizer(model.train().parameters())
     steps = []

@@ -1,6 +1,7 @@
 """What training assumes of a language model, tried with the low-rank probe. Each function says what fails, or None."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,13 +11,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from launcher.compat.patching import patched
-from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing
+from launcher.compat.transformers import set_attention_implementation
+from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing, restoring_attributes
 from launcher.models.analysis.parts import Parts
-from launcher.models.analysis.trace import AttentionCall, Trace
+from launcher.models.analysis.trace import Trace
+from launcher.models.arguments import by_key, value_at
 from launcher.models.attention import attending_with
-from launcher.models.building import takes_positions
 from launcher.models.hooks import map_input, map_output
-from launcher.shards.model_plan import ParallelBlock, Region, is_inside
+from launcher.models.mixing import Prelude, run_by_document
+from launcher.models.stand_ins import SkippedLayer
+from launcher.shards.model_plan import Mixer, ParallelBlock, Region, is_inside
 
 _TOKENS = 8
 _ALONE = "launcher_alone"
@@ -37,37 +41,52 @@ class Behaviour:
             return "its logits depend on later tokens, or on the other rows of the batch"
         return None
 
-    def mixes_tokens_itself(self) -> str | None:
-        """How tokens may meet other than in transformers' attention interface under a mask of transformers' making."""
-        trace = self._trace
-        for name, module in self._model.named_modules():
-            if name in trace.calls and isinstance(module, nn.Conv1d | nn.RNNBase):
-                return f"{name} is a recurrent or convolutional layer"
-        for layer in self._parts.layers or ("the model",):
-            calls = [call for name, call in trace.attention.items() if is_inside(name, layer)]
-            if not calls:
-                return f"{layer} is recurrent, or has its own attention code (as models with ALiBi do)"
-            if any(call.mask is None for call in calls):
-                return f"{layer} makes its own attention mask"
-        if not takes_positions(self._model):
-            return "the model takes no position_ids"
+    def mixes_tokens_itself(self, plain: Collection[str], mixers: Sequence[Mixer]) -> str | None:
+        """How tokens may meet other than in the `plain` attention modules and in the mixers."""
+        trace, model = self._trace, self._model
+        for name, module in model.named_modules():
+            if name not in trace.calls or any(is_inside(name, mixer.name) for mixer in mixers):
+                continue
+            if isinstance(module, nn.Conv1d | nn.RNNBase):
+                return f"{name} is a recurrent or convolutional layer that cannot run on each document alone"
+            if name in trace.attention and (name not in plain or name in trace.counting):
+                return f"{name} attends in a way of its own, and cannot run on each document alone"
+            if name in trace.reading_masks and any(is_inside(name, layer) for layer in self._parts.layers):
+                return f"{name} reads the attention mask, and cannot run on each document alone"
         some = torch.tensor([1, 2, 6, 7])
-        with attending_with(self._model, _ALONE):
+        with self._without_masks(mixers):
             whole, part = self._logits(self._ids[:1]), self._logits(self._ids[:1, some], some[None])
         if not agree(part, whole[:, some]):
             return "it numbers its positions in its own way, or mixes tokens outside its attention"
-        return None
+        return self._joins_documents(plain, mixers) if mixers else None
 
-    def counts_positions_itself(self) -> str | None:
-        """Such a count may have no effect until far into a sequence, where no probe would see it."""
-        counting = self._trace.counting & self._trace.attention.keys()
-        return f"{min(counting)} counts positions itself" if counting else None
+    @contextmanager
+    def _without_masks(self, mixers: Sequence[Mixer]) -> Iterator[None]:
+        """Inside, no token sees another in attention or in a mixer."""
+        with attending_with(self._model, _ALONE), ExitStack() as stack:
+            for mixer in mixers:
+                module = self._model.get_submodule(mixer.name)
+                stand_in = SkippedLayer(module, self._trace.calls[mixer.name][0].result)
+                stack.enter_context(patched(module, "forward", partial(_without_mixing, mixer, stand_in)))
+            yield
 
-    def joins_documents(self) -> str | None:
-        packed = self._logits(self._ids[:1], torch.cat([self._positions[:, :3], self._positions[:, :-3]], dim=1))
-        if not agree(packed[:, 3:], self._logits(self._ids[:1, 3:])):
-            return "its mask does not start anew where the positions do"
-        return None
+    def _joins_documents(self, plain: Collection[str], mixers: Sequence[Mixer]) -> str | None:
+        """Two documents in a row, with the mixers run on each, must give what each gives alone."""
+        model, lengths = self._model, [3, _TOKENS - 3]
+        documents = self._ids[:1].split(lengths, dim=1)
+        prelude = Prelude(model, self._parts, self._trace, mixers, torch.empty(0))
+        alone = [prelude(ids) if any(mixer.remade for mixer in mixers) else None for ids in documents]
+        with ExitStack() as stack:
+            for module in map(model.get_submodule, plain):
+                stack.enter_context(patched(module, "config", copy.copy(module.config)))
+                set_attention_implementation(module.config, _ALONE)
+            expected = torch.cat([self._logits(ids) for ids in documents], dim=1)
+            for mixer in mixers:
+                module = model.get_submodule(mixer.name)
+                by_document = partial(_by_document, mixer, module.forward, lengths, alone)
+                stack.enter_context(patched(module, "forward", by_document))
+            packed = self._logits(self._ids[:1], torch.cat([self._positions[:, :count] for count in lengths], dim=1))
+        return None if agree(packed, expected) else "its layers keep something from one document to the next"
 
     def mixes_tokens_between(self, blocks: list[ParallelBlock], region: Region) -> str | None:
         """Sequence parallelism gives all tokens to blocks and to attention, and only some to the rest of a layer."""
@@ -109,16 +128,10 @@ class Behaviour:
         if positions is not None:
             inputs["position_ids"] = positions
         weights = self._weights | {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        with probing(self._model), _restoring_attributes(self._model), ExitStack() as skipping:
+        with probing(self._model), restoring_attributes(self._model), ExitStack() as skipping:
             for name, stand_in in self.skipped.items():
                 skipping.enter_context(patched(self._model.get_submodule(name), "forward", stand_in.forward))
             return torch.func.functional_call(self._model, weights, (), inputs).logits
-
-
-def has_odd_mask(trace: Trace, seq_len: int) -> bool:
-    """Whether, at this length, some mask is neither causal nor a sliding window."""
-    calls = {id(call.mask): call for call in trace.attention.values()}.values()
-    return not all(_is_causal_window(call, seq_len) for call in calls)
 
 
 def fixed_rope_length(model: nn.Module) -> float:
@@ -133,33 +146,25 @@ def fixed_rope_length(model: nn.Module) -> float:
     return min(lengths)
 
 
-def _is_causal_window(call: AttentionCall, seq_len: int) -> bool:
-    assert call.mask is not None
-    window = call.window or seq_len
-    queries = torch.cat([torch.linspace(0, seq_len - 1, 64).long(), torch.arange(window - 1, window + 2)])
-    queries, keys = queries.clamp(max=seq_len - 1)[:, None], torch.arange(seq_len)[None]
-    zero = torch.zeros((1, 1), dtype=torch.long)
-    try:
-        seen = call.mask["mask_function"](zero, zero, queries, keys)
-    except (IndexError, RuntimeError):
-        return False
-    return bool((seen == ((keys <= queries) & (keys > queries - window))).all())
+def _without_mixing(mixer: Mixer, stand_in: SkippedLayer, *args: Any, **kwargs: Any) -> Any:
+    """In place of a mixer: each token's result shows all that the mixer was given for that token."""
+    hidden, *others = ((value_at(by_key(args, kwargs), path), dim) for path, dim in mixer.by_token)
+    result = hidden[0].roll(1, -1)
+    for tensor, dim in others:
+        if tensor is not None:
+            by_token = tensor.movedim(dim, 1)[..., None].flatten(2).float().mean(dim=2)
+            result = result + by_token.view(*by_token.shape, *[1] * (result.ndim - 2))
+    return stand_in.like_original(result)
+
+
+def _by_document(
+    mixer: Mixer, forward: Callable[..., Any], lengths: list[int], alone: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return run_by_document(mixer, forward, by_key(args, kwargs), lengths, alone)
 
 
 def _later_half(hidden: Tensor) -> Tensor:
     return hidden.chunk(2, dim=-2)[1].contiguous()
-
-
-@contextmanager
-def _restoring_attributes(model: nn.Module) -> Iterator[None]:
-    """Some modules remember their last call, as a cache of rotary tables or a recurrent state."""
-    before = {module: dict(vars(module)) for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, attributes in before.items():
-            vars(module).clear()
-            vars(module).update(attributes)
 
 
 def _attend_alone(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from launcher.compat.transformers import fp32_patterns
 from launcher.models.adapter_names import BASE_LAYER, target_of
 from launcher.models.analysis.flow import CannotCut, find_carried
+from launcher.models.analysis.mixers import find_mixers
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.trace import trace_model
@@ -44,6 +45,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         hidden_shape=list(hidden[2 if trace.reads_tokens else 1 :]),
         carried=carried,
         no_stages=no_stages,
+        mixers=find_mixers(blueprint.model, parts, trace, blueprint.plain_attention),
         units=_units(blueprint, tensors),
         blocks=splits.blocks,
         experts=splits.experts,

@@ -56,6 +56,18 @@ def probing(module: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def restoring_attributes(model: nn.Module) -> Iterator[None]:
+    """Some modules remember their last call, as a cache of rotary tables or a recurrent state."""
+    before = {module: dict(vars(module)) for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
 def _experts(module: nn.Module, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
     # The choices are left out, since rounding alone may change one.
     weights = next(tensor for tensor in (*routing, *named.values()) if tensor.is_floating_point())

@@ -29,11 +29,9 @@ def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -
 def _cannot_pack(blueprint: Blueprint, seq_len: int) -> str | None:
     if blueprint.mixes_tokens_itself:
         return blueprint.mixes_tokens_itself
-    if blueprint.has_odd_mask(seq_len):
-        return "its attention mask is neither causal nor a sliding window"
     if seq_len > (limit := blueprint.fixed_rope_length):
         return f"past {limit} tokens its rotary frequencies depend on the longest row"
-    return blueprint.behaviour.counts_positions_itself() or blueprint.behaviour.joins_documents()
+    return None
 
 
 def _unit_problems(blueprint: Blueprint) -> Iterator[Problem]:

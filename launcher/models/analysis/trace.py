@@ -88,8 +88,8 @@ class Trace:
     """The modules that number the tokens themselves."""
     changed_buffers: list[str] = field(default_factory=list)
     is_random: bool = False
-    reads_masks: bool = False
-    """Whether the model computes with an attention mask itself, rather than only handing it to the interface."""
+    reading_masks: set[str] = field(default_factory=set)
+    """The modules that compute with an attention mask themselves, rather than only handing it to the interface."""
 
     def sources(self, tensor: Tensor, until: Iterable[Tensor | None] = ()) -> set[str]:
         """The parameters that `tensor` depends on, other than through the tensors in `until`."""
@@ -186,7 +186,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         inputs = {"input_ids": floats if input_shape else torch.ones(1, _TOKENS, dtype=torch.long), "use_cache": False}
         tensors, chance = weights | buffers, torch.get_rng_state()
         counting = _SkipMatmuls(lambda: trace.counting.update(name for name, _ in running[-1:]))
-        with counting, _WatchMasks(trace, masks):
+        with counting, _WatchMasks(masks, lambda: trace.reading_masks.add(running[-1][0])):
             trace.logits = torch.func.functional_call(model, tensors, (), inputs).logits
         trace.is_random = not torch.equal(chance, torch.get_rng_state())
     trace.graph = Graph(trace.logits, numbers)
@@ -223,17 +223,21 @@ def _skip_experts(module: nn.Module, hidden_states: Tensor, *routing: Tensor, **
 
 
 class _WatchMasks(TorchFunctionMode):
-    def __init__(self, trace: Trace, mask_ids: Container[int]) -> None:
+    def __init__(self, mask_ids: Container[int], on_read: Callable[[], None]) -> None:
         super().__init__()
-        self._trace, self._mask_ids = trace, mask_ids
+        self._mask_ids, self._on_read = mask_ids, on_read
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         # The trace itself asks every tensor for these two.
         is_ours = getattr(func, "__self__", None) in (Tensor.requires_grad, Tensor.grad_fn)
         if not is_ours and any(id(given) in self._mask_ids for given in (*args, *kwargs.values())):
-            self._trace.reads_masks = True
-        return func(*args, **kwargs)
+            self._on_read()
+            # A slice that takes all of a mask is still that mask.
+            if func is Tensor.__getitem__ and id(args[0]) in self._mask_ids and result.shape == args[0].shape:
+                return args[0]
+        return result
 
 
 class _SkipMatmuls(TorchFunctionMode):
