@@ -163,7 +163,7 @@ class Blueprint:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
         if ranks > 2 and ranks not in self._unsplittable:
             probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one.sections, ranks))
+            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
             self._unsplittable[ranks] = next(failing, None)
         return self._unsplittable.get(ranks)
 

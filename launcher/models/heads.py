@@ -1,7 +1,7 @@
 """Telling a model's own code how many heads it has left."""
 
 import copy
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,12 +9,31 @@ from torch import Tensor, nn
 from launcher.models.analysis.trace import AttentionCall
 from launcher.models.attention import follow_queries, wrap_attention
 from launcher.models.patterns import PlanPatterns
+from launcher.shards.box import even_ranges
 from launcher.shards.heads import partition_heads
-from launcher.shards.model_plan import Heads
+from launcher.shards.model_plan import HeadGroups, Heads, ParallelBlock
 
 _QUERY_COUNTS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
 _KEY_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_head", "n_kv_heads")
 _WIDTHS = ("all_head_size", "embed_dim", "hidden_size", "inner_dim")
+
+
+def keep_share(home: nn.Module, block: ParallelBlock, rank: int, ranks: int) -> None:
+    """Set the attributes in a block's home to one rank's share."""
+    if block.groups:
+        keep_groups(home, block.groups, len(even_ranges(block.groups.count, ranks)[rank]))
+    elif block.attention and block.heads:
+        attention = home.get_submodule(block.attention.removeprefix(block.home).removeprefix("."))
+        keep_heads(attention, block.heads, rank, ranks)
+
+
+def keep_groups(home: Any, groups: HeadGroups, count: int) -> None:
+    """Set the attributes in a block's home for `count` groups of heads, whatever they were set for before."""
+    if any(path.startswith("config.") for path in groups.attributes):
+        home.config = copy.copy(home.config)
+    for path, each in groups.attributes.items():
+        *holders, name = path.split(".")
+        vars(reduce(getattr, holders, home))[name] = each * count
 
 
 def keep_heads(module: Any, heads: Heads, rank: int, ranks: int) -> None:

@@ -1,7 +1,7 @@
 """Where a model can be cut, whatever the degrees. It is found once, before launch, and the ranks only read it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -49,10 +49,22 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class HeadGroups:
+    """The finest groups of a block's heads that share no slice of a weight, such as the value heads of one key head.
+
+    Every section of every tensor that the block splits has `count` units.
+    """
+
+    count: int
+    attributes: dict[str, int]
+    """The numbers that follow `count`, by their path from the block's home, each with its value for one group."""
+
+
+@dataclass(frozen=True)
 class ParallelBlock:
     """Column-parallel linear layers and the row-parallel one that they feed (https://arxiv.org/abs/1909.08053).
 
-    It reaches from the first argument of the module `name` to the result of `row`.
+    It reaches from the first argument of the module `name` to the result of `end`.
     """
 
     name: str
@@ -65,6 +77,20 @@ class ParallelBlock:
     """How the row's input, each split column's output and each per-head weight are sliced."""
     is_probed: bool = False
     """False if the probe of a block that is built just like it stands for this one too, or the user overruled it."""
+    groups: HeadGroups | None = None
+    """In place of `heads`, where more than the heads of one attention must stay together."""
+
+    @property
+    def is_mixer(self) -> bool:
+        """Whether it is one module that needs no attention function, whose result is its row's.
+
+        No collective lies inside its `forward`, which may hand its weights to a fused kernel, or run piece by piece.
+        """
+        return self.groups is not None and self.attention is None
+
+    @property
+    def end(self) -> str:
+        return self.home if self.is_mixer else self.row
 
 
 @dataclass(frozen=True)
@@ -115,6 +141,11 @@ class ModelPlan:
         """The unit of each tensor that is in one."""
         return {name: unit for unit, names in self.units.items() for name in names}
 
+    def cuts_in(self, module: str) -> dict[str, Cut]:
+        """The cuts of a module's tensors, adapters included, by their names in it."""
+        inside = (name for name in self.tensors if is_inside(name, module))
+        return {name.removeprefix(f"{module}."): self.tensors[name] for name in inside}
+
     def cuts(self) -> dict[str, Any]:
         """What a checkpoint keeps. `ModelPlan(shapes, **cuts)` is enough to lay its tensors out."""
         return {key: getattr(self, key) for key in _IN_CHECKPOINTS}
@@ -152,5 +183,5 @@ def parents(name: str) -> Iterator[str]:
 
 
 def _block_from_json(values: dict[str, Any]) -> ParallelBlock:
-    block = ParallelBlock(**values)
-    return replace(block, heads=Heads(**values["heads"])) if values["heads"] else block
+    records = {key: kind(**values[key]) for key, kind in (("heads", Heads), ("groups", HeadGroups)) if values.get(key)}
+    return ParallelBlock(**values | records)

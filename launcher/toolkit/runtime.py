@@ -8,7 +8,7 @@ from launcher.comm.device import device_type
 from launcher.comm.groups import Groups
 from launcher.models.attention import Attend, follow_queries, wrap_attention
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
-from launcher.models.heads import keep_heads
+from launcher.models.heads import keep_groups, keep_heads, keep_share
 from launcher.models.hooks import map_input, map_output
 from launcher.models.stand_ins import SkippedLayer, first_tensor, put_modules, replacing
 from launcher.objectives.outputs import Vocabulary
@@ -51,7 +51,9 @@ __all__ = [
     "fused",
     "gradient_factors",
     "is_plain_lookup",
+    "keep_groups",
     "keep_heads",
+    "keep_share",
     "kernels",
     "map_input",
     "map_output",

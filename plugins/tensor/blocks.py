@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from launcher import Job
 from launcher.toolkit import Region, is_inside
-from launcher.toolkit.runtime import Linear, keep_heads, map_input, map_output, regions
+from launcher.toolkit.runtime import Linear, keep_share, map_input, map_output, regions
 
 from .columns import ColumnParallelLinears
 from .cuts import is_left_to_ep
@@ -21,16 +21,18 @@ def split_layers(job: Job) -> None:
     region = plan.region if job.config.parallel.sequence_parallel else None
 
     for block in plan.blocks:
-        module, row = model.get_submodule(block.name), model.get_submodule(block.row)
+        module, end = model.get_submodule(block.name), model.get_submodule(block.end)
         by_sequence = region is not None and region.in_its_layers(block.name)
-        enter_block(job, block.name, by_sequence)
-        map_output(row, partial(_leave, group, by_sequence))
-        if isinstance(taped := getattr(row.forward, "__self__", None), Linear):
+        if block.is_mixer:
+            map_input(module, partial(_enter, group, by_sequence))
+        else:
+            enter_block(job, block.name, by_sequence)
+        map_output(end, partial(_leave, group, by_sequence))
+        if isinstance(taped := getattr(end.forward, "__self__", None), Linear):
             taped.is_summed = True
-        if block.attention and block.heads:
-            keep_heads(model.get_submodule(block.attention), block.heads, group.rank(), group.size())
+        keep_share(model.get_submodule(block.home), block, group.rank(), group.size())
         if job.blueprint.randomness and not by_sequence:
-            own_randomness(module, row, job.groups)
+            own_randomness(module, end, job.groups)
     for name in plan.experts:
         if is_left_to_ep(plan.tensors[f"{name}.down_proj"], job.groups.degrees):
             continue

@@ -22,6 +22,7 @@ _MOST_SHOWN = 3
 
 def layout_problems(plan: ModelPlan, degrees: Degrees) -> Iterator[Problem]:
     limits = [(block.heads.queries, "query heads") for block in plan.blocks if block.heads]
+    limits += [(block.groups.count, f"groups of heads in {block.home}") for block in plan.blocks if block.groups]
     for name, cut in plan.tensors.items():
         if is_left_to_ep(cut, degrees):
             continue

@@ -73,7 +73,7 @@ class Behaviour:
         """Sequence parallelism gives all tokens to blocks and to attention, and only some to the rest of a layer."""
         model = self._model
         ends = {name: name for name in self._trace.attention.keys() - {block.attention for block in blocks}}
-        ends |= {block.name: block.row for block in blocks}
+        ends |= {block.name: block.end for block in blocks}
         ends = {name: end for name, end in ends.items() if region.in_its_layers(name)}
         whole: dict[str, Tensor] = {}
         agreed: list[bool] = []

@@ -1,16 +1,18 @@
 """Finding the blocks that tensor parallelism can split. The trace proposes each, and a `SplitCheck` decides."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.compat.torch import is_hooked
+from launcher.models.analysis.head_groups import grouped_blocks
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.slicings import slicings
-from launcher.models.analysis.split_check import Sections, SplitCheck
+from launcher.models.analysis.split_check import Sections, SplitCheck, sliced_dim
 from launcher.models.analysis.trace import Trace
 from launcher.models.heads import find_heads
 from launcher.models.patterns import LINEAR, PlanPatterns
@@ -39,7 +41,7 @@ class BlockSearch:
         self.reasons: dict[str, str] = {}
         """Why a linear layer is not split, for those that are not."""
         self.overruled: dict[str, str] = {}
-        self._verdicts: dict[str, tuple[dict[str, Sections], str | None]] = {}
+        self._verdicts: dict[str, tuple[ParallelBlock, str | None]] = {}
         linears = [name for name in trace.calls if self._may_split(name)]
         self._linear_at = {trace.calls[name][0].output.grad_fn: name for name in linears}
         # Last to first, so that of a chain of linear layers the last two are tried first.
@@ -68,22 +70,21 @@ class BlockSearch:
         block, columns, parameters, objection = proposal
         insisted = [name for name in columns if name in self._patterns.insisted and styles[name] in _COLUMN_STYLES]
         overrules = bool(insisted) and row in self._patterns.insisted
-        sections: dict[str, Sections] = {}
-        is_probed = False
         if objection is None:
-            sections, objection, is_probed = self._probe(proposal)
-        if overrules and not sections.keys() >= set(insisted):
+            block, objection = self._probe(proposal)
+        if overrules and not block.sections.keys() >= set(insisted):
+            block = proposal.block
             ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
-            sections, is_probed = _chosen(ways, [options[0] for options in ways.values()]), False
-            if sections.keys().isdisjoint(columns):
+            block = replace(block, sections=_chosen(ways, [options[0] for options in ways.values()]))
+            if block.sections.keys().isdisjoint(columns):
                 return
             self.overruled[block.home] = objection or f"it computes the same only with {insisted[0]} whole"
-        if not sections:
+        if not block.sections:
             for name in (row, *columns):
                 self.reasons.setdefault(name, f"in {block.home}, {objection}")
             return
-        self.blocks.append(replace(block, sections=sections, is_probed=is_probed))
-        self.cuts |= _cuts(self._model, self.blocks[-1], parameters)
+        self.blocks.append(block)
+        self.cuts |= _cuts(self._model, block, parameters)
 
     def _propose(self, row: str) -> _Proposal | None:
         """The block that ends in `row`, and begins where the linear layers that feed the row get their input."""
@@ -112,38 +113,52 @@ class BlockSearch:
         objection = None
         if not _is_sealed(trace, entry, row, home):
             objection = f"something comes in other than by the first argument, or goes out other than through {row}"
-        elif len(attending) > 1 or (attending and not heads):
-            objection = "attention runs more than once, or its heads do not divide the width"
+        elif len(attending) > 1:
+            objection = "attention runs more than once"
         elif any(is_hooked(module) for module in holder.modules() if module is not holder):
             objection = "a hook would see a slice, or one rank's term of a sum"
-        block = ParallelBlock(entry, row, home, attention if heads else None, heads)
+        block = ParallelBlock(entry, row, home, attention if heads or attending else None, heads)
         return _Proposal(block, columns, parameters, objection)
 
-    def _probe(self, proposal: _Proposal) -> tuple[dict[str, Sections], str | None, bool]:
-        """The first slicing that passes, or else why the likeliest one fails; and whether this block was tried."""
-        block, columns, parameters, _ = proposal
-        kind = self._kind(block, parameters)
+    def _probe(self, proposal: _Proposal) -> tuple[ParallelBlock, str | None]:
+        """The block with the first slicing that passes, or else with none; and why the likeliest one fails."""
+        block = proposal.block
+        kind = self._kind(block, proposal.parameters)
         is_new = kind not in self._verdicts
         if is_new:
-            ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
-            sections, fault = self._first_that_passes(block, ways, columns)
-            relative = {name.removeprefix(block.home): one for name, one in sections.items()}
-            self._verdicts[kind] = relative, fault
-        relative, fault = self._verdicts[kind]
-        return {block.home + name: one for name, one in relative.items()}, fault, is_new
+            self._verdicts[kind] = self._first_that_passes(proposal)
+        tried, fault = self._verdicts[kind]
+        return replace(_moved(tried, block.home), is_probed=is_new), fault
 
-    def _first_that_passes(
-        self, block: ParallelBlock, ways: dict[str, list[Sections | None]], columns: list[str]
-    ) -> tuple[dict[str, Sections], str | None]:
+    def _first_that_passes(self, proposal: _Proposal) -> tuple[ParallelBlock, str | None]:
+        block = proposal.block
         check, first_fault = SplitCheck(self._model, self._trace, block), None
+        for way in chain(self._known_ways(proposal), self._grouped_ways(proposal, check)):
+            fault = check.fault(way, min(2, way.sections[block.row][0]["units"]))
+            if fault is None:
+                return way, first_fault
+            first_fault = first_fault or fault
+        return block, first_fault or f"no linear layer ahead of {block.row} has outputs that line up with its inputs"
+
+    def _known_ways(self, proposal: _Proposal) -> Iterator[ParallelBlock]:
+        block, columns, parameters, _ = proposal
+        if block.attention and not block.heads:
+            return
+        ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
         for choice in islice(product(*ways.values()), _MOST_TRIES):
-            sections = _chosen(ways, choice)
-            if not sections.keys().isdisjoint(columns):
-                fault = check.fault(sections, min(2, sections[block.row][0]["units"]))
-                if fault is None:
-                    return sections, first_fault
-                first_fault = first_fault or fault
-        return {}, first_fault or f"no linear layer ahead of {block.row} has outputs that line up with its inputs"
+            if not (sections := _chosen(ways, choice)).keys().isdisjoint(columns):
+                yield replace(block, sections=sections)
+
+    def _grouped_ways(self, proposal: _Proposal, check: SplitCheck) -> Iterator[ParallelBlock]:
+        block, columns, parameters, _ = proposal
+        calls = self._trace.calls
+        if block.attention not in self._trace.attention:
+            block = replace(block, attention=None)
+            if block.name != block.home or not calls[block.row][0].handed_on(calls[block.home][0].output):
+                return
+        columns = [name for name in columns if not self._patterns.keeps_whole(name)]
+        parameters = {name for name in parameters if not self._patterns.keeps_whole(name)}
+        yield from grouped_blocks(self._model.get_submodule(block.home), check, block, columns, parameters)
 
     def _kind(self, block: ParallelBlock, parameters: set[str]) -> str:
         """Equal for blocks that differ in nothing but their place."""
@@ -161,11 +176,22 @@ def _chosen(ways: dict[str, Any], choice: Any) -> dict[str, Sections]:
     return {name: way for name, way in zip(ways, choice, strict=True) if way}
 
 
+def _moved(block: ParallelBlock, home: str) -> ParallelBlock:
+    """The same block in another place."""
+
+    def moved(name: str) -> str:
+        return home + name.removeprefix(block.home)
+
+    sections = {moved(name): one for name, one in block.sections.items()}
+    attention = block.attention and moved(block.attention)
+    return replace(block, name=moved(block.name), row=moved(block.row), home=home, attention=attention, sections=sections)
+
+
 def _cuts(model: nn.Module, block: ParallelBlock, parameters: set[str]) -> dict[str, Cut]:
     cuts = {name: Cut(in_block=True) for name in parameters}
     for name, sections in block.sections.items():
         if name in parameters:
-            cuts[name] = Cut(dim=0, sections=sections)
+            cuts[name] = Cut(dim=sliced_dim(model.get_parameter(name)), sections=sections)
             continue
         linear, is_row = model.get_submodule(name), name == block.row
         # A Conv1D's weight is [in, out], and a Linear's is [out, in].

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from launcher.models.analysis.low_rank_probe import agree, made_up_weights, noise, probing
 from launcher.models.analysis.trace import Trace
-from launcher.models.heads import keep_heads
+from launcher.models.heads import keep_share
 from launcher.models.hooks import map_input, map_output
+from launcher.models.patterns import LINEAR
 from launcher.shards.heads import Section, share_of_sections
 from launcher.shards.model_plan import ParallelBlock
 
@@ -22,15 +23,20 @@ class SplitCheck:
         self._block, self._home = block, model.get_submodule(block.home)
         self._call, self._row_call = trace.calls[block.home][0], trace.calls[block.row][0]
         self._weights = made_up_weights(self._home)
+        for name, weight in self._home.named_parameters():
+            # A slice of a convolution's channels must differ from the next one.
+            if self._is_sliced_itself(name) and self._weights[name].stride(0) == 0:
+                column = noise(len(weight), *[1] * (weight.ndim - 1), key=name) / weight.shape[-1] ** 0.5
+                self._weights[name] = (1 + column / 4 if weight.ndim == 1 else column).expand(weight.shape)
         self._whole: tuple[Tensor, Tensor] | None = None
 
-    def fault(self, sections: dict[str, Sections], ranks: int) -> str | None:
-        """What goes wrong on `ranks` ranks, if anything. `sections` are as in a `ParallelBlock`."""
+    def fault(self, block: ParallelBlock, ranks: int) -> str | None:
+        """What goes wrong on `ranks` ranks, if anything, when the block is sliced as `block` says."""
         try:
-            self._whole = whole_input, whole_output = self._whole or self._run({}, 0, 1)
+            self._whole = whole_input, whole_output = self._whole or self._run(self._copy(), self._weights)
             for rank in range(ranks):
-                row_input, output = self._run(sections, rank, ranks)
-                expected = _part(sections[self._block.row], rank, ranks, -1, whole_input)
+                row_input, output = self._run_share(block, rank, ranks)
+                expected = _part(block.sections[block.row], rank, ranks, -1, whole_input)
                 if not (agree(row_input, expected) and agree(output, whole_output)):
                     return "on a rank's slices its code gives other values than that rank's part of the whole"
         except Exception as error:  # Most code that cannot work on a slice fails on its shape.
@@ -38,34 +44,63 @@ class SplitCheck:
             return f"{where} its code raises {type(error).__name__}: {' '.join(str(error).split())}"
         return None
 
-    def _run(self, sections: dict[str, Sections], rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-        block, call, weights = self._block, self._call, dict(self._weights)
+    def with_gradients(self, columns: list[str], parameters: set[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The row's input, and what it can be differentiated by: the columns' outputs and the other weights."""
+        home, weights, tensors = self._copy(), dict(self._weights), {}
+
+        def start_at(name: str, output: Tensor) -> Tensor:
+            tensors[name] = output.detach().requires_grad_()
+            return tensors[name].clone()
+
+        for name in columns:
+            map_output(home.get_submodule(self._local(name)), partial(start_at, name))
+        for name in sorted(parameters):
+            if self._is_sliced_itself(local := self._local(name)):
+                tensors[name] = weights[local] = weights[local].detach().requires_grad_()
+        return self._run(home, weights, with_gradients=True)[0], tensors
+
+    def _is_sliced_itself(self, weight: str) -> bool:
+        """Of a plain linear layer, the check slices the output instead."""
+        module = self._home.get_submodule(weight.rpartition(".")[0])
+        is_linear = type(module) in LINEAR or f"{self._block.home}.{weight}".startswith(f"{self._block.row}.")
+        return not is_linear and self._weights[weight].ndim > 0
+
+    def _local(self, name: str) -> str:
+        return name.removeprefix(self._block.home).removeprefix(".")
+
+    def _copy(self) -> nn.Module:
         # Configs and meta tensors are shared with the original: neither is changed in place.
         shared = [*self._home.parameters(), *(getattr(part, "config", None) for part in self._home.modules())]
-        home = copy.deepcopy(self._home, {id(thing): thing for thing in shared})
+        return copy.deepcopy(self._home, {id(thing): thing for thing in shared})
 
-        def local(name: str) -> str:
-            return name.removeprefix(block.home).removeprefix(".")
-
-        for name, its_sections in sections.items():
-            if local(name) in weights:
-                weights[local(name)] = _part(its_sections, rank, ranks, 0, weights[local(name)])
+    def _run_share(self, block: ParallelBlock, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+        home, weights = self._copy(), dict(self._weights)
+        for name, sections in block.sections.items():
+            if (local := self._local(name)) in weights:
+                weights[local] = _part(sections, rank, ranks, sliced_dim(weights[local]), weights[local])
             elif name != block.row:
-                map_output(home.get_submodule(local(name)), partial(_part, its_sections, rank, ranks, -1))
-        if block.attention and block.heads and sections:
-            keep_heads(home.get_submodule(local(block.attention)), block.heads, rank, ranks)
-        seen: list[Tensor] = []
+                map_output(home.get_submodule(local), partial(_part, sections, rank, ranks, -1))
+        keep_share(home, block, rank, ranks)
+        return self._run(home, weights)
+
+    def _run(self, home: nn.Module, weights: dict[str, Tensor], with_gradients: bool = False) -> tuple[Tensor, Tensor]:
+        call, seen = self._call, []
 
         def row(hidden: Tensor) -> Tensor:
             seen.append(hidden)
             return noise(*self._row_call.output.shape)
 
-        home.get_submodule(local(block.row)).forward = row
+        home.get_submodule(self._local(self._block.row)).forward = row
         map_input(home, lambda hidden: noise(*hidden.shape, key="input"))
         kwargs: dict[str, Any] = {key: copy.copy(one) if type(one) is dict else one for key, one in call.kwargs.items()}
-        with probing(home):
+        with probing(home), torch.set_grad_enabled(with_gradients):
             result = torch.func.functional_call(home, weights, call.args[: len(call.args) - len(kwargs)], kwargs)
         return seen[0], result if isinstance(result, Tensor) else result[0]
+
+
+def sliced_dim(weight: Tensor) -> int:
+    """For a weight that is not a linear layer's. Dims of one ahead of it are only there to be broadcast."""
+    return next((dim for dim, length in enumerate(weight.shape) if length > 1), 0)
 
 
 def _part(sections: Sections, rank: int, ranks: int, dim: int, tensor: Tensor) -> Tensor:

@@ -1,0 +1,84 @@
+"""Finding groups of heads that share nothing, in a block whose make is not known: a gated delta net, a Mamba mixer.
+
+A backward pass from the first group's part of the row's input reaches just that group's slices of every tensor. Where
+those lie says how the tensor is sectioned, however its code has fused or interleaved it.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, groupby, islice
+
+import torch
+from torch import Tensor, nn
+
+from launcher.models.analysis.low_rank_probe import noise
+from launcher.models.analysis.split_check import Sections, SplitCheck, sliced_dim
+from launcher.models.patterns import LINEAR
+from launcher.shards.heads import Section
+from launcher.shards.model_plan import HeadGroups, ParallelBlock
+
+# Only the order of the tries depends on these names.
+_LIKELY_TO_FOLLOW = re.compile(
+    r"(^|[._])(n_?head|heads|groups|channels)$|(^|\.)((key|value|conv|qkv|inner)_dim|(intermediate|projection)_size|d_inner)$"
+)
+_MOST_TRIES = 48
+
+
+def grouped_blocks(
+    home: nn.Module, check: SplitCheck, block: ParallelBlock, columns: list[str], parameters: set[str]
+) -> Iterator[ParallelBlock]:
+    """The ways to split `block` by groups, the finest first. `columns` are those that may be split."""
+    try:
+        row_input, tensors = check.with_gradients(columns, parameters)
+        width = row_input.shape[-1]
+        counts = sorted({n for n in (width, *_numbers(home).values()) if n > 1 and width % n == 0}, reverse=True)
+        found = [(count, _sections(row_input, tensors, columns, count)) for count in counts]
+    except Exception:  # The check reports code that does not run on made-up weights.
+        return
+    for count, sections in found:
+        if not sections.keys().isdisjoint(columns):
+            sections = {block.row: [Section(units=count, width=width // count)], **sections}
+            for attributes in islice(_attributes(home, count), _MOST_TRIES):
+                yield replace(block, heads=None, sections=sections, groups=HeadGroups(count, attributes))
+
+
+def _sections(row_input: Tensor, tensors: dict[str, Tensor], columns: list[str], count: int) -> dict[str, Sections]:
+    """Those of each tensor that the groups do not share. Nothing, if one is neither shared nor laid out in groups."""
+    first = row_input[..., : row_input.shape[-1] // count]
+    grads = torch.autograd.grad(first, list(tensors.values()), noise(*first.shape), True, materialize_grads=True)
+    found = {}
+    for name, grad in zip(tensors, grads, strict=True):
+        along = grad.movedim(-1 if name in columns else sliced_dim(grad), 0)
+        reached = along.reshape(len(along), -1).ne(0).any(dim=1).tolist()
+        if all(reached):
+            continue
+        widths = [len(list(run)) for is_reached, run in groupby(reached) if is_reached]
+        if reached != [index < width for width in widths for index in range(count * width)]:
+            return {}
+        found[name] = [Section(units=count, width=width) for width in widths]
+    return found
+
+
+def _attributes(home: nn.Module, count: int) -> Iterator[dict[str, int]]:
+    """Sets of attributes that might follow the number of groups: the likeliest, then those that differ least."""
+    each = {name: value // count for name, value in _numbers(home).items() if value and value % count == 0}
+    named = {name for name in each if _LIKELY_TO_FOLLOW.search(name)}
+    likely = {name for name in named if not name.startswith("config.")}
+    doubtful = [name for name in each if name in named or not name.startswith("config.")]
+    for changes in range(3):
+        for changed in combinations(sorted(doubtful, key=lambda name: name not in named - likely), changes):
+            yield {name: each[name] for name in sorted(likely.symmetric_difference(changed))}
+
+
+def _numbers(home: nn.Module) -> dict[str, int]:
+    """The whole numbers that the block's code can read, by their path from `home`."""
+    holders: dict[str, object] = {name: part for name, part in home.named_modules() if type(part) not in LINEAR}
+    if hasattr(home, "config"):
+        holders["config"] = home.config
+    return {
+        f"{path}.{key}".lstrip("."): value
+        for path, holder in holders.items()
+        for key, value in getattr(holder, "__dict__", {}).items()
+        if type(value) is int and key != "layer_idx"
+    }
