@@ -184,7 +184,9 @@ def _moved(block: ParallelBlock, home: str) -> ParallelBlock:
 
     sections = {moved(name): one for name, one in block.sections.items()}
     attention = block.attention and moved(block.attention)
-    return replace(block, name=moved(block.name), row=moved(block.row), home=home, attention=attention, sections=sections)
+    return replace(
+        block, name=moved(block.name), row=moved(block.row), home=home, attention=attention, sections=sections
+    )
 
 
 def _cuts(model: nn.Module, block: ParallelBlock, parameters: set[str]) -> dict[str, Cut]:
