@@ -49,6 +49,14 @@ def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_and_up)
 
 
+class DefaultGate:
+    """Gives experts that transformers has not decorated the gate that `apply_gate` asks them for."""
+
+    def _apply_gate(self: Any, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return self.act_fn(gate) * up
+
+
 def apply_post_expert_norm(experts: Any, results: Tensor, expert_ids: Tensor) -> Tensor:
     return experts._apply_post_expert_norm(results, expert_ids)
 

@@ -14,13 +14,15 @@ from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
 from launcher.models.analysis.conclusion import conclude
+from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
 from launcher.models.analysis.parts import find_parts
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
+from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
+from launcher.models.dense_experts import route_dense_experts
 from launcher.models.initialisation import InitRecorder
 from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name, stacked_targets
 from launcher.models.patterns import PlanPatterns
@@ -179,6 +181,7 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
+    route_dense_experts(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from launcher.compat.transformers import apply_gate, apply_post_expert_norm, experts_implementation, grouped_linear
 from launcher.models.adapter_names import STACKED
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT
+from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
 
 
 def runs_grouped(module: nn.Module) -> bool:
@@ -47,6 +47,15 @@ def by_grouped_matmuls(module: Any, tokens: Tensor, ids: Tensor, counts: Tensor)
     return results.to(tokens.dtype)
 
 
+def grouped_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    ids, order = top_k_index.flatten().sort(stable=True)
+    counts = ids.new_zeros(module.num_experts).scatter_add_(0, ids, torch.ones_like(ids))
+    # [tokens, width] -> [tokens * k, width], in the order of their experts, and back.
+    results = by_grouped_matmuls(module, hidden_states[order // top_k_index.shape[-1]], ids, counts)
+    weighted = results[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    return weighted.sum(dim=1).to(hidden_states.dtype)
+
+
 def projections_of(module: Any) -> list[str]:
     """The names of the weights that may have an adapter, in the module's own order."""
     known = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -75,7 +84,6 @@ def _with_adapters(kind: type) -> type:
 class _AdaptedExperts(nn.Module):
     adapted_weights: tuple[str, ...]
     lora_scale: float
-    num_experts: int
 
     def adapter_of(self, name: str) -> tuple[Tensor, Tensor]:
         """[experts, rank, in] and [experts, out, rank]"""
@@ -85,15 +93,7 @@ class _AdaptedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         if not runs_grouped(self):
             return self._with_merged_weights(hidden_states, *routing, **named)
-        return self._grouped(hidden_states, *routing, **named)
-
-    def _grouped(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        ids, order = top_k_index.flatten().sort(stable=True)
-        counts = ids.new_zeros(self.num_experts).scatter_add_(0, ids, torch.ones_like(ids))
-        # [tokens, width] -> [tokens * k, width], in the order of their experts, and back.
-        results = by_grouped_matmuls(self, hidden_states[order // top_k_index.shape[-1]], ids, counts)
-        weighted = results[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-        return weighted.sum(dim=1).to(hidden_states.dtype)
+        return grouped_forward(self, hidden_states, *routing, **named)
 
     @torch.compiler.disable
     def _with_merged_weights(self, *args: Tensor, **kwargs: Tensor) -> Tensor:

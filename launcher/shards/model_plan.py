@@ -61,6 +61,16 @@ class HeadGroups:
 
 
 @dataclass(frozen=True)
+class SplitNorm:
+    """An RMS norm whose input a block splits."""
+
+    name: str
+    """From the block's home."""
+    eps: float
+    sections: list[Section]
+
+
+@dataclass(frozen=True)
 class ParallelBlock:
     """Column-parallel linear layers and the row-parallel one that they feed (https://arxiv.org/abs/1909.08053).
 
@@ -79,6 +89,7 @@ class ParallelBlock:
     """False if the probe of a block that is built just like it stands for this one too, or the user overruled it."""
     groups: HeadGroups | None = None
     """In place of `heads`, where more than the heads of one attention must stay together."""
+    norms: list[SplitNorm] = field(default_factory=list)
 
     @property
     def is_mixer(self) -> bool:
@@ -184,4 +195,4 @@ def parents(name: str) -> Iterator[str]:
 
 def _block_from_json(values: dict[str, Any]) -> ParallelBlock:
     records = {key: kind(**values[key]) for key, kind in (("heads", Heads), ("groups", HeadGroups)) if values.get(key)}
-    return ParallelBlock(**values | records)
+    return ParallelBlock(**values | records | {"norms": [SplitNorm(**norm) for norm in values.get("norms", ())]})

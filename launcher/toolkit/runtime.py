@@ -10,6 +10,7 @@ from launcher.models.attention import Attend, follow_queries, wrap_attention
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
 from launcher.models.heads import keep_groups, keep_heads, keep_share
 from launcher.models.hooks import map_input, map_output
+from launcher.models.split_norms import split_norm
 from launcher.models.stand_ins import SkippedLayer, first_tensor, put_modules, replacing
 from launcher.objectives.outputs import Vocabulary
 from launcher.operators.opaque import opaque
@@ -65,6 +66,7 @@ __all__ = [
     "run_until_reached",
     "runs_grouped",
     "scratch",
+    "split_norm",
     "visible_blocks",
     "with_gradient",
     "wrap_attention",

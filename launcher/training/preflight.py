@@ -10,6 +10,7 @@ from launcher.data import Dataset, open_dataset
 from launcher.errors import Problem, collect, refuse
 from launcher.models.analysis.soundness import soundness_problems
 from launcher.models.blueprint import Blueprint
+from launcher.models.dense_experts import was_dense
 from launcher.objectives.base import Objective, make_objective
 from launcher.optim.assignment import assignment_problems
 from launcher.optim.trial import optimizer_problems
@@ -112,9 +113,11 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
     if config.train.router_aux_weight and not blueprint.parts.routers:
         yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
     text_config, parts = blueprint.hf_config.get_text_config(), blueprint.parts
-    unstacked = parts.routed or (not parts.experts and getattr(text_config, "output_router_logits", False))
+    # A model that hands all tokens to all experts has no balance loss, unless it asks for its routers' logits.
+    experts = [name for name in parts.experts if not was_dense(blueprint.model.get_submodule(name))]
+    unstacked = parts.routed or (not experts and getattr(text_config, "output_router_logits", False))
     if (
-        len(parts.routers) < len(parts.experts) or (unstacked and not config.model._target_)
+        len(parts.routers) < len(experts) or (unstacked and not config.model._target_)
     ) and config.train.router_aux_weight != 0:
         cause = f"the balance loss of {blueprint.hf_config.model_type}'s routers cannot be computed"
         yield Problem("train.router_aux_weight", cause, "train without it: train.router_aux_weight=0")

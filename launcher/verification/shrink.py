@@ -24,7 +24,7 @@ def shrink_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> D
     widths = {shape[-1] for shape in list(blueprint.shapes.values())[:1] if shape}
 
     def head_hazards(ranks: int) -> set[str]:
-        hazards = set()
+        hazards = {"groups" for block in blueprint.plan.blocks if block.groups and block.groups.count % ranks}
         for queries, keys in heads:
             shares = partition_heads(queries, keys, ranks)
             if queries % ranks:

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from launcher import Job
 from launcher.toolkit import Region, is_inside
-from launcher.toolkit.runtime import Linear, keep_share, map_input, map_output, regions
+from launcher.toolkit.runtime import Linear, keep_share, map_input, map_output, regions, split_norm
 
 from .columns import ColumnParallelLinears
 from .cuts import is_left_to_ep
@@ -30,7 +30,10 @@ def split_layers(job: Job) -> None:
         map_output(end, partial(_leave, group, by_sequence))
         if isinstance(taped := getattr(end.forward, "__self__", None), Linear):
             taped.is_summed = True
-        keep_share(model.get_submodule(block.home), block, group.rank(), group.size())
+        home = model.get_submodule(block.home)
+        keep_share(home, block, group.rank(), group.size())
+        for norm in block.norms:
+            split_norm(home, norm, group.rank(), group.size(), partial(_add_up, group))
         if job.blueprint.randomness and not by_sequence:
             own_randomness(module, end, job.groups)
     for name in plan.experts:
@@ -39,6 +42,8 @@ def split_layers(job: Job) -> None:
         experts, enter = model.get_submodule(name), partial(_enter, group, region is not None)
         experts.register_forward_pre_hook(partial(_map_all, enter), with_kwargs=True)
         map_output(experts, partial(_leave, group, region is not None))
+        if experts.has_bias and f"{name}.down_proj_bias" not in job.shards:
+            experts.register_forward_pre_hook(_give_zero_bias)
     for name, module in model.named_modules():
         _update_sizes(module, has_bias=f"{name}.bias" in job.shards)
     if region:
@@ -112,6 +117,17 @@ def _leave(group: ProcessGroup, by_sequence: bool, tensor: Tensor) -> Tensor:
         if by_sequence
         else regions.reduce_from_region(tensor, group)
     )
+
+
+def _add_up(group: ProcessGroup, tensor: Tensor) -> Tensor:
+    """For a sum that each rank goes on to use for its own part."""
+    return regions.copy_to_region(regions.reduce_from_region(tensor, group), group)
+
+
+def _give_zero_bias(experts: Any, args: Any) -> None:
+    """The first rank adds the bias of the experts' results, and their code has no path without one."""
+    weight = experts.down_proj
+    vars(experts)["down_proj_bias"] = weight.new_zeros(len(weight), weight.shape[2 if experts.is_transposed else 1])
 
 
 def _update_sizes(module: Any, has_bias: bool) -> None:

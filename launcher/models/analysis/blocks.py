@@ -11,9 +11,11 @@ from transformers.pytorch_utils import Conv1D
 from launcher.compat.torch import is_hooked
 from launcher.models.analysis.head_groups import grouped_blocks
 from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.shared_keys import lent_and_borrowed, sharing
 from launcher.models.analysis.slicings import slicings
 from launcher.models.analysis.split_check import Sections, SplitCheck, sliced_dim
 from launcher.models.analysis.trace import Trace
+from launcher.models.analysis.wide_norms import WideNorms
 from launcher.models.heads import find_heads
 from launcher.models.patterns import LINEAR, PlanPatterns
 from launcher.shards.model_plan import Cut, ParallelBlock, is_inside, parents
@@ -49,6 +51,8 @@ class BlockSearch:
             if f"{row}.weight" not in self.cuts and not patterns.keeps_whole(row):
                 self._try(row)
         self.blocks.reverse()
+        for names in dict.fromkeys(tuple(sharing(trace, name)) for name in trace.attention):
+            self._split_all_or_none(names)
 
     def _may_split(self, name: str) -> bool:
         module, around = self._model.get_submodule(name), set(parents(name))
@@ -86,12 +90,31 @@ class BlockSearch:
         self.blocks.append(block)
         self.cuts |= _cuts(self._model, block, parameters)
 
+    def _split_all_or_none(self, attentions: tuple[str, ...]) -> None:
+        """A rank makes only its own heads of the keys and values that these modules share, so no other may use them."""
+        trace, blocks = self._trace, [block for block in self.blocks if block.attention in attentions]
+        insides = [_inside(trace, block) for block in blocks]
+        ends = {trace.calls[block.row][0].output.grad_fn for block in blocks}
+        shares = {block.heads and (block.heads.queries, block.heads.keys) for block in blocks}
+        is_alike = len(blocks) == len(attentions) and len(shares) == 1 and None not in shares
+        if is_alike and trace.graph.exits(set().union(*insides)) == ends:
+            return
+        for block, inside in zip(blocks, insides, strict=True):
+            self.blocks.remove(block)
+            for name in _cuts(self._model, block, trace.graph.parameters(inside)):
+                self.cuts.pop(name, None)
+                cause = f"not all that use the keys and values of {attentions[0]} can be split alike"
+                self.reasons[name.rpartition(".")[0]] = cause
+
     def _propose(self, row: str) -> _Proposal | None:
         """The block that ends in `row`, and begins where the linear layers that feed the row get their input."""
         trace = self._trace
         (layer,) = set(self._parts.layers).intersection(parents(row))
         call, layer_input = trace.calls[row][0], trace.calls[layer][0].input
-        feeding = trace.graph.edge(call.input, self._linear_at.keys(), [layer_input])
+        # What an earlier layer has made of its own input is no part of this one's blocks.
+        within = (name for name in trace.attention if is_inside(name, layer))
+        borrowed = [tensor for name in within for tensor in lent_and_borrowed(trace, name)[1]]
+        feeding = trace.graph.edge(call.input, self._linear_at.keys(), [layer_input, *borrowed])
         columns = sorted(self._linear_at[node] for node in feeding)
         home = _holder([*columns, row])
         if not columns or not home or len(trace.calls.get(home, ())) != 1:
@@ -107,17 +130,15 @@ class BlockSearch:
         if attention in trace.calls:
             module = self._model.get_submodule(attention)
             heads = find_heads(module, trace.attention.get(attention), width, self._patterns)
-        fence = [trace.calls[name][0].input for name in (entry, home) if name in trace.calls]
-        inside = trace.graph.nodes(trace.calls[row][0].output, fence)
-        parameters = {name for name in trace.graph.parameters(inside) if is_inside(name, home)}
+        block = ParallelBlock(entry, row, home, attention if heads or attending else None, heads)
+        parameters = {name for name in trace.graph.parameters(_inside(trace, block)) if is_inside(name, home)}
         objection = None
-        if not _is_sealed(trace, entry, row, home):
+        if not _is_sealed(trace, block):
             objection = f"something comes in other than by the first argument, or goes out other than through {row}"
         elif len(attending) > 1:
             objection = "attention runs more than once"
         elif any(is_hooked(module) for module in holder.modules() if module is not holder):
             objection = "a hook would see a slice, or one rank's term of a sum"
-        block = ParallelBlock(entry, row, home, attention if heads or attending else None, heads)
         return _Proposal(block, columns, parameters, objection)
 
     def _probe(self, proposal: _Proposal) -> tuple[ParallelBlock, str | None]:
@@ -145,9 +166,10 @@ class BlockSearch:
         if block.attention and not block.heads:
             return
         ways = slicings(self._model, self._trace, self._patterns, block, columns, parameters)
-        for choice in islice(product(*ways.values()), _MOST_TRIES):
-            if not (sections := _chosen(ways, choice)).keys().isdisjoint(columns):
-                yield replace(block, sections=sections)
+        choices = (_chosen(ways, choice) for choice in islice(product(*ways.values()), _MOST_TRIES))
+        blocks = [replace(block, sections=one) for one in choices if not one.keys().isdisjoint(columns)]
+        yield from blocks
+        yield from filter(None, map(WideNorms(self._model, self._trace, block, columns).added_to, blocks))
 
     def _grouped_ways(self, proposal: _Proposal, check: SplitCheck) -> Iterator[ParallelBlock]:
         block, columns, parameters, _ = proposal
@@ -208,8 +230,16 @@ def _holder(names: list[str]) -> str:
     return next((module for module in around if all(is_inside(name, module) for name in names)), "")
 
 
-def _is_sealed(trace: Trace, entry: str, row: str, home: str) -> bool:
-    """Whether all comes in by `entry`'s first argument, and all goes out through `row`."""
+def _inside(trace: Trace, block: ParallelBlock) -> set[Any]:
+    """The block's operations."""
+    fence = [trace.calls[name][0].input for name in (block.name, block.home) if name in trace.calls]
+    _, borrowed = lent_and_borrowed(trace, block.attention)
+    return trace.graph.nodes(trace.calls[block.row][0].output, [*fence, *borrowed])
+
+
+def _is_sealed(trace: Trace, block: ParallelBlock) -> bool:
+    """Whether all comes in by the first argument and goes out through the row, but for shared keys and values."""
+    entry, row, home = block.name, block.row, block.home
     if len(trace.calls.get(entry, ())) != 1:
         return False
     start, end, graph = trace.calls[entry][0], trace.calls[row][0].output, trace.graph
@@ -218,15 +248,15 @@ def _is_sealed(trace: Trace, entry: str, row: str, home: str) -> bool:
         return False
     fence = [start.input, trace.calls[home][0].input]
     fence_nodes = {one.grad_fn for one in fence if one is not None}
-    inside = graph.nodes(end, fence)
+    inside, (lent, borrowed) = _inside(trace, block), lent_and_borrowed(trace, block.attention)
     if is_inside(row, entry):
         bypassed = start.input.grad_fn in graph.edge(start.output, {start.input.grad_fn}, [end, *others])
     else:
         bypassed = bool(graph.edge(end, fence_nodes, [start.output]))
     return (
         not bypassed
-        and graph.edge(end, fence_nodes) == {start.input.grad_fn}
+        and graph.edge(end, fence_nodes, borrowed) == {start.input.grad_fn}
         and all(is_inside(name, home) for name in graph.parameters(inside))
         and not any(one is start.input or one.grad_fn in inside for one in others)
-        and graph.exits(inside) == {end.grad_fn}
+        and graph.exits(inside) == {one.grad_fn for one in (end, *lent)}
     )

@@ -33,7 +33,12 @@ def grouped_blocks(
         row_input, tensors = check.with_gradients(columns, parameters)
         width = row_input.shape[-1]
         counts = sorted({n for n in (width, *_numbers(home).values()) if n > 1 and width % n == 0}, reverse=True)
-        found = [(count, _sections(row_input, tensors, columns, count)) for count in counts]
+        # What no group reaches in a few tokens, such as the weights for later ones, is shared as well.
+        used = _reached(row_input, tensors, columns)
+        found = [
+            (count, _sections(_reached(row_input[..., : width // count], tensors, columns), used, count))
+            for count in counts
+        ]
     except Exception:  # The check reports code that does not run on made-up weights.
         return
     for count, sections in found:
@@ -43,20 +48,22 @@ def grouped_blocks(
                 yield replace(block, heads=None, sections=sections, groups=HeadGroups(count, attributes))
 
 
-def _sections(row_input: Tensor, tensors: dict[str, Tensor], columns: list[str], count: int) -> dict[str, Sections]:
+def _reached(result: Tensor, tensors: dict[str, Tensor], columns: list[str]) -> dict[str, list[bool]]:
+    """For each slice of each tensor, whether `result` depends on it."""
+    grads = torch.autograd.grad(result, list(tensors.values()), noise(*result.shape), True, materialize_grads=True)
+    along = (grad.movedim(-1 if name in columns else sliced_dim(grad), 0) for name, grad in zip(tensors, grads, strict=True))
+    return {name: grad.reshape(len(grad), -1).any(dim=1).tolist() for name, grad in zip(tensors, along, strict=True)}
+
+
+def _sections(by_first: dict[str, list[bool]], by_any: dict[str, list[bool]], count: int) -> dict[str, Sections]:
     """Those of each tensor that the groups do not share. Nothing, if one is neither shared nor laid out in groups."""
-    first = row_input[..., : row_input.shape[-1] // count]
-    grads = torch.autograd.grad(first, list(tensors.values()), noise(*first.shape), True, materialize_grads=True)
     found = {}
-    for name, grad in zip(tensors, grads, strict=True):
-        along = grad.movedim(-1 if name in columns else sliced_dim(grad), 0)
-        reached = along.reshape(len(along), -1).ne(0).any(dim=1).tolist()
-        if all(reached):
-            continue
-        widths = [len(list(run)) for is_reached, run in groupby(reached) if is_reached]
-        if reached != [index < width for width in widths for index in range(count * width)]:
-            return {}
-        found[name] = [Section(units=count, width=width) for width in widths]
+    for name, reached in by_first.items():
+        if reached != by_any[name]:
+            widths = [len(list(run)) for is_reached, run in groupby(reached) if is_reached]
+            if reached != [index < width for width in widths for index in range(count * width)]:
+                return {}
+            found[name] = [Section(units=count, width=width) for width in widths]
     return found
 
 

@@ -1,17 +1,19 @@
 """Trying a way to split a block: each rank's slices, run alone, must give that rank's part of what the whole gives."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from launcher.models.analysis.low_rank_probe import agree, made_up_weights, noise, probing
+from launcher.models.analysis.shared_keys import lent_and_borrowed, map_tensors
 from launcher.models.analysis.trace import Trace
 from launcher.models.heads import keep_share
 from launcher.models.hooks import map_input, map_output
 from launcher.models.patterns import LINEAR
+from launcher.models.split_norms import split_norm, sum_of_squares
 from launcher.shards.heads import Section, share_of_sections
 from launcher.shards.model_plan import ParallelBlock
 
@@ -29,6 +31,7 @@ class SplitCheck:
                 column = noise(len(weight), *[1] * (weight.ndim - 1), key=name) / weight.shape[-1] ** 0.5
                 self._weights[name] = (1 + column / 4 if weight.ndim == 1 else column).expand(weight.shape)
         self._whole: tuple[Tensor, Tensor] | None = None
+        _, self._borrowed = lent_and_borrowed(trace, block.attention)
 
     def fault(self, block: ParallelBlock, ranks: int) -> str | None:
         """What goes wrong on `ranks` ranks, if anything, when the block is sliced as `block` says."""
@@ -81,9 +84,21 @@ class SplitCheck:
             elif name != block.row:
                 map_output(home.get_submodule(local), partial(_part, sections, rank, ranks, -1))
         keep_share(home, block, rank, ranks)
-        return self._run(home, weights)
+        for norm in block.norms:
+            split_norm(home, norm, rank, ranks, partial(lambda whole, _: whole, self._squares_into(norm.name)))
+        if not (self._borrowed and block.heads):
+            return self._run(home, weights)
+        keys = [Section(units=block.heads.keys, width=1, queries=block.heads.queries)]
+        return self._run(home, weights, share_of_keys=partial(_part, keys, rank, ranks, 1))
 
-    def _run(self, home: nn.Module, weights: dict[str, Tensor], with_gradients: bool = False) -> tuple[Tensor, Tensor]:
+    def _squares_into(self, norm: str) -> Tensor:
+        """The sum of the squares of each token's input to a norm, in the whole block."""
+        home, sums = self._copy(), []
+        home.get_submodule(norm).register_forward_pre_hook(lambda _, args: sums.append(sum_of_squares(*args)))
+        self._run(home, self._weights)
+        return sums[0]
+
+    def _run(self, home: nn.Module, weights: dict[str, Tensor], with_gradients: bool = False, share_of_keys: Callable[[Tensor], Tensor] = torch.clone) -> tuple[Tensor, Tensor]:
         call, seen = self._call, []
 
         def row(hidden: Tensor) -> Tensor:
@@ -92,9 +107,11 @@ class SplitCheck:
 
         home.get_submodule(self._local(self._block.row)).forward = row
         map_input(home, lambda hidden: noise(*hidden.shape, key="input"))
-        kwargs: dict[str, Any] = {key: copy.copy(one) if type(one) is dict else one for key, one in call.kwargs.items()}
+        made_up = {id(one): share_of_keys(noise(*one.shape, key=at)) for at, one in enumerate(self._borrowed)}
+        given = call.args[: len(call.args) - len(call.kwargs)], call.kwargs
+        args, kwargs = map_tensors(lambda tensor: made_up.get(id(tensor), tensor), given)
         with probing(home), torch.set_grad_enabled(with_gradients):
-            result = torch.func.functional_call(home, weights, call.args[: len(call.args) - len(kwargs)], kwargs)
+            result = torch.func.functional_call(home, weights, args, kwargs)
         return seen[0], result if isinstance(result, Tensor) else result[0]
 
 

@@ -6,14 +6,13 @@ from torch import nn
 
 from launcher.compat.torch import is_hooked
 from launcher.models.analysis.blocks import BlockSearch
+from launcher.models.analysis.expert_cuts import expert_cuts
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
 from launcher.models.patterns import SPLIT_STYLES, PlanPatterns
 from launcher.shards.heads import Section
 from launcher.shards.model_plan import Cut
 
-# Grouped matmuls need rows that start at multiples of 16 bytes.
-EXPERT_ALIGNMENT = 8
 _ELEMENTWISE = ("Mul", "Div", "Add", "Tanh", "ToCopy", "Clone", "Alias", "View", "UnsafeView", "Slice", "Clamp")
 
 
@@ -37,22 +36,12 @@ class Splits:
         }
 
     def _split_experts(self, name: str) -> bool:
-        experts = self._model.get_submodule(name)
-        shapes = {key: parameter.shape for key, parameter in experts.named_parameters()}
-        if any(map(is_hooked, experts.modules())):
-            self.reasons[name] = "a hook would see one rank's term of a sum"
-        elif set(shapes) != {"gate_up_proj", "down_proj"}:
-            self.reasons[name] = f"its weights are {', '.join(shapes)}, and not just gate_up_proj and down_proj"
-        elif not experts.is_concatenated or experts.has_post_expert_norm:
-            self.reasons[name] = "its gate is interleaved, or a norm follows each expert"
-        if name in self.reasons or self._patterns.keeps_whole(name):
+        cuts = expert_cuts(self._model.get_submodule(name))
+        if isinstance(cuts, str):
+            self.reasons[name] = cuts
+        if isinstance(cuts, str) or self._patterns.keeps_whole(name):
             return False
-        out_dim, in_dim = (2, 1) if experts.is_transposed else (1, 2)
-        inner = shapes["down_proj"][in_dim]
-        width = 1 if inner % EXPERT_ALIGNMENT else EXPERT_ALIGNMENT
-        section = Section(units=inner // width, width=width)
-        self.cuts[f"{name}.gate_up_proj"] = Cut(dim=out_dim, sections=[section, section])
-        self.cuts[f"{name}.down_proj"] = Cut(dim=in_dim, sections=[section])
+        self.cuts |= {f"{name}.{weight}": cut for weight, cut in cuts.items()}
         return True
 
     def _split_vocabulary(self) -> bool:

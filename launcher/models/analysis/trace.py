@@ -100,7 +100,9 @@ class Trace:
         return hashlib.sha256(repr((sizes, self.returned, self.graph.operations())).encode()).hexdigest()[:16]
 
     def experts_per_token(self, experts: str) -> int:
-        return self.calls[experts][0].args[1].shape[-1]
+        choices = self.calls[experts][0].args[1]
+        # A token may come as one row for each of its experts.
+        return choices.shape[-1] * (max(1, len(choices) // _TOKENS) if self.reads_tokens else 1)
 
 
 def is_experts(module: nn.Module) -> bool:
