@@ -23,12 +23,12 @@ _DELTA_NET = _COMMON | {
 _QWEN_EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
+    "moe_intermediate_size": 24,
     "shared_expert_intermediate_size": 24,
     "router_aux_loss_coef": 0.5,
 }
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-_ROUTED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ROUTED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _INDEXER = {"index_topk": 4, "index_head_dim": 8, "index_n_heads": 16, "q_lora_rank": 16}
 _WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
@@ -50,7 +50,7 @@ CURRENT = {
         _DENSE
         | _WINDOWS
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 16}
-        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
         | {"hidden_size_per_layer_input": 0},
     ),
     "gpt_oss": ("gpt_oss", _DENSE | _WINDOWS | _LOCAL_EXPERTS | {"router_aux_loss_coef": 0.5, "swiglu_limit": 1.0}),

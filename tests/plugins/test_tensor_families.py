@@ -1,37 +1,45 @@
 """mp and ep on blocks other than Llama's, against plain transformers."""
 
-from functools import cache
-
 import pytest
 
-from scripts.tiny_models import published_model
-from tests.parity.harness import assert_same_steps, on_same_ranks, parity_config, record_steps, reference, scratch
+from tests.parity.current import CURRENT
+from tests.parity.harness import (
+    assert_same_steps,
+    model_folder,
+    on_same_ranks,
+    parity_config,
+    record_steps,
+    reference,
+)
 
-# Five groups of heads, which two and three ranks share unevenly.
-_DELTA_NET = {"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_key_head_dim": 6}
-_MAMBA = {"n_groups": 5, "use_bias": True}
-FAMILIES = {
-    "qwen3_5_text": _DELTA_NET,
-    "qwen3_next": _DELTA_NET,
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "conv_bias": True},
-    "nemotron_h": _MAMBA | {"mamba_num_heads": 10, "layers_block_type": ["linear_attention", "mlp", "full_attention"]},
-}
-
-
-@cache
-def folder(family):
-    published_model(family, **FAMILIES[family]).save_pretrained(scratch() / f"split_{family}")
-    return scratch() / f"split_{family}"
+# Their layers hand on more than one hidden state, or number the tokens themselves.
+NEED_WHOLE_SEQUENCES = {"gemma4", "gemma4_moe", "deepseek_v4", "glm_moe_dsa"}
+WITH_EXPERTS = [name for name, (_, values) in CURRENT.items() if any("experts" in key for key in values)]
 
 
 def assert_all_match(cases):
-    configs = [parity_config(folder(family), layout, steps=1) for family, layout in cases]
-    for (family, layout), ranks in zip(cases, on_same_ranks(configs, record_steps), strict=True):
+    """Each case is a model and a layout, and all take equally many ranks."""
+    configs = [parity_config(model_folder(model), layout, steps=1) for model, layout in cases]
+    faults = []
+    for (model, layout), ranks in zip(cases, on_same_ranks(configs, record_steps), strict=True):
         try:
-            assert_same_steps(ranks, reference(folder(family), 4, 1))
+            assert_same_steps(ranks, reference(model_folder(model), 4, 1))
         except AssertionError as error:
-            pytest.fail(f"{family} at {layout}: {error}")
+            faults.append(f"{model} at {layout}: {error}")
+    assert not faults, "\n".join(faults)
 
 
-def test_mixers():
-    assert_all_match([(family, f"mp=2 sequence_parallel={on}") for family in FAMILIES for on in (False, True)])
+@pytest.mark.slow
+def test_each_family_on_three_ranks_that_share_nothing_evenly():
+    assert_all_match([(model, "mp=3") for model in CURRENT])
+
+
+@pytest.mark.slow
+def test_each_family_by_sequence():
+    layout = "mp=2 sequence_parallel=true train.recompute=selective"
+    assert_all_match([(model, layout) for model in CURRENT if model not in NEED_WHOLE_SEQUENCES])
+
+
+@pytest.mark.slow
+def test_each_family_with_its_experts_spread():
+    assert_all_match([(model, layout) for model in WITH_EXPERTS for layout in ("mp=2 ep=2", "sharding=2 ep=2")])

@@ -249,7 +249,9 @@ def _is_sealed(trace: Trace, block: ParallelBlock) -> bool:
     fence = [start.input, trace.calls[home][0].input]
     fence_nodes = {one.grad_fn for one in fence if one is not None}
     inside, (lent, borrowed) = _inside(trace, block), lent_and_borrowed(trace, block.attention)
-    if is_inside(row, entry):
+    if start.made_by is not None and start.made_by is trace.calls[row][0].copied_by:
+        bypassed = False  # It returned the row's result, whatever the model then did to that in place.
+    elif is_inside(row, entry):
         bypassed = start.input.grad_fn in graph.edge(start.output, {start.input.grad_fn}, [end, *others])
     else:
         bypassed = bool(graph.edge(end, fence_nodes, [start.output]))

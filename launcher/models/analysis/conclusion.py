@@ -134,7 +134,8 @@ def _left_whole(blueprint: Blueprint, tensors: dict[str, Cut], splits: Splits) -
     small = {*parts.routers, *(parts.before if splits.vocabulary else ())}
     for name, cut in tensors.items():
         shape, module = blueprint.shapes[name], plain_name(name).rpartition(".")[0]
-        if cut.keys() & {"sections", "buffer", "in_block"} or len(shape) < 2 or min(shape) < 2 or is_adapter(name):
+        is_cut = cut.keys() & {"sections", "first_rank_only", "buffer", "in_block"}
+        if is_cut or len(shape) < 2 or min(shape) < 2 or is_adapter(name):
             continue
         if module in small or any(is_inside(name, tower) for tower in blueprint.idle):
             continue

@@ -16,7 +16,7 @@ from launcher.models.analysis.low_rank_probe import noise
 from launcher.models.analysis.split_check import Sections, SplitCheck, sliced_dim
 from launcher.models.patterns import LINEAR
 from launcher.shards.heads import Section
-from launcher.shards.model_plan import HeadGroups, ParallelBlock
+from launcher.shards.model_plan import HeadGroups, ParallelBlock, is_inside
 
 # Only the order of the tries depends on these names.
 _LIKELY_TO_FOLLOW = re.compile(
@@ -44,7 +44,8 @@ def grouped_blocks(
     for count, sections in found:
         if not sections.keys().isdisjoint(columns):
             sections = {block.row: [Section(units=count, width=width // count)], **sections}
-            for attributes in islice(_attributes(home, count), _MOST_TRIES):
+            sliced = [name.removeprefix(f"{block.home}.") for name in sections]
+            for attributes in islice(_attributes(home, sliced, count), _MOST_TRIES):
                 yield replace(block, heads=None, sections=sections, groups=HeadGroups(count, attributes))
 
 
@@ -67,9 +68,13 @@ def _sections(by_first: dict[str, list[bool]], by_any: dict[str, list[bool]], co
     return found
 
 
-def _attributes(home: nn.Module, count: int) -> Iterator[dict[str, int]]:
+def _attributes(home: nn.Module, sliced: list[str], count: int) -> Iterator[dict[str, int]]:
     """Sets of attributes that might follow the number of groups: the likeliest, then those that differ least."""
     each = {name: value // count for name, value in _numbers(home).items() if value and value % count == 0}
+    for path, module in home.named_modules():
+        # A part whose weights all stay whole, such as an indexer, keeps its own heads.
+        if path and list(module.parameters()) and not any(is_inside(name, path) for name in sliced):
+            each = {name: value for name, value in each.items() if not is_inside(name, path)}
     named = {name for name in each if _LIKELY_TO_FOLLOW.search(name)}
     likely = {name for name in named if not name.startswith("config.")}
     doubtful = [name for name in each if name in named or not name.startswith("config.")]

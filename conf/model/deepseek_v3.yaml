@@ -1,0 +1,39 @@
+name: deepseek_v3
+type: deepseek_v3
+path: deepseek-ai/DeepSeek-V3
+config:
+  vocab_size: 129280
+  hidden_size: 7168
+  intermediate_size: 18432
+  moe_intermediate_size: 2048
+  num_hidden_layers: 61
+  first_k_dense_replace: 3
+  num_attention_heads: 128
+  num_key_value_heads: 128
+  q_lora_rank: 1536
+  kv_lora_rank: 512
+  qk_nope_head_dim: 128
+  qk_rope_head_dim: 64
+  v_head_dim: 128
+  n_routed_experts: 256
+  n_shared_experts: 1
+  num_experts_per_tok: 8
+  n_group: 8
+  topk_group: 4
+  norm_topk_prob: true
+  routed_scaling_factor: 2.5
+  max_position_embeddings: 163840
+  rms_norm_eps: 1.0e-6
+  rope_parameters:
+    rope_type: yarn
+    type: yarn  # The published config has this older spelling, and the two are compared.
+    rope_theta: 10000.0
+    factor: 40.0
+    beta_fast: 32.0
+    beta_slow: 1.0
+    mscale: 1.0
+    mscale_all_dim: 1.0
+    original_max_position_embeddings: 4096
+  tie_word_embeddings: false
+  bos_token_id: 0
+  eos_token_id: 1

@@ -1,0 +1,29 @@
+name: gpt_oss_20b
+type: gpt_oss
+path: openai/gpt-oss-20b
+config:
+  vocab_size: 201088
+  hidden_size: 2880
+  intermediate_size: 2880
+  num_hidden_layers: 24
+  num_attention_heads: 64
+  num_key_value_heads: 8
+  head_dim: 64
+  sliding_window: 128
+  num_local_experts: 32
+  num_experts_per_tok: 4
+  router_aux_loss_coef: 0.9
+  swiglu_limit: 7.0
+  max_position_embeddings: 131072
+  rms_norm_eps: 1.0e-5
+  rope_parameters:
+    rope_type: yarn
+    rope_theta: 150000.0
+    factor: 32.0
+    beta_fast: 32.0
+    beta_slow: 1.0
+    truncate: false
+    original_max_position_embeddings: 4096
+  tie_word_embeddings: false
+  pad_token_id: 199999
+  eos_token_id: 200002
