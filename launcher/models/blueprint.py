@@ -15,13 +15,15 @@ from launcher.errors import Problem, RequestError
 from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
+from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
 from launcher.models.analysis.parts import find_parts
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
+from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
+from launcher.models.dense_experts import route_dense_experts
 from launcher.models.initialisation import InitRecorder
 from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name, stacked_targets
 from launcher.models.patterns import PlanPatterns
@@ -166,7 +168,7 @@ class Blueprint:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
         if ranks > 2 and ranks not in self._unsplittable:
             probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one.sections, ranks))
+            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
             self._unsplittable[ranks] = next(failing, None)
         return self._unsplittable.get(ranks)
 
@@ -182,6 +184,7 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
+    route_dense_experts(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))

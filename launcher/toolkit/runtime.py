@@ -10,8 +10,9 @@ from launcher.models.analysis.attention_kinds import AttentionKind
 from launcher.models.arguments import Arguments, by_key, call_with, value_at, with_value
 from launcher.models.attention import Attend, follow_queries, scale_of, wrap_attention
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
-from launcher.models.heads import keep_heads
+from launcher.models.heads import keep_groups, keep_heads, keep_share
 from launcher.models.hooks import map_input, map_output
+from launcher.models.split_norms import split_norm
 from launcher.models.stand_ins import Reached, SkippedLayer, Zeros, first_tensor, put_modules, replacing
 from launcher.objectives.outputs import Vocabulary
 from launcher.operators.opaque import opaque
@@ -59,7 +60,9 @@ __all__ = [
     "fused",
     "gradient_factors",
     "is_plain_lookup",
+    "keep_groups",
     "keep_heads",
+    "keep_share",
     "kernels",
     "map_input",
     "map_output",
@@ -74,6 +77,7 @@ __all__ = [
     "scale_of",
     "scratch",
     "sinks",
+    "split_norm",
     "value_at",
     "visible_blocks",
     "with_chunks",
