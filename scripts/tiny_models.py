@@ -19,6 +19,9 @@ _SIZES = {
     r"vocab_size(_per_layer_input)?$": VOCAB,
     r"^(num_hidden_layers|n_layers?|num_layers|(num_)?(de|en)coder_layers|num_blocks|depth)$": LAYERS,
     r"^indexer_kv_heads$": 1,
+    # With few heads, an indexer's scores tie at zero, and the length of the row decides which tokens it picks.
+    r"^index_n_heads$": 16,
+    r"^(index_topk|floor_scale)$": 4,
     r"(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)$": HEADS // 2,
     r"(heads|n_head)$": HEADS,
     r"^(qk_rope_head_dim|qk_nope_head_dim|rotary_dim)$": HEAD_DIM // 2,
@@ -47,21 +50,31 @@ _ROTARY_SECTIONS |= {
     "hy_v4_vl": (2, 1, 1),
 }
 _IMAGE_WORDS = {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4, "<|extra_204|>": 5}}
+_WINDOWS = ["sliding_attention", "full_attention"] * 2
+_SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": _WINDOWS, "use_double_wide_mlp": True}
+_SHARED_KEYS_IN_TEXT = {f"text_config.{key}": value for key, value in _SHARED_KEYS.items()}
+# Sizes that no pattern gives, and features that the published models have and the default config has not.
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA_2 | {"attn_layer_indices": [1]},
     "chameleon": _IMAGE_WORDS | {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1, 1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 6}},
     "dots1": {"n_shared_experts": 1},
     "emu3": _IMAGE_WORDS | {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1, 1, 1, 2]},
     "falcon_h1": _MAMBA_2 | {"mamba_d_ssm": 128},
+    "gemma4": _SHARED_KEYS_IN_TEXT,
+    "gemma4_text": _SHARED_KEYS,
+    "gemma4_unified": _SHARED_KEYS_IN_TEXT,
+    "gemma4_unified_text": _SHARED_KEYS,
+    "glm_moe_dsa": {"indexer_types": ["full", "shared", "shared", "full"]},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA_2 | _HYBRID,
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 2},
     "molmo2": {"adapter_config.vision_feature_layer": [3, 1]},
     "molmo3": {"adapter_config.vision_feature_layer": [3, 1]},
-    "nemotron_h": {"n_groups": 1},
+    "nemotron_h": {"n_groups": 4},
     "qwen2_vl": {"vision_config.embed_dim": WIDTH},
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
@@ -77,17 +90,23 @@ def tiny_values(model_type: str) -> dict[str, Any]:
     return values
 
 
+def published_class(model_type: str) -> Any:
+    has_images = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return transformers.AutoModelForImageTextToText if has_images else auto_class(model_type)
+
+
 def published_model(model_type: str, **values: Any) -> Any:
     """A tiny model of the class that this type's weights are published with, towers included."""
     config = load_architecture(ModelConfig(type=model_type, config=tiny_values(model_type) | values))
-    has_images = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     torch.manual_seed(0)
-    auto = transformers.AutoModelForImageTextToText if has_images else auto_class(model_type)
-    model = auto.from_config(config, dtype=torch.float32)
+    model = published_class(model_type).from_config(config, dtype=torch.float32)
     with torch.no_grad():
         # Biases of zero and norms of one would hide a bias added twice, or a norm's weight on the wrong head.
         for parameter in model.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):  # Each word's experts, which only a trained model has.
+                table.copy_(torch.rand(len(table), EXPERTS).argsort()[:, : table.shape[1]])
     return model
 
 

@@ -1,7 +1,7 @@
 """The unsplit model on the meta device, and all that can be known of it without weights."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
@@ -100,7 +100,7 @@ class Blueprint:
         if config.path and config.pretrained:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self.plan = conclude(self, found) if isinstance(found, Splits) else found
-        self._unsplittable: dict[int, str | None] = {}
+        self._faults: dict[tuple[str, int], str | None] = {}
 
     def initial_values(self, name: str, box: Box) -> Tensor:
         if self.starting_adapter and name in self.starting_adapter:
@@ -164,13 +164,15 @@ class Blueprint:
     def fixed_rope_length(self) -> float:
         return fixed_rope_length(self.model)
 
-    def unsplittable_by(self, ranks: int) -> str | None:
+    def unsplittable_by(self, ranks: int, among: Container[str] | None = None) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
-        if ranks > 2 and ranks not in self._unsplittable:
-            probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
-            self._unsplittable[ranks] = next(failing, None)
-        return self._unsplittable.get(ranks)
+        for block in self.plan.blocks if ranks > 2 else ():
+            if block.is_probed and (among is None or block.home in among):
+                if (key := (block.home, ranks)) not in self._faults:
+                    self._faults[key] = SplitCheck(self.model, self.trace, block).fault(block, ranks)
+                if self._faults[key]:
+                    return block.home
+        return None
 
 
 def _tried(check: Callable[[], str | None]) -> str | None:

@@ -111,6 +111,11 @@ class RankLayout:
             return frozenset(range(len(self.plan.layer_costs)) if recompute else ())
         return frozenset(layer for layers in self.stage_layers for layer in layers[:recompute])
 
+    @property
+    def cuts_documents(self) -> bool:
+        """Whether a rank's rows are anything but whole documents."""
+        return self.config.data.pack or bool(self.tokens.axes)
+
     def dtype_of(self, name: str) -> str:
         """What a parameter is computed with: the run's type, unless the model's class keeps it in fp32."""
         return "float32" if stays_fp32(self.plan.tensors[name], self.dtype) else self.dtype

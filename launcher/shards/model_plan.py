@@ -156,6 +156,8 @@ class Mixer:
     """As `by_token`, for what it returns. Other tensors, such as attention's weights, are dropped."""
     takes_mask: bool = False
     """Whether one of `remade` has a value for each pair of tokens."""
+    is_block: bool = False
+    """Whether it is one `ParallelBlock` from its input to its result, so that the results of its heads add up."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,9 @@ class ModelPlan:
     def unit_of(self) -> dict[str, str]:
         """The unit of each tensor that is in one."""
         return {name: unit for unit, names in self.units.items() for name in names}
+
+    def block_of(self, mixer: Mixer) -> ParallelBlock | None:
+        return next(block for block in self.blocks if block.name == mixer.name) if mixer.is_block else None
 
     def mixer_of(self, module: str) -> Mixer | None:
         """The mixer that the module is, or is in."""

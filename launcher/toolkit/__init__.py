@@ -21,7 +21,7 @@ from launcher.planning.costs import (
 )
 from launcher.plugin import Options, Overrides, lay_out
 from launcher.shards import ShardedTensor, even_ranges
-from launcher.shards.heads import partition_heads, partition_section, share_of_sections
+from launcher.shards.heads import Section, partition_heads, partition_section, share_of_sections
 from launcher.shards.layout import DataGroups, RankLayout, compute_dtype, microbatch_count
 from launcher.shards.model_plan import (
     FIRST,
@@ -60,6 +60,7 @@ __all__ = [
     "RequestError",
     "RunError",
     "ScheduleCosts",
+    "Section",
     "ShardedTensor",
     "Sizes",
     "StateCosts",

@@ -13,7 +13,6 @@ from launcher.models.analysis.attention_kinds import AttentionKind
 from launcher.models.attention import Attend, as_bias, make_no_masks, scale_of, wrap_attention
 from launcher.models.blueprint import Blueprint
 from launcher.training.job import Job
-from launcher.training.mixers import cuts_documents
 from launcher.training.task import Task
 
 
@@ -21,9 +20,9 @@ def attend_by_document(job: Job) -> None:
     """Where rows are whole documents and the model uses its masks in a way of its own, it keeps them."""
     plan, trace, kinds = job.blueprint.plan, job.blueprint.trace, job.blueprint.plain_attention
     # The checks have refused a model whose rows cannot be packed or split.
-    if not cuts_documents(job) and not _masks_are_plain(job.blueprint):
+    if not job.layout.cuts_documents and not _masks_are_plain(job.blueprint):
         return
-    mixers = plan.mixers if cuts_documents(job) else []
+    mixers = plan.mixers if job.layout.cuts_documents else []
     seq_len, taped = job.config.data.seq_len, job.config.train.recompute == "selective"
     for name in kinds.keys() & trace.attention.keys():
         window, chunk = (size if size and size < seq_len else None for size in kinds[name][:2])

@@ -22,15 +22,10 @@ _TRIAL_LENGTHS = [24, 40]
 _TRIAL_TOLERANCE = 0.05
 
 
-def cuts_documents(job: Job) -> bool:
-    """Whether a rank's rows are anything but whole documents."""
-    return job.config.data.pack or bool(job.layout.tokens.axes)
-
-
 def mix_by_document(job: Job) -> None:
     """Each mixer is then to be given whole rows. Call it before anything else changes the model."""
     blueprint, mixers = job.blueprint, job.blueprint.plan.mixers
-    if not mixers or not cuts_documents(job):
+    if not mixers or not job.layout.cuts_documents:
         return
     preludes = None
     if any(mixer.remade for mixer in mixers):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from launcher import Plugin, Problem
 from launcher.toolkit import Overrides, RankLayout
 
-from .checks import unsupported
+from .checks import mixer_problems, unsupported
 from .cuts import my_tokens
 
 if TYPE_CHECKING:
@@ -26,9 +26,12 @@ class ContextPlugin(Plugin):
         return self.degrees.sep * self.degrees.cp > 1
 
     def check(self, blueprint: Blueprint) -> Iterator[Problem]:
-        for axis in self.group_kinds():
-            for cause, fix in unsupported(blueprint, axis, self.config.data.seq_len):
-                yield Problem(f"parallel.{axis}", f"{axis} cannot compute this model exactly: {cause}", fix)
+        axes = self.group_kinds()
+        found = [(axis, *one) for axis in axes for one in unsupported(blueprint, axis, self.config.data.seq_len)]
+        found = found or [(axes[0], *one) for one in mixer_problems(blueprint, self.degrees)]
+        # A cause that holds for both axes is given once.
+        for axis, cause, fix in {cause: (axis, cause, fix) for axis, cause, fix in found}.values():
+            yield Problem(f"parallel.{axis}", f"{axis} cannot compute this model exactly: {cause}", fix)
 
     def arrange(self, layout: RankLayout) -> None:
         sep, cp = self.degrees.sep, self.degrees.cp

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from launcher.toolkit import Degrees
+
+from .cuts import shares_heads
 
 if TYPE_CHECKING:
     from launcher import Blueprint
 
+log = logging.getLogger(__name__)
 _OTHER_AXES = "use parallel.mp, parallel.sharding or train.recompute to save memory instead"
 
 
@@ -26,3 +33,17 @@ def unsupported(blueprint: Blueprint, axis: str, seq_len: int) -> Iterator[tuple
     if seq_len > (limit := blueprint.fixed_rope_length):
         cause = f"past {limit} tokens its rotary frequencies depend on the largest position that a rank sees"
         yield cause, f"use data.seq_len={limit} or less"
+
+
+def mixer_problems(blueprint: Blueprint, degrees: Degrees) -> Iterator[tuple[str, str]]:
+    plan, ranks = blueprint.plan, degrees.mp * degrees.sep * degrees.cp
+    shared = {mixer.name for mixer in plan.mixers if shares_heads(mixer, plan, degrees)}
+    if block := blueprint.unsplittable_by(ranks, among=shared):
+        fix = f"make mp x sep x cp divide its heads, or give {block} the style replicated in model.plan.styles"
+        yield f"the code of {block} does not compute the same on {ranks} shares of its heads", fix
+    if whole := {re.sub(r"\.\d+\.", ".*.", mixer.name) for mixer in plan.mixers if mixer.name not in shared}:
+        log.warning(
+            "The heads of %s cannot be shared out, so every sep and cp rank runs all of them on whole rows, twice. "
+            "That keeps few activations, and saves no time.",
+            ", ".join(sorted(whole)),
+        )

@@ -23,6 +23,9 @@ def split_layers(job: Job) -> None:
     for block in plan.blocks:
         module, end = model.get_submodule(block.name), model.get_submodule(block.end)
         by_sequence = region is not None and region.in_its_layers(block.name)
+        if job.layout.cuts_documents and (mixer := plan.mixer_of(block.name)) and mixer.is_block:
+            # Its `forward` runs once for each document, and one sum serves them all.
+            end = module
         if block.is_mixer:
             map_input(module, partial(_enter, group, by_sequence))
         else:

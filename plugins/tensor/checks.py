@@ -61,11 +61,22 @@ def model_problems(blueprint: Blueprint, config: Config, degrees: Degrees) -> It
     _warn(plan, degrees)
 
 
+def _with_collectives_inside(blueprint: Blueprint) -> str | None:
+    """A mixer that sequence parallelism enters or leaves other than at its own two ends."""
+    plan = blueprint.plan
+    whole = blueprint.trace.attention.keys() - {mixer.name for mixer in plan.mixers}
+    mixers = map(plan.mixer_of, (*whole, *(block.row for block in plan.blocks)))
+    return next((mixer.name for mixer in mixers if mixer and not mixer.is_block), None)
+
+
 def _sequence_problems(blueprint: Blueprint, config: Config, degrees: Degrees) -> Iterator[Problem]:
     region, layers = blueprint.plan.region, blueprint.parts.layers
     if blueprint.needs_whole_sequences or not region:
         where = f"from {region.begin} to {region.end}" if region else "between the layers"
         cause = f"the sequence cannot be split {where}: {blueprint.needs_whole_sequences}"
+        yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
+    elif (mixer := _with_collectives_inside(blueprint)) and lay_out(blueprint.plan, config, degrees).cuts_documents:
+        cause = f"{mixer} runs on each document alone, and would gather the sequence as it does so"
         yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
     elif len(region.layers) < len(layers):
         # All stages pass on a tensor of one shape.

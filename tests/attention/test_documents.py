@@ -21,8 +21,7 @@ TWO_RANKS += ["sharding=2 sharding_stage=3 train.recompute=selective"]
 @pytest.mark.parametrize("model", ["mistral", "gemma2", slow("gpt2"), slow("llama"), slow("qwen3")])
 def test_each_document_matches_one_process_on_it_alone(model):
     """Mistral has a window. Gemma 2 has one too, and a softcap."""
-    layouts = [layout for layout in TWO_RANKS if model != "gemma2" or "cp=" not in layout]
-    results = on_same_ranks([packed.packed_config(model, layout) for layout in layouts], packed.record_packed_steps)
+    results = on_same_ranks([packed.packed_config(model, layout) for layout in TWO_RANKS], packed.record_packed_steps)
     for ranks in results:
         assert_same_steps(ranks, packed.reference(model_folder(model), 4))
 
@@ -41,13 +40,10 @@ def test_packed_rows_match_one_process_on_several_axes(model, layout):
 
 
 def _by_the_models_own_function(trainer):
-    """As for dropout, or for an eager function that does what ours cannot."""
+    """As for dropout, which is here too rare to drop anything."""
     fused.attend = None
     for name in trainer.blueprint.trace.attention:
-        attend = trainer.job.model.get_submodule(name).launcher_attend
-        attend.__setstate__(
-            (attend.func, (attend.args[0], attend.args[1]._replace(softcap=None), *attend.args[2:]), {}, None)
-        )
+        trainer.job.model.get_submodule(name).attention_dropout = 1e-12
 
 
 def test_the_models_own_function_runs_document_by_document():

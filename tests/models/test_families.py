@@ -17,7 +17,8 @@ from launcher.shards import Box
 from launcher.testing import assert_parity
 from launcher.topology import resolve_topology
 from launcher.training.preflight import preflight
-from scripts.support_table import LAYOUTS, outcomes, read_table, table, tiny_trial
+from scripts.support_page import PAGE, Row, read_rows, with_rows
+from scripts.support_table import TYPES, outcomes, survey, tiny_trial
 from scripts.tiny_models import tiny_values
 from tests.examples.commands import launch
 from tests.parity.harness import expand, model_folder, parity_config, slow
@@ -40,7 +41,8 @@ NAMED = [
     "qwen3_moe",
     "deepseek_v3",
 ]
-MP_PP, SEP_CP, BY_SEQUENCE = LAYOUTS.values()
+MP_PP, SEP_CP = "parallel.mp=2 parallel.pp=2", "parallel.sep=2 parallel.cp=2 data.pack=true"
+BY_SEQUENCE = "parallel.sharding=2 parallel.sharding_stage=3 parallel.mp=2 parallel.sequence_parallel=true"
 
 
 @pytest.mark.timeout(1800)
@@ -49,29 +51,36 @@ MP_PP, SEP_CP, BY_SEQUENCE = LAYOUTS.values()
     [
         (["gemma3", "phi3", "gpt_neox", "olmo2", "deepseek_v3", "gpt_oss", "opt"], "parallel.mp=2 parallel.pp=2"),
         slow(NAMED, MP_PP),
-        slow([name for name in NAMED if name != "gemma2"], SEP_CP),
+        slow(NAMED, SEP_CP),
         slow(NAMED, BY_SEQUENCE),
         slow(NAMED, "parallel.sep=2 parallel.mp=2"),
     ],
 )
 def test_families_match_one_process(types, layout, tmp_path):
-    seen = {name: "ok" if said.startswith("ok") else said for name, said in outcomes(types, layout, tmp_path)}
-    assert seen == dict.fromkeys(types, "ok")
+    assert dict(outcomes(types, layout, tmp_path)) == dict.fromkeys(types, "ok")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"])
-def test_the_sharded_layout_splits_the_experts_of_the_named_families(model_type, tmp_path):
-    assert tiny_trial(model_type, BY_SEQUENCE, tmp_path).topology.degrees.ep == 2
+@pytest.mark.timeout(1800)
+def test_rows_of_the_support_table_still_hold(tmp_path):
+    written = read_rows(PAGE.read_text())
+    types = ["gemma4", "qwen3_5_moe", "llama4", "bloom", "mamba", "roberta", "blip"]
+    assert {name: row.cells() for name, row in survey(types, tmp_path).items()} == {one: written[one] for one in types}
+
+
+def test_the_support_table_has_every_type_and_none_is_wrong():
+    rows = read_rows(PAGE.read_text())
+    assert sorted(rows) == TYPES
+    assert {cell for cells in rows.values() for cell in cells[:-2]} <= {"ok", "refused", "no tiny model", ""}
 
 
 def test_the_support_table_is_read_back_as_it_was_written():
-    first, second, _ = LAYOUTS
-    results = {
-        first: {"a": "ok: attn, mlp", "b": "refused: one; two", "c": "no tiny model", "d": "ok"},
-        second: {"a": "refused: it has sinks", "d": "ok"},
-    }
-    assert read_table(table(results)) == results
+    row = Row(share=0.5)
+    row.record(["mp", "pp"], "ok")
+    row.record(["sep"], "refused: sep cannot compute it: a | b")
+    assert row.cells() == ["ok", "ok", "", "", "refused", "", "", "50%", "a / b"]
+    rows = read_rows(PAGE.read_text()) | {"new": row.cells()}
+    assert read_rows(with_rows(PAGE.read_text(), rows)) == rows
 
 
 @pytest.mark.parametrize("model_type", ["sarvam_moe", slow("lara_mini")])
@@ -109,8 +118,6 @@ def _preflight(model_type, overrides="", **values):
         ("bert", "", {"is_decoder": False}, "set model.config.is_decoder=true"),
         ("roberta", "sep=2", {}, "numbers its positions in its own way"),
         ("roberta", "mp=2 sequence_parallel=true", {}, "number them their own way"),
-        ("llama4_text", "sep=2", {"attention_chunk_size": 64}, "counts positions itself"),
-        ("llama4_text", "data.pack=true", {}, "neither causal nor a sliding window"),
         ("opt", "", {"layerdrop": 0.1}, "set model.config.layerdrop=0.0"),
         ("mamba", "mp=2", {}, "no part of a mamba layer"),
     ],

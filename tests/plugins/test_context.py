@@ -89,12 +89,9 @@ HEADS = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim":
 @pytest.mark.parametrize(
     ("model_type", "values", "axis", "named"),
     [
-        ("gemma2", HEADS, "cp", "score softcap"),
-        ("gpt_oss", HEADS | {"num_local_experts": 4}, "sep", "sinks"),
-        ("bloom", SMALL | {"n_head": 4}, "cp", "ALiBi"),
-        ("mamba", SMALL, "sep", "recurrent"),
+        ("gpt_oss", HEADS | {"num_local_experts": 4, "attention_dropout": 0.1}, "sep", "attention_dropout=0.0"),
+        ("bart", {"d_model": 32, "decoder_layers": 2, "vocab_size": 64}, "cp", "numbers its positions in its own way"),
         ("gpt2", SMALL | {"n_head": 4}, "cp", "model.config.attn_pdrop=0.0"),
-        ("llama4_text", HEADS | {"attention_chunk_size": 16, "intermediate_size_mlp": 32}, "cp", "neither causal"),
         (
             "llama",
             HEADS | {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},

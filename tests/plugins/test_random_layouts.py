@@ -11,7 +11,7 @@ from tests.parity.harness import assert_parity, model_folder, parity_config, ref
 from tests.parity.models import MODELS
 
 # By seed: a phrase of the error, and of the table in the manual. All other layouts must train.
-REFUSED = {11: "experts", 57: "softcap", 86: "softcap", 61: "moe_sharding", 77: "query heads"}
+REFUSED = {11: "experts", 61: "moe_sharding", 77: "query heads"}
 REFUSED |= dict.fromkeys([17, 21, 55, 59, 72, 74, 78, 84], "stages")
 QUICK = {2, 12, 20, 24, 37, *REFUSED}
 MANUAL = Path(__file__).parents[2] / "docs" / "layouts.md"

@@ -45,7 +45,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         hidden_shape=list(hidden[2 if trace.reads_tokens else 1 :]),
         carried=carried,
         no_stages=no_stages,
-        mixers=find_mixers(blueprint.model, parts, trace, blueprint.plain_attention),
+        mixers=find_mixers(blueprint.model, parts, trace, blueprint.plain_attention, splits.blocks),
         units=_units(blueprint, tensors),
         blocks=splits.blocks,
         experts=splits.experts,

@@ -1,6 +1,7 @@
 """Finding the parts of a layer that mix tokens other than by attention that our kernels compute."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from launcher.models.analysis.low_rank_probe import made_up_weights, noise, prob
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Call, Trace
 from launcher.models.arguments import Arguments, by_key, call_with, tensors_in, with_value
-from launcher.shards.model_plan import Mixer, is_inside
+from launcher.shards.model_plan import Mixer, ParallelBlock, is_inside
 
 
-def find_mixers(model: nn.Module, parts: Parts, trace: Trace, plain: Container[str]) -> list[Mixer]:
+def find_mixers(
+    model: nn.Module, parts: Parts, trace: Trace, plain: Container[str], blocks: list[ParallelBlock]
+) -> list[Mixer]:
     """`plain` names the attention that needs none of this. What is missed here, the probes of `Behaviour` refuse."""
     if not trace.reads_tokens:
         return []
@@ -42,7 +45,7 @@ def find_mixers(model: nn.Module, parts: Parts, trace: Trace, plain: Container[s
             takes_masks = not attending or any(one not in plain for one in attending)
             takes_masks |= any(is_inside(one, name) for one in trace.reading_masks)
             if mixer := _describe(name, layer, trace, handed_on, takes_masks):
-                mixers.append(mixer)
+                mixers.append(replace(mixer, is_block=_is_one_block(name, trace, blocks)))
                 handed_on |= {id(tensor) for _, tensor in tensors_in(call.result)}
     return mixers
 
@@ -61,6 +64,13 @@ def _keeps_the_hidden_shape(call: Call, trace: Trace) -> bool:
     hidden, output = call.input, call.output
     is_hidden = hidden is not None and hidden.ndim > 2 and hidden.shape[:2] == trace.logits.shape[:2]
     return is_hidden and isinstance(output, Tensor) and output.shape == getattr(hidden, "shape", None)
+
+
+def _is_one_block(name: str, trace: Trace, blocks: list[ParallelBlock]) -> bool:
+    inside = [block for block in blocks if is_inside(block.row, name)]
+    if len(inside) != 1 or not inside[0].name == inside[0].home == name:
+        return False
+    return inside[0].is_mixer or trace.calls[inside[0].row][0].handed_on(trace.calls[name][0].output)
 
 
 def _arguments(call: Call) -> Arguments:
