@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from launcher.shards import Box
 
 aten = torch.ops.aten
 _TILE_SIDE = 256
+_MOST_REAL_ZEROS = 2**26
 _RANDOM = {aten.normal_.default, aten.uniform_.default, trunc_normal_}
 _OVERWRITING = {*_RANDOM, aten.zero_.default, aten.fill_.Scalar}
 _ELEMENTWISE = {*_OVERWRITING, aten.mul_.Tensor, aten.div_.Tensor, aten.add_.Tensor, aten.clamp_.default}
@@ -126,6 +128,11 @@ class InitRecorder(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if func is aten.empty.memory_format and (kwargs.get("dtype") or torch.float).is_floating_point:
             return self._new(func(*args, **kwargs | {"device": "meta", "pin_memory": False}))
+        # Llama 4 makes each layer's experts as gigabytes of zeros.
+        if func is aten.zeros.default and prod(args[0]) > _MOST_REAL_ZEROS and not kwargs.get("dtype"):
+            blank = self._new(func(*args, **kwargs | {"device": "meta", "pin_memory": False}))
+            self._note(aten.zero_.default, (blank,), {})
+            return blank
         if func.is_view:
             return func(*args, **kwargs)
         if str(kwargs.get("device")) == "meta":

@@ -38,7 +38,7 @@ from tests.parity.harness import (
     scratch,
     slow,
 )
-from tests.parity.models import _LLAMA, _MOE, MODELS, VOCAB
+from tests.parity.models import _LLAMA, _MOE, VOCAB
 from tests.parity.reference import uneven_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -56,6 +56,9 @@ CASES = {
     "narrow_experts": ("qwen2_moe", EXPERTS | {"target_modules": ["o_proj"], "modules_to_save": ["model.norm"]}),
     "experts_alone": ("qwen3_moe", {"target_parameters": ["experts.down_proj"], "target_modules": []}),
     "turned_experts": ("gpt_oss", EXPERTS | {"target_modules": []}),
+    "dense_experts": ("llama4", EXPERTS | {"target_modules": ["q_proj"]}),
+    "mixers": ("qwen3_5", {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"]}),
+    "wide_norms": ("olmo3", {"target_modules": ["k_proj", "o_proj"]}),
     "tied": ("llama", ENDS | {"use_rslora": True}),
     "tied_head": ("llama", {"target_modules": ["lm_head"]}),
     "untied": ("qwen2", ENDS | {"bias": "all"}),
@@ -66,7 +69,7 @@ CASES = {
 
 @cache
 def base_of(model):
-    if model in MODELS:
+    if model not in OTHER_MODELS:
         return model_folder(model)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model, **OTHER_MODELS[model], initializer_range=0.1)
@@ -76,7 +79,7 @@ def base_of(model):
 
 def load(path):
     model = transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager")
-    if hasattr(model.config, "router_aux_loss_coef"):
+    if getattr(model.config, "router_aux_loss_coef", 0):
         model.set_experts_implementation("eager")
     return model
 
@@ -181,6 +184,10 @@ LAYOUTS = {
         ("narrow_experts", "ep=2 sharding=2 pp=2"),
         ("tied", "mp=2 pp=2"),
         ("untied", "mp=2 sharding=2 sharding_stage=3"),
+    ],
+    "other blocks": [
+        *((case, "mp=2") for case in ("dense_experts", "turned_experts", "mixers", "wide_norms")),
+        ("dense_experts", "sharding=2 ep=2"),
     ],
 }
 

@@ -123,9 +123,9 @@ def test_what_would_train_wrongly_is_refused(model_type, overrides, values, mess
 
 def test_the_user_is_told_what_stays_whole(caplog):
     with caplog.at_level(logging.WARNING):
-        _preflight("olmo2", "mp=2")
-    assert "layers.*.self_attn.q_proj.weight" in caplog.text
-    assert "mlp" not in caplog.text
+        _preflight("bamba", "mp=2")
+    assert "layers.*.mamba.in_proj.weight" in caplog.text
+    assert "feed_forward" not in caplog.text
 
 
 def test_the_vision_tower_of_a_composite_model_is_frozen_and_its_text_dropout_is_found():

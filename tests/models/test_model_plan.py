@@ -18,15 +18,19 @@ from launcher.testing import assert_parity
 from scripts.tiny_models import tiny_values
 from tests.models.test_families import NAMED
 from tests.models.test_own_model import COMMON
-from tests.parity.harness import expand
+from tests.parity.current import CURRENT
+from tests.parity.harness import expand, model_folder, slow
 
 GOLDEN = Path(__file__).parents[1] / "data_files" / "plans"
 
 
-@pytest.mark.parametrize("family", NAMED)
+@pytest.mark.parametrize("family", [*NAMED, *(slow(name) for name in CURRENT if name not in NAMED)])
 def test_the_named_families_keep_their_cuts(family):
     """After a change that is meant, write the files anew with LAUNCHER_TEST_REWRITE=1, and read the difference."""
-    plan = Blueprint(ModelConfig(type=family, config=tiny_values(family))).plan
+    if family in CURRENT:
+        plan = Blueprint(ModelConfig(path=str(model_folder(family)))).plan
+    else:
+        plan = Blueprint(ModelConfig(type=family, config=tiny_values(family))).plan
     # What an exception says differs between versions of torch.
     text = "".join(re.sub(r"(?<=Error): .*", "", line) + "\n" for line in describe_model_plan(plan).splitlines())
     if os.environ.get("LAUNCHER_TEST_REWRITE"):
@@ -36,10 +40,11 @@ def test_the_named_families_keep_their_cuts(family):
 
 
 def test_it_says_why_a_block_stays_whole_with_the_exception(capsys):
-    assert main(["plan", "--cuts", "model.type=olmo2"]) == 0
+    model = ["model=hf", "model.type=mpt", "model.config.n_layers=4", "model.config.d_model=64"]
+    assert main(["plan", "--cuts", *model]) == 0
     whole = capsys.readouterr().out.partition("Whole on every")[2]
-    assert "model.layers.{0-3}.self_attn.q_proj.weight: in model.layers.*.self_attn, on a rank's slices" in whole
-    assert "raises RuntimeError: The size of tensor a" in whole and ".mlp." not in whole
+    assert "transformer.blocks.{0-3}.attn.Wqkv.weight: in transformer.blocks.*.attn, on a rank's slices" in whole
+    assert "raises RuntimeError: The size of tensor a" in whole and ".ffn." not in whole
 
 
 def test_with_a_plan_nothing_is_searched(monkeypatch):

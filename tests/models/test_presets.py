@@ -1,15 +1,21 @@
+import json
 from math import prod
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+from launcher.checkpoint.published.presets import compare_preset
 from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import compose
 from launcher.errors import RequestError
+from launcher.models.architecture import load_architecture
 from launcher.models.blueprint import Blueprint
 from launcher.shards import Box
 from tests.parity.harness import model_folder, slow
+
+PUBLISHED = Path(__file__).parents[1] / "data_files" / "published_configs"
 
 
 def _blueprint(*overrides):
@@ -26,12 +32,24 @@ def _blueprint(*overrides):
         slow("llama3_405b", 405_853_388_800),
         ("mixtral_8x7b", 46_702_792_704),
         ("qwen3_30b_a3b", 30_532_122_624),
+        # Without the vision tower and the multi-token prediction head, which training on text does not load.
+        slow("qwen3_5_9b", 8_953_803_264),
+        slow("qwen3_5_35b_a3b", 34_660_610_688),
+        slow("gemma4_31b", 31_273_088_876),  # 30.7B, and a vision tower.
+        ("gpt_oss_20b", 20_914_757_184),
+        slow("deepseek_v3", 671_026_419_200),
     ],
 )
 def test_presets_have_the_published_size_and_need_no_download(preset, parameters):
     blueprint = _blueprint(f"model={preset}", "model.path=nowhere/at-all")
     assert sum(map(prod, blueprint.shapes.values())) == parameters
     assert all(parameter.is_meta for parameter in blueprint.model.parameters())
+
+
+@pytest.mark.parametrize("file", sorted(PUBLISHED.glob("*.json")), ids=lambda file: file.stem)
+def test_presets_agree_with_the_published_configs(file):
+    model = compose([f"model={file.stem}"]).model
+    assert compare_preset(model, load_architecture(model), json.loads(file.read_text())) == []
 
 
 @pytest.mark.slow

@@ -148,6 +148,7 @@ def _left_whole(blueprint: Blueprint, tensors: dict[str, Cut], splits: Splits) -
     """Without those that nobody would split: vectors, routers, adapters, tables of positions and idle towers."""
     parts, whole = blueprint.parts, {}
     small = {*parts.routers, *(parts.before if splits.vocabulary else ())}
+    used = blueprint.trace.sources(blueprint.trace.logits)
     for name, cut in tensors.items():
         shape, module = blueprint.shapes[name], plain_name(name).rpartition(".")[0]
         is_cut = cut.keys() & {"sections", "first_rank_only", "buffer", "in_block"}
@@ -157,6 +158,8 @@ def _left_whole(blueprint: Blueprint, tensors: dict[str, Cut], splits: Splits) -
             continue
         if blueprint.patterns.keeps_whole(module):
             whole[name] = "it has the style replicated"
+        elif module not in blueprint.trace.calls and plain_name(name) not in used:
+            whole[name] = "the model does not use it on these inputs"
         else:
             whole[name] = splits.reasons.get(module, "it is in no pair of linear layers, one feeding the other")
     return whole

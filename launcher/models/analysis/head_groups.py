@@ -31,18 +31,19 @@ def grouped_blocks(
     """The ways to split `block` by groups, the finest first. `columns` are those that may be split."""
     try:
         row_input, tensors = check.with_gradients(columns, parameters)
-        width = row_input.shape[-1]
-        counts = sorted({n for n in (width, *_numbers(home).values()) if n > 1 and width % n == 0}, reverse=True)
         # What no group reaches in a few tokens, such as the weights for later ones, is shared as well.
-        used = _reached(row_input, tensors, columns)
-        found = [
-            (count, _sections(_reached(row_input[..., : width // count], tensors, columns), used, count))
-            for count in counts
-        ]
+        by_any = _reached(row_input, tensors, columns)
     except Exception:  # The check reports code that does not run on made-up weights.
         return
-    for count, sections in found:
-        if not sections.keys().isdisjoint(columns):
+    most = width = row_input.shape[-1]
+    for count in sorted({n for n in (width, *_numbers(home).values()) if n > 1 and width % n == 0}, reverse=True):
+        if count > most:
+            continue
+        by_first = _reached(row_input[..., : width // count], tensors, columns)
+        own = {name: reached for name, reached in by_first.items() if reached != by_any[name]}
+        # A larger group reaches at least as much.
+        most = min((len(reached) // sum(reached) for reached in own.values() if any(reached)), default=most)
+        if not (sections := _sections(own, count)).keys().isdisjoint(columns):
             sections = {block.row: [Section(units=count, width=width // count)], **sections}
             sliced = [name.removeprefix(f"{block.home}.") for name in sections]
             for attributes in islice(_attributes(home, sliced, count), _MOST_TRIES):
@@ -58,15 +59,14 @@ def _reached(result: Tensor, tensors: dict[str, Tensor], columns: list[str]) -> 
     return {name: grad.reshape(len(grad), -1).any(dim=1).tolist() for name, grad in zip(tensors, along, strict=True)}
 
 
-def _sections(by_first: dict[str, list[bool]], by_any: dict[str, list[bool]], count: int) -> dict[str, Sections]:
-    """Those of each tensor that the groups do not share. Nothing, if one is neither shared nor laid out in groups."""
+def _sections(by_first: dict[str, list[bool]], count: int) -> dict[str, Sections]:
+    """From the first group's slices of each tensor. Nothing, if one is not laid out in `count` such groups."""
     found = {}
     for name, reached in by_first.items():
-        if reached != by_any[name]:
-            widths = [len(list(run)) for is_reached, run in groupby(reached) if is_reached]
-            if reached != [index < width for width in widths for index in range(count * width)]:
-                return {}
-            found[name] = [Section(units=count, width=width) for width in widths]
+        widths = [len(list(run)) for is_reached, run in groupby(reached) if is_reached]
+        if reached != [index < width for width in widths for index in range(count * width)]:
+            return {}
+        found[name] = [Section(units=count, width=width) for width in widths]
     return found
 
 

@@ -94,6 +94,11 @@ class _LowRank(TorchFunctionMode):
             return _product(args[0], args[1][0], len(args[1]), args[2] if len(args) > 2 else kwargs.get("bias"))
         if func is torch.addmm and len(args) == 3:
             return _product(args[1], args[2][0], args[2].shape[1], args[0])
+        # The same numbers as the product with a stretched weight, which would be copied in full first.
+        if func is torch.bmm and len(args) == 2 and args[1].stride(1) == 0:
+            return args[0].sum(dim=2, keepdim=True) * args[1][:, :1]
+        if func is torch.bmm and len(args) == 2 and args[1].stride(2) == 0:
+            return (args[0] @ args[1][..., :1]).repeat(1, 1, args[1].shape[2])
         if func is nn.functional.embedding:
             return torch.sin((args[0][..., None] + 1) * _basis(args[1].shape[1], "in")[:, 0] + args[1][0])
         return func(*args, **kwargs)

@@ -253,6 +253,8 @@ class _SkipMatmuls(TorchFunctionMode):
             return _depending_on((*args[0].shape[:-1], args[1].shape[0]), *args, *kwargs.values())
         if func is torch.addmm and len(args) == 3:
             return _depending_on((args[1].shape[0], args[2].shape[1]), *args)
+        if func is torch.bmm and len(args) == 2 and not any(args[1].stride()):  # A weight, as it is stretched.
+            return _depending_on((*args[0].shape[:2], args[1].shape[2]), *args)
         if func is nn.functional.embedding and not args[0].is_floating_point():
             return _depending_on((*args[0].shape, args[1].shape[1]), args[1])
         result = func(*args, **kwargs)

@@ -88,6 +88,21 @@ def test_a_source_is_found_where_the_run_was_resumed(trained, tmp_path):
     assert "--source" in warnings[0]
 
 
+@pytest.mark.slow
+def test_a_prediction_head_that_is_stored_as_one_more_layer_is_carried_through(tmp_path, capsys):
+    """DeepSeek-V3 has its multi-token prediction head so."""
+    published_model("deepseek_v3").save_pretrained(base := tmp_path / "base")
+    last = {name: tensor for name, tensor in tensors_in(base).items() if name.startswith("model.layers.3.")}
+    head = {name.replace("layers.3.", "layers.4."): tensor + 1 for name, tensor in last.items()}
+    head["model.layers.4.eh_proj.weight"] = torch.randn(64, 128)
+    rewrite(base, tensors_in(base) | head)
+    assert train(base, tmp_path / "run") == 0
+    assert launch("export", tmp_path / "run", out := tmp_path / "out", "--dtype=fp32") == 0
+    assert "untrained: model.layers.4.*" in capsys.readouterr().out
+    assert_equal({name: tensor for name, tensor in tensors_in(out).items() if "layers.4." in name}, head)
+    assert config_in(out)["num_nextn_predict_layers"] == 1
+
+
 def test_an_overwritten_source_is_named_though_no_tensor_is_needed_from_it(tmp_path, capsys):
     make_model("llama").save_pretrained(base := tmp_path / "base")
     assert launch("import", base, tmp_path / "a") == 0
