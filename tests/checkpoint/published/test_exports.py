@@ -97,7 +97,8 @@ def test_a_prediction_head_that_is_stored_as_one_more_layer_is_carried_through(t
     head["model.layers.4.eh_proj.weight"] = torch.randn(64, 128)
     rewrite(base, tensors_in(base) | head)
     assert train(base, tmp_path / "run") == 0
-    assert launch("export", tmp_path / "run", out := tmp_path / "out", "--dtype=fp32") == 0
+    out = tmp_path / "out"
+    assert launch("export", tmp_path / "run", out, "--dtype=fp32") == 0
     assert "untrained: model.layers.4.*" in capsys.readouterr().out
     assert_equal({name: tensor for name, tensor in tensors_in(out).items() if "layers.4." in name}, head)
     assert config_in(out)["num_nextn_predict_layers"] == 1
