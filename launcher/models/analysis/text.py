@@ -18,6 +18,9 @@ def describe_model_plan(plan: ModelPlan) -> str:
         "Whole on every tensor-parallel rank": _collapsed(plan.whole.items()),
         "Styles that cannot be followed": _collapsed(plan.unmet_styles.items()),
         "Sequence parallelism": [f"from {region.begin} to {region.end}"] if region else [],
+        "Run on each document alone, where rows are packed or split": _collapsed(_mixers(plan)),
+        "Carried by a pipeline beside the hidden state": _collapsed(_carried(plan)),
+        "No pipeline stages": [plan.no_stages] if plan.no_stages else [],
         "Gathered as one unit by sharding": _collapsed((unit, "") for unit in plan.units),
     }
     return "\n\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in parts.items() if lines)
@@ -31,6 +34,19 @@ def _splits(plan: ModelPlan) -> Iterator[tuple[str, str]]:
             yield name, "on the first rank only"
         elif cut.get("in_block"):
             yield name, "whole, with its gradient summed"
+
+
+def _mixers(plan: ModelPlan) -> Iterator[tuple[str, str]]:
+    for mixer in plan.mixers:
+        yield mixer.name, "in shares of its heads" if mixer.is_block else "with all its heads on each rank"
+
+
+def _carried(plan: ModelPlan) -> Iterator[tuple[str, str]]:
+    for one in plan.carried:
+        what = "its result" if one.argument is None else f"{one.argument}[{one.key!r}]"
+        place = "" if one.index is None else f"[{one.index}]"
+        reach = "the next layer" if one.needed_until == one.made_at + 1 else f"layer {one.needed_until}"
+        yield one.module, f"{what}{place}, {one.width} numbers a token, as far as {reach}"
 
 
 def _slices(section: Section) -> str:
