@@ -3,6 +3,7 @@
 python -m scripts.support_table [--resume] [TYPE ...]
 """
 
+import copy
 import json
 import logging
 import sys
@@ -11,6 +12,7 @@ import warnings
 from argparse import ArgumentParser
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from math import prod
 from pathlib import Path
 
@@ -22,7 +24,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from launcher.cluster import warm_up
-from launcher.config import compose
+from launcher.config import Config, compose
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import RequestError, refuse
 from launcher.models.architecture import load_architecture
@@ -48,7 +50,8 @@ GROUPS = (
 )
 TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 _MOST_PARAMETERS = 20_000_000
-_BATCH = 16
+# Ranks keep the threads of every trial's gloo groups, so they are started anew after a few types.
+_BATCH = 6
 
 
 def tiny_blueprint(model_type: str, folder: Path) -> Blueprint:
@@ -69,16 +72,21 @@ def trial_of(blueprint: Blueprint, overrides: str, folder: Path) -> Trial:
         lengths = [21, 4, 13, 7, 18, 3, 9, 21]
         tokens = (torch.randint(3, VOCAB - 2, (n,), generator=torch.Generator().manual_seed(n)) for n in lengths)
         rows.write_text("".join(json.dumps({"input_ids": ids.tolist()}) + "\n" for ids in tokens))
-    common = f"model=hf data=tokens data.path={rows} data.cache_dir={folder} data.seq_len=21 data.shuffle=false"
-    common += " train.steps=1 train.global_batch=4 optim=sgd optim.lr=0.5 cluster.device=cpu cluster.timeout=300"
-    config = compose(list(dict.fromkeys([*common.split(), *overrides.split()])))
-    config.model = blueprint.config
+    config = copy.deepcopy(_composed(overrides))
+    config.model, config.data.path, config.data.cache_dir = blueprint.config, str(rows), str(folder)
     topology = resolve_topology(config.parallel)
     problems = list(model_problems(config, topology.degrees, blueprint))
     if any(problem.key == "train.router_aux_weight" for problem in problems):
         config.train.router_aux_weight = 0.0
     refuse(problem for problem in problems if problem.key != "train.router_aux_weight")
     return Trial(config, topology, blueprint)
+
+
+@cache
+def _composed(overrides: str) -> Config:
+    common = "model=hf data=tokens data.seq_len=21 data.shuffle=false train.steps=1 train.global_batch=4"
+    common += " optim=sgd optim.lr=0.5 cluster.device=cpu cluster.timeout=300"
+    return compose(list(dict.fromkeys(f"{common} {overrides}".split())))
 
 
 def tiny_trial(model_type: str, overrides: str, folder: Path) -> Trial:
