@@ -16,6 +16,7 @@ from launcher.models.adapter_names import BASE_LAYER, OF_EMBEDDING, OF_LINEAR, S
 from launcher.models.adapter_names import is_adapter as is_adapter
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
+from launcher.models.dense_experts import was_dense
 from launcher.models.experts import adapt_experts, projections_of
 from launcher.models.patterns import LINEAR, matching
 from launcher.models.starting_adapter import StartingAdapter
@@ -47,7 +48,9 @@ def lora_targets(model: Any, lora: LoraConfig, parts: Parts, trace: Trace, start
     usual = [name for name in linears if not parts.layers or set(parts.layers).intersection(parents(name))]
     allowed = {name: OF_LINEAR for name in linears if name in usual or name == parts.head}
     for name in parts.experts:
-        allowed |= {f"{name}.{weight}": STACKED for weight in projections_of(model.get_submodule(name))}
+        # peft takes the weights of dense experts to be [out, in], and could not load such an adapter.
+        if not was_dense(experts := model.get_submodule(name)):
+            allowed |= {f"{name}.{weight}": STACKED for weight in projections_of(experts)}
     if parts.embedding:
         allowed[parts.embedding] = OF_EMBEDDING
 

@@ -56,7 +56,7 @@ CASES = {
     "narrow_experts": ("qwen2_moe", EXPERTS | {"target_modules": ["o_proj"], "modules_to_save": ["model.norm"]}),
     "experts_alone": ("qwen3_moe", {"target_parameters": ["experts.down_proj"], "target_modules": []}),
     "turned_experts": ("gpt_oss", EXPERTS | {"target_modules": []}),
-    "dense_experts": ("llama4", EXPERTS | {"target_modules": ["q_proj"]}),
+    "dense_experts": ("llama4", {"target_modules": ["q_proj", "down_proj"]}),
     "mixers": ("qwen3_5", {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"]}),
     "wide_norms": ("olmo3", {"target_modules": ["k_proj", "o_proj"]}),
     "tied": ("llama", ENDS | {"use_rslora": True}),

@@ -12,6 +12,7 @@ from launcher.compat.transformers import fp32_patterns
 from launcher.models.adapter_names import BASE_LAYER, target_of
 from launcher.models.analysis.flow import CannotCut, find_carried
 from launcher.models.analysis.mixers import find_mixers
+from launcher.models.analysis.parts import why_not_a_chain
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.trace import trace_model
@@ -29,12 +30,13 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
     parts, trace = blueprint.parts, blueprint.trace
     tensors = _tensor_cuts(blueprint, splits)
     costs = _place(blueprint, tensors)
+    carried, no_stages = _carried(blueprint)
     region = None
-    if trace.reads_tokens and not parts.not_a_chain:
+    # Gemma 4's layers leave their keys and values for later ones even where none reads them.
+    if trace.reads_tokens and not why_not_a_chain(trace, parts.layers, notes_are_read=bool(carried or no_stages)):
         region, parameters = find_region(parts, trace, blueprint.patterns, splits)
         _mark_region(blueprint, tensors, region, parameters)
     hidden = getattr(trace.calls[parts.layers[0]][0].output, "shape", ()) if parts.layers else ()
-    carried, no_stages = _carried(blueprint)
     return ModelPlan(
         shapes=blueprint.shapes,
         tensors=tensors,

@@ -70,7 +70,7 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, scores: bool = 
         experts=experts,
         routers=tuple(router for name in experts if (router := _router(trace, name))),
         routed=tuple(name for module, name in names.items() if _is_routed(trace, name, module, wanted)),
-        not_a_chain=_why_not_a_chain(trace, layers),
+        not_a_chain=why_not_a_chain(trace, layers),
     )
 
 
@@ -166,7 +166,7 @@ def _is_routed(trace: Trace, name: str, module: nn.Module, layers: set[str]) -> 
     return len({call and getattr(call[0].input, "shape", (0,))[:-1] for call in calls}) > 1
 
 
-def _why_not_a_chain(trace: Trace, layers: tuple[str, ...]) -> str | None:
+def why_not_a_chain(trace: Trace, layers: tuple[str, ...], notes_are_read: bool = True) -> str | None:
     if not layers:
         return "the model has no list of layers; model.plan.layers can name them"
     previous = None
@@ -186,7 +186,8 @@ def _why_not_a_chain(trace: Trace, layers: tuple[str, ...]) -> str | None:
         if foreign := {source for source in trace.sources(call.output, [call.input]) if not is_inside(source, name)}:
             return f"{name} depends on {min(foreign)} other than through the hidden state"
         # What carries no gradient, such as a choice of tokens, does not show in the graph.
-        if call.leaves_notes or any(id(one) in extras for one in tree_leaves(call.args) if one is not call.input):
+        takes_extras = any(id(one) in extras for one in tree_leaves(call.args) if one is not call.input)
+        if takes_extras or (call.leaves_notes and notes_are_read):
             return f"the layers hand on more than the hidden state, at {name}"
         made = (one for one in tree_leaves(call.result) if isinstance(one, Tensor))
         extras |= set(map(id, made)) - set(map(id, tree_leaves(call.args))) - {id(call.output)}
