@@ -1,2 +1,2 @@
-# Any Hugging Face causal LM: `model=hf model.path=ID_OR_FOLDER`.
+# Any Hugging Face model: `model=hf model.path=ID_OR_FOLDER`.
 name: hf

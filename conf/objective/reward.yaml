@@ -2,4 +2,4 @@
 objective:
   name: reward
 model:
-  task: sequence_classification
+  task: reward

@@ -15,6 +15,7 @@ from torch import Tensor
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.computed import values_of
 from launcher.compat.transformers_files import no_init_weights
+from launcher.config import tasks
 from launcher.errors import RunError, first_line
 from launcher.hardware import host_memory
 from launcher.models.blueprint import Blueprint
@@ -33,21 +34,26 @@ def check_export(folder: Path, blueprint: Blueprint, weights: Mapping[str, LazyT
     if needed > min(room, most_memory or room):
         limit = "--max-memory allows" if needed <= room else "this machine has free"
         return f"Not checked: loading the export takes about {needed / 2**30:.1f} GiB, which is more than {limit}"
-    ids = torch.randint(blueprint.vocab_size, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
+    scores = blueprint.task == tasks.REWARD
+    if blueprint.inputs and blueprint.labels:
+        inputs = blueprint.inputs.of(blueprint.inputs.example)
+    else:
+        ids = torch.randint(blueprint.vocab_size, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
+        inputs = {"input_ids": ids, "use_cache": False}
     with quiet_transformers():
         try:
-            expected = _logits(_checkpoint_model(blueprint, weights), ids)
+            expected = _logits(_checkpoint_model(blueprint, weights), **inputs)
         except Exception as error:  # The model's own code may raise anything.
-            return f"Not checked: the checkpoint's model does not run on {_TOKENS} tokens here: {first_line(error)}"
+            return f"Not checked: the checkpoint's model does not run on a made-up row here: {first_line(error)}"
         gc.collect()
         try:
             auto = auto_class_of(blueprint.config, blueprint.hf_config)
             options = experts_option(blueprint.model)
             loaded = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **options)
-            found = _pooled_scores(loaded, ids, expected) if blueprint.config.task else _logits(loaded, ids)
+            found = _pooled_scores(loaded, ids, expected) if scores else _logits(loaded, **inputs)
         except Exception as error:
             raise _failed(f"from_pretrained cannot load or run it: {first_line(error)}") from error
-    what = "scores" if blueprint.config.task else "logits"
+    what = "scores" if scores else "logits"
     if found.shape != expected.shape:
         raise _failed(f"it gives {found.shape[-1]} logits a token, and the checkpoint {expected.shape[-1]}")
     # Some models rule a token out with a logit of minus infinity.
@@ -67,8 +73,8 @@ def _checkpoint_model(blueprint: Blueprint, weights: Mapping[str, LazyTensor]) -
 
 
 @torch.no_grad()
-def _logits(model: Any, ids: Tensor) -> Tensor:
-    return model.eval()(input_ids=ids, use_cache=False).logits
+def _logits(model: Any, **inputs: Any) -> Tensor:
+    return model.eval()(**inputs).logits
 
 
 @torch.no_grad()
@@ -76,7 +82,8 @@ def _pooled_scores(model: Any, ids: Tensor, expected: Tensor) -> Tensor:
     """The score of each token of the one row `ids`, by the classifier's own pooling of the row cut off after it."""
     pad = model.eval().config.get_text_config().pad_token_id
     if pad is None:
-        return torch.stack([_logits(model, ids[:, :end]) for end in range(1, _TOKENS + 1)], dim=1)
+        starts = (ids[:, :end] for end in range(1, _TOKENS + 1))
+        return torch.stack([_logits(model, input_ids=start, use_cache=False) for start in starts], dim=1)
     is_kept = torch.ones(_TOKENS, _TOKENS, dtype=torch.bool).tril()
     scores = model(input_ids=torch.where(is_kept, ids, pad), attention_mask=is_kept.long(), use_cache=False).logits
     # No row ends with the pad token.

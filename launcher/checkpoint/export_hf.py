@@ -18,6 +18,7 @@ from launcher.checkpoint.manifest import Checkpoint, Metadata
 from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.safetensors_file import lay_out
 from launcher.checkpoint.stream import Stream
+from launcher.config import tasks
 from launcher.models import hub
 
 _FILE_BYTES = 5 * 10**9
@@ -36,7 +37,8 @@ def export_hf(checkpoint: Checkpoint, folder: Path, options: ExportOptions, stre
     if model.config is not None:
         write_json(folder / hub.CONFIG, model.config)
     said = list(model.notes)
-    if not metadata.config.get("model", {}).get("input_shape"):
+    run = metadata.config.get("model", {})
+    if not run.get("input_shape") and run.get("task") != tasks.CUSTOM:
         said += _describe(metadata, base, folder, options.tokenizer, model.config is not None, warn)
     if not options.check:
         said.append("Not checked, as asked")
@@ -70,7 +72,7 @@ def _describe(
     tokenizer = save_tokenizer(name, folder, is_the_sources and is_hf, required=bool(named), warn=warn)
     _save_chat(metadata, tokenizer, folder, warn)
     said = [f"Left out of {base.origin.path}: {', '.join(left_out)}"] if base and left_out else []
-    if is_hf and metadata.config.get("model", {}).get("task"):
+    if is_hf and metadata.config.get("model", {}).get("task") == tasks.REWARD:
         said += save_padding(metadata, tokenizer, folder, warn)
     return said
 

@@ -21,9 +21,10 @@ from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.published.folder import PretrainedFolder, vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
 from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
-from launcher.checkpoint.published.weights import new_head, parts_of, some
+from launcher.checkpoint.published.weights import parts_of, some, take_new_head
 from launcher.checkpoint.stream import Stream
 from launcher.compat.transformers_files import get_model_conversion_mapping
+from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.architecture import OWN_MODEL, load_architecture, without_quantisation
@@ -109,8 +110,8 @@ class ExportedModel:
         assert self._base
         match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
         buffers = self._names_with("buffer")
+        new = take_new_head(self.blueprint, match, self._target, saved.config) if self.blueprint else []
         missing = [name for name in match.missing(self._target) if name not in buffers]
-        new = new_head(self.blueprint, missing, saved.config) if self.blueprint else []
         faults = [*match.misfits.values(), *(f"{name} is missing" for name in missing if name not in new)]
         if not faults:
             return match
@@ -163,7 +164,7 @@ class ExportedModel:
             return (self._pointing_to_code(), match.unused) if self._run.config else (saved.config, ())
         if saved.config.get("model_type") != self.blueprint.hf_config.model_type:
             return self._own_config(), match.unused
-        source = ModelConfig(path=str(saved.folder))
+        source = ModelConfig(path=str(saved.folder), task=None if self._run.task == tasks.REWARD else self._run.task)
         before = load_architecture(source)
         with torch.device("meta"):
             model = build_model(source, before)
@@ -174,11 +175,12 @@ class ExportedModel:
 
         stored = without_quantisation(saved.config)
         values = export_config.with_changes(stored, before, config_values(self.blueprint.hf_config), counts)
-        if self._run.task:
+        if self.blueprint.classifier:
             own = config_values(self.blueprint.hf_config)
             values |= {key: own[key] for key in ("id2label", "label2id")}
-            values["architectures"] = [type(self.blueprint.model).__name__]
             values.pop("num_labels", None)
+        if self.blueprint.task not in (tasks.CAUSAL_LM, tasks.IMAGE_TEXT):
+            values["architectures"] = [type(self.blueprint.model).__name__]
         if values == stored or not match.unused:
             return values, ()
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}

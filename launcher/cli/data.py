@@ -41,10 +41,10 @@ def run(argv: list[str]) -> int:
         cause = "this model takes (input, target) pairs, and `launch data` shows tokens"
         raise RequestError(Problem("model.input_shape", cause, "look at the rows of data._target_ in Python"))
 
-    from launcher.models.blueprint import Blueprint  # Late, so that a wrong request does not wait for torch.
+    from launcher.training.blueprints import blueprint_of  # Late, so that a wrong request does not wait for torch.
 
     with log_to_console():
-        vocab_size = Blueprint(config.model, config.train.seed).vocab_size
+        vocab_size = blueprint_of(config).vocab_size
         dataset = open_dataset(config, vocab_size)
         validation = open_validation(config, vocab_size, dataset)
         samples = first_samples(config, dataset, flags.samples)

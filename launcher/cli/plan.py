@@ -26,14 +26,14 @@ def run(argv: list[str]) -> int:
 
     from launcher.hardware import find_hardware
     from launcher.models.analysis.text import describe_model_plan
-    from launcher.models.blueprint import Blueprint
     from launcher.planning.advice import remedies
     from launcher.planning.model import Model
     from launcher.planning.plan import find_nodes, make_plan
     from launcher.planning.text import describe_plan, notes
+    from launcher.training.blueprints import blueprint_of
 
     if flags.cuts:
-        cuts = Blueprint(config.model).plan
+        cuts = blueprint_of(config).plan
         print(json.dumps(cuts.to_json()) if flags.json else describe_model_plan(cuts))
         return 0
     with log_to_console():

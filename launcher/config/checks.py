@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from launcher.config import tasks
 from launcher.config.keys import choose_from
 from launcher.config.nccl import nccl_problems
 from launcher.config.optim import optim_problems
@@ -35,12 +36,15 @@ def _task_problems(config: Config) -> Iterator[Problem]:
     task, name = config.model.task, config.objective.name
     if config.objective._target_:
         return
-    if task and name in ("lm", "dpo", "distill"):
+    scores = task in (tasks.REWARD, tasks.SEQUENCE_CLASSIFICATION)
+    if (task == tasks.REWARD and name == "lm") or (scores and name in ("dpo", "distill")):
         cause = f"{task} gives one score, and objective={name} needs a logit for each word"
         yield Problem("model.task", cause, "use objective=reward, or leave model.task out")
-    if not task and name == "reward":
+    if not scores and name == "reward":
         cause = "objective=reward needs a model that gives one score"
-        yield Problem("model.task", cause, "set model.task=sequence_classification")
+        yield Problem("model.task", cause, "set model.task=reward")
+    if task == tasks.CUSTOM and not config.model._target_ and not config.script:
+        yield Problem("model.task", "custom is for a module of your own", "set model._target_, or leave model.task out")
 
 
 def _recipe_problems(config: Config) -> Iterator[Problem]:
@@ -51,8 +55,6 @@ def _recipe_problems(config: Config) -> Iterator[Problem]:
     if data.validation_fraction and data.validation_path:
         cause = "data.validation_path already names the validation set"
         yield Problem("data.validation_fraction", cause, "set only one of them")
-    if config.model.input_shape and data.validation_fraction:
-        yield Problem("data.validation_fraction", "(input, target) pairs are not evaluated", "leave it out")
     if config.model.input_shape and config.train.tokens:
         yield Problem("train.tokens", "a model with model.input_shape reads no tokens", "use train.epochs")
     if checkpoint.keep_best and not checkpoint.enabled:

@@ -38,7 +38,7 @@ class CorpusSamples:
             return [self.corpus.row(sample, self._seq_len)]
         start, stop = self._starts.read(sample, sample + 2).tolist()
         stop = min(stop, start + self._seq_len)
-        input_ids, labels, _ = self.corpus.read(start, stop)
+        input_ids, labels, *_ = self.corpus.read(start, stop)
         if not self._pack:
             return [Tokens(input_ids, labels)]
         offsets = self.corpus.offsets

@@ -12,14 +12,19 @@ from launcher.data import order
 from launcher.data.arrays import Floats, Ints
 from launcher.data.cache import digest
 from launcher.errors import Problem, RequestError
+from launcher.models.named_inputs import IGNORED as IGNORED
+from launcher.models.named_inputs import NamedInputs, stacked
 
-IGNORED = -100
 NO_COLUMNS: Mapping[str, Floats] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Samples padded on the right to `data.seq_len`."""
+    """Samples padded on the right to `data.seq_len`.
+
+    Where the task is not to read a row from left to right, all that the model takes is in `inputs`. Then `input_ids`
+    has no tokens, `labels` have the task's own shape, and a row that is not text has the length 1.
+    """
 
     input_ids: Ints
     """[n, seq_len]. Padding is token 0."""
@@ -31,11 +36,27 @@ class Samples:
     """[n, seq_len], only with `data.pack`: restarts at 0 at each document, and at the padding."""
     columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     """What the objective reads beside the tokens: each [n], or [n, seq_len] with 0 on padding."""
+    inputs: list[list[NamedInputs]] | None = None
+    """For rows that are more than tokens: the model's keyword arguments for each document of each row."""
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the rows are read from left to right, with or without images."""
+        return self.input_ids.shape[1] > 0
+
+    @staticmethod
+    def of_inputs(rows: Sequence[NamedInputs], real: int) -> "Samples":
+        """Of a task whose rows are not text. All after the first `real` only fill the batch."""
+        lengths = np.array([row.tokens or 1 for row in rows])
+        lengths[real:] = 0
+        labels = stacked([row["labels"] for row in rows], IGNORED)
+        return Samples(np.zeros((len(rows), 0), np.int64), labels, lengths, None, inputs=[[row] for row in rows])
 
     def rows(self, chosen: slice | Ints) -> "Samples":
         positions = None if self.positions is None else self.positions[chosen]
         columns = {name: values[chosen] for name, values in self.columns.items()}
-        return Samples(self.input_ids[chosen], self.labels[chosen], self.lengths[chosen], positions, columns)
+        inputs = self.inputs and [self.inputs[row] for row in np.arange(len(self.lengths))[chosen]]
+        return Samples(self.input_ids[chosen], self.labels[chosen], self.lengths[chosen], positions, columns, inputs)
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,8 @@ class Tokens(NamedTuple):
     labels: Ints
     columns: Mapping[str, Floats] = NO_COLUMNS
     """The objective's numbers: each [] or [tokens]."""
+    inputs: NamedInputs | None = None
+    """The model's keyword arguments, where they are more than the tokens."""
 
     def cut(self, length: int) -> "Tokens":
         columns = {name: values[:length] if values.ndim else values for name, values in self.columns.items()}
@@ -126,6 +149,9 @@ class Dataset:
         self.chat = _main_chat(sources, weights)
         firsts = [source.documents(0, epoch=0) for source in sources]
         self.rows_per_sample = 1 if pack else len(firsts[0])
+        self._has_inputs = any(first[0].inputs is not None for first in firsts)
+        self._filler = None if len(firsts[0][0].input_ids) else firsts[0][0].inputs
+        """What an empty row holds where the rows are not text, since the model must have something to run on."""
         self._column_shapes = _column_shapes(sources, [first[0] for first in firsts], seq_len)
 
     @property
@@ -150,7 +176,10 @@ class Dataset:
         Any thread may call this, one at a time, unless the rows come from `data._target_`, which seeds the global
         generators.
         """
-        numbers, places = order.blend(np.arange(start, start + count), self._weights)
+        found = self._documents(start, count)
+        if self._filler is not None:
+            real = [one.inputs for documents in found for one in documents if one.inputs is not None]
+            return Samples.of_inputs(real + [self._filler] * (count - len(real)), len(real))
         rows = count * self.rows_per_sample
         samples = Samples(
             input_ids=np.zeros((rows, self._seq_len), np.int64),
@@ -158,20 +187,29 @@ class Dataset:
             lengths=np.zeros(rows, np.int64),
             positions=np.zeros((rows, self._seq_len), np.int64) if self._pack else None,
             columns={name: np.zeros((rows, *shape), np.float32) for name, shape in self._column_shapes.items()},
+            inputs=[[] for _ in range(rows)] if self._has_inputs else None,
         )
+        for slot, documents in enumerate(found):
+            if self._pack:
+                _fill(samples, slot, documents)
+            else:
+                for row, document in enumerate(documents, start=slot * self.rows_per_sample):
+                    _fill(samples, row, [document])
+        return samples
+
+    def _documents(self, start: int, count: int) -> list[list[Tokens]]:
+        """Those of each sample. A sample past the end has none."""
+        numbers, places = order.blend(np.arange(start, start + count), self._weights)
+        found: list[list[Tokens]] = [[] for _ in range(count)]
         for number, source in enumerate(self.sources):
             slots = np.flatnonzero(numbers == number)
             epochs, indices = np.divmod(places[slots], len(source))
             if self._seed is not None:
                 indices = order.shuffled(indices, epochs, len(source), f"{self._seed}/{number}")
             for slot, index, epoch in zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True):
-                documents = source.documents(index, epoch) if self._endless or not epoch else []
-                if self._pack:
-                    _fill(samples, slot, documents)
-                else:
-                    for row, document in enumerate(documents, start=slot * self.rows_per_sample):
-                        _fill(samples, row, [document])
-        return samples
+                if self._endless or not epoch:
+                    found[slot] = source.documents(index, epoch)
+        return found
 
 
 def _column_shapes(sources: Sequence[DataSource], rows: list[Tokens], seq_len: int) -> dict[str, tuple[int, ...]]:
@@ -200,7 +238,9 @@ def _main_chat(sources: Sequence[DataSource], weights: Sequence[float]) -> Chat 
 
 def _fill(samples: Samples, slot: int, documents: list[Tokens]) -> None:
     end = 0
-    for input_ids, labels, columns in documents:
+    for input_ids, labels, columns, inputs in documents:
+        if samples.inputs is not None:
+            samples.inputs[slot].append(inputs or NamedInputs("a row", {"input_ids": input_ids, "labels": labels}))
         start, end = end, end + len(input_ids)
         samples.input_ids[slot, start:end] = input_ids
         samples.labels[slot, start:end] = labels

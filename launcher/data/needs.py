@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from launcher.config import tasks
 from launcher.config.schema import Config
+from launcher.data.task import task_of
 from launcher.errors import Problem, RequestError
 from launcher.objectives.base import objective_class
 
@@ -32,6 +34,9 @@ def row_needs(config: Config) -> RowNeeds:
     if needs != RowNeeds() and config.model.input_shape:
         cause = f"{name} reads rows of tokens, and a model with model.input_shape takes none"
         raise RequestError(Problem("model.input_shape", cause, "use objective=lm, with loss._target_ for the loss"))
+    if needs != RowNeeds() and (task := task_of(config)) not in tasks.TEXT_ONLY:
+        cause = f"{name} reads rows of tokens alone, and the task is {task}"
+        raise RequestError(Problem("objective", cause, "use objective=lm, with loss._target_ for the loss"))
     if needs.paired and data.pack:
         cause = f"{name} scores each row of a preference pair on its own, so rows cannot share a sample"
         raise RequestError(Problem("data.pack", cause, "set data.pack=false"))

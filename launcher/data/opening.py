@@ -6,20 +6,25 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from launcher.config import tasks
 from launcher.config.keys import choose_from
 from launcher.config.schema import Config
 from launcher.config.schema.data import DataConfig, SourceConfig
-from launcher.data.cache import cache_root
-from launcher.data.custom import CustomSource, Pairs
+from launcher.data.cache import cache_root, digest
+from launcher.data.custom import CustomSource
 from launcher.data.cutting import CorpusSamples, without_long_rows
 from launcher.data.dataset import Dataset, DataSource
 from launcher.data.files import find_files
 from launcher.data.holdout import held_out_parts, trained_parts
+from launcher.data.keywords import KeywordSource
 from launcher.data.needs import row_needs
 from launcher.data.overlap import shared_rows
 from launcher.data.pairs import PairSamples
 from launcher.data.sources import CHAT_KEYS, DEFAULT_NAME, open_corpus
+from launcher.data.task import task_of
+from launcher.data.user_rows import UserRows
 from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.models.named_inputs import NamedInputs
 from launcher.tables import plural
 
 _SETTINGS = [field.name for field in fields(SourceConfig)]
@@ -35,9 +40,10 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
         cause = f"data.{named[0]} and data.{named[1]} both say where the data is"
         raise RequestError(Problem(f"data.{named[1]}", cause, "set only one of them"))
     needs = row_needs(config)
-    if config.model.input_shape:
-        return Pairs(config)
-    if data.mixture:
+    sources: list[DataSource]
+    if (task := task_of(config)) not in tasks.TEXT_ONLY:
+        sources, weights = [open_keywords(config, task)], [1.0]
+    elif data.mixture:
         sources, weights = _open_mixture(config, vocab_size)
     elif data._target_:
         sources, weights = [CustomSource(config, vocab_size, needs)], [1.0]
@@ -46,6 +52,9 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
     sources = trained_parts(sources, data.validation_fraction)
     seed = config.train.seed if data.shuffle else None
     dataset = Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=seed, weights=weights)
+    if config.model.input_shape and isinstance(pairs := sources[0], KeywordSource):
+        # As the first release took it, whose checkpoints hold it.
+        dataset.fingerprint = digest([len(pairs), pairs.digests, data.shuffle and [config.train.seed]])
     for number, source in enumerate(sources):
         if source.chat and dataset.chat and source.chat.template != dataset.chat.template:
             what = "an export gets another chat template than this one: that with the largest share of the mixture"
@@ -54,6 +63,22 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
         what = "data.validation_split is not used, since there is no data.validation_path"
         dataset.reports[0] = dataset.reports[0].with_warning(what)
     return dataset
+
+
+def open_keywords(config: Config, task: str) -> KeywordSource:
+    """The training rows of a task whose model takes more than tokens."""
+    if not config.data._target_ or config.data.validation_path:
+        key = "data.validation_path" if config.data._target_ else "data._target_"
+        what = "(input, target) pairs" if config.model.input_shape else "rows of its own keyword arguments"
+        cause = f"this model takes {what}, which only data._target_ gives"
+        raise RequestError(Problem(key, cause, "set data._target_ and no path, and validate on a fraction of it"))
+    return KeywordSource(UserRows(config), config, task)
+
+
+def example_row(config: Config) -> NamedInputs | None:
+    """For such a task, the row to trace the model on. None if the request names no data."""
+    data = config.data
+    return open_keywords(config, task_of(config)).example() if data.path or data.mixture or data._target_ else None
 
 
 def open_validation(config: Config, vocab_size: int, training: Dataset | None = None) -> Dataset | None:

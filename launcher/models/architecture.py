@@ -9,15 +9,16 @@ from typing import Any
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.config.targets import blaming
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models import hub
-from launcher.models.building import auto_class, code_revision
+from launcher.models.building import auto_class, code_revision, tasks_of_type
 
 # Read by the models, though the default config of many lacks them.
-_OPTIONAL_KEYS = {"head_dim", "rope_theta", "rope_scaling", "layer_types", "pad_token_id"}
-_RANDOM_KEY = re.compile(r"^(?!summary_|classifier_).*(dropout|pdrop|layerdrop|drop_path|jitter)")
+_OPTIONAL_KEYS = {"head_dim", "rope_theta", "rope_scaling", "layer_types", "pad_token_id", "num_labels"}
+_RANDOM_KEY = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 OWN_MODEL = "own_model"
 
 
@@ -42,11 +43,13 @@ def load_architecture(model: ModelConfig) -> Any:
     except Exception as error:
         cause, fix = " ".join(str(error).split()), f"give values that fit a {config_class.model_type} model"
         raise RequestError(Problem("model.config", cause, fix)) from error
-    if model.task:
+    if model.task == tasks.REWARD:
         config.num_labels = 1
+    if "id2label" in model.config and "label2id" not in model.config:
+        config.label2id = {name: number for number, name in config.id2label.items()}
     if model.trust_remote_code:
         config.name_or_path = model.path or ""
-    for key in random_settings(config):
+    for key in random_settings(config, model.task):
         if key.endswith("layerdrop"):
             cause = "each rank would skip other layers"
             raise RequestError(Problem(f"model.config.{key}", cause, f"set model.config.{key}=0.0"))
@@ -71,12 +74,15 @@ def without_quantisation(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def random_settings(hf_config: Any) -> list[str]:
-    """The keys under `model.config` that make the forward pass on text random."""
+def random_settings(hf_config: Any, task: str | None = None) -> list[str]:
+    """The keys under `model.config` that make the forward pass of this task random."""
+    unused = "vision|audio|^summary_|^classifier_" if task in tasks.TEXT_ONLY else "audio|^summary_"
 
     def search(values: dict[str, Any], prefix: str) -> Iterator[str]:
         for key, value in values.items():
-            if isinstance(value, dict) and not re.search("vision|audio", key):
+            if re.search(unused, str(key)):
+                continue
+            if isinstance(value, dict):
                 yield from search(value, f"{prefix}{key}.")
             elif _RANDOM_KEY.search(str(key)) and isinstance(value, float) and value > 0:
                 yield prefix + key
@@ -90,14 +96,17 @@ def _config_class(model: ModelConfig, stored: dict[str, Any]) -> Any:
     if has_code and model.trust_remote_code:
         with blaming("model.path", "its code must work with the installed transformers"):
             return get_class_from_dynamic_module(own_code["AutoConfig"], model.path, **code_revision(model, own_code))
-    if auto_class(model_type):
+    known = tasks_of_type(model_type)
+    if auto_class(model_type) or (known and model.task not in (None, tasks.CAUSAL_LM)):
         return transformers.CONFIG_MAPPING[model_type]
+    if known and not has_code:
+        raise RequestError(Problem("model.task", f"{model_type} is no causal LM", f"use one of: {', '.join(known)}"))
     if has_code:
         cause = f"{model.path} comes with Python code of its own, which must run to build the model"
         raise RequestError(Problem("model.trust_remote_code", cause, "read that code, then set it to true"))
-    cause = f"transformers {transformers.__version__} has no language model of type {model_type!r}"
+    cause = f"transformers {transformers.__version__} has no model to train of type {model_type!r}"
     key = "model.type" if model.type else "model.path"
-    raise RequestError(Problem(key, cause, "name a causal LM or an image-text model, or upgrade transformers"))
+    raise RequestError(Problem(key, cause, "name another model, or upgrade transformers"))
 
 
 def _stored_config(model: ModelConfig) -> dict[str, Any]:
@@ -136,6 +145,8 @@ def _overridden(stored: dict[str, Any], overrides: dict[str, Any], config_class:
 def _without_other_spellings(stored: dict[str, Any], changes: dict[str, Any], config_class: Any) -> dict[str, Any]:
     """A config that transformers 4 can read too holds some values twice, and the old name would win over a change."""
     stale = {alias for alias, key in config_class.attribute_map.items() if key in changes and alias != key}
+    if "id2label" in changes or changes.get("num_labels") not in (None, len(stored.get("id2label") or ())):
+        stale |= {"id2label", "label2id", "num_labels", "problem_type"}
     if "rope_parameters" in stored and any(key.startswith("rope_parameters") for key in changes):
         stale.add("rope_scaling")
     return {key: value for key, value in stored.items() if key not in stale}

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from launcher.compat.transformers import set_experts_implementation
+from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
@@ -18,36 +21,57 @@ from launcher.models.analysis.parts import find_parts
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
 from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
+from launcher.models.analysis.stacks import without_effect
 from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
 from launcher.models.initialisation import InitRecorder
+from launcher.models.inputs import ModelInputs
+from launcher.models.labels import find_labels
 from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name, stacked_targets
+from launcher.models.named_inputs import MADE_UP, PAIR_INPUT, NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.models.starting_adapter import StartingAdapter
 from launcher.shards import Box
-from launcher.shards.model_plan import ModelPlan
+from launcher.shards.model_plan import ModelPlan, parents
 
 
 class Blueprint:
     """Plugins go on to cut `model`; everything else here keeps describing the unsplit one."""
 
     def __init__(
-        self, config: ModelConfig, seed: int = 0, made: Any = None, plan: ModelPlan | None = None, trains: bool = True
+        self,
+        config: ModelConfig,
+        seed: int = 0,
+        made: Any = None,
+        plan: ModelPlan | None = None,
+        trains: bool = True,
+        example: NamedInputs | None = None,
     ) -> None:
-        """`made` is a model that a script has made, in place of the config's. If `plan` fits, nothing is searched."""
+        """`made` is a model that a script has made, in place of the config's. If `plan` fits, nothing is searched.
+
+        `example` is the row to trace it on, if its task takes more than tokens. See `training.blueprints`.
+        """
         self.config, self._seed = config, seed
+        self.task = task = tasks.CUSTOM if config.input_shape else config.task or tasks.CAUSAL_LM
+        scores = task == tasks.REWARD
+        if config.input_shape and example is None:
+            pair = {PAIR_INPUT: np.ones(config.input_shape, np.float32), "labels": np.zeros((), np.int64)}
+            example = NamedInputs(MADE_UP, pair)
         self.hf_config = load_architecture(config) if made is None or config._target_ else made.config
         recorder = InitRecorder(seed)
         try:
             self.model = _build(config, self.hf_config, recorder, made)
             self.patterns = PlanPatterns(config.plan, self.model, self.hf_config.model_type)
-            self.trace = trace_model(self.model, config.input_shape)
+            self.inputs = None if task in tasks.TEXT_ONLY else ModelInputs(self.model, task, example)
+            """How rows become the model's arguments. None if they are tokens alone."""
+            given = self.inputs.of(self.inputs.example) if self.inputs else None
+            self.trace = trace_model(self.model, given, reads_tokens=task in tasks.NEXT_TOKEN)
         except RequestError:
             raise
         except Exception as error:
-            raise RequestError(_does_not_run(config, self.hf_config.model_type, error)) from error
-        self.parts = find_parts(self.model, self.trace, self.patterns, scores=bool(config.task))
+            raise RequestError(_does_not_run(config, self.hf_config.model_type, error, example)) from error
+        self.parts = find_parts(self.model, self.trace, self.patterns, task)
         sizes = [(name, *weight.shape) for name, weight in self.model.named_parameters()]
         self.fingerprint = self.trace.fingerprint(sizes)
         # The model's code may have changed while a job waited in the queue.
@@ -56,13 +80,19 @@ class Blueprint:
         found = plan or Splits(self.model, self.parts, self.trace, self.patterns)
         table = self.model.get_submodule(self.parts.embedding or "")
         words, outputs = getattr(table, "num_embeddings", 2**62), self.trace.logits.shape[-1]
-        if config.task and (outputs != 1 or not self.parts.embedding):
+        if scores and (outputs != 1 or not self.parts.embedding):
             cause = (
                 f"the model must embed tokens and give one score for each, and gives {list(self.trace.logits.shape)}"
             )
             raise RequestError(Problem("model.task", cause, "give it one label, or a last layer with one output"))
-        self.vocab_size: int = words if config.task else min(words, outputs)
+        self.vocab_size: int = min(words, outputs) if self.trace.reads_tokens and not scores else words
+        self.labels = find_labels(self.model, config, self.inputs, self.trace.logits.shape)
+        """What the labels mean, for a task whose rows are not read from left to right."""
+        if self.inputs:
+            self.inputs.words = words
+            self.inputs.classes = outputs if self.labels is None or self.labels.is_a_class else None
 
+        unreached = without_effect(self.model, self.trace) if self.inputs else []
         self.starting_adapter = start = StartingAdapter(config.lora.path) if config.lora.path else None
         self.lora = start.settings(config.lora) if start else config.lora
         """The config's settings, with those that the starting adapter brings."""
@@ -71,13 +101,15 @@ class Blueprint:
         if self.adapted:
             with recorder.recording():
                 add_adapters(self.model, self.lora, self.adapted)
-            if config.task and self.parts.head:  # It may be new, and is too small to gain from an adapter.
-                self.model.get_submodule(self.parts.head).requires_grad_()
+            for name in self.classifier:  # It may be new, and is too small to gain from an adapter.
+                self.model.get_parameter(name).requires_grad_()
         if start:
             for name in start.trained(self.model):
                 self.model.get_parameter(name).requires_grad = True
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
+        if self.inputs and isinstance(self.model, PreTrainedModel):
+            self.idle = (*self.parts.idle, *unreached)
         if trains:
             freeze(self.model, config, self.idle, has_adapters=bool(self.lora.r))
         else:
@@ -98,6 +130,35 @@ class Blueprint:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self.plan = conclude(self, found) if isinstance(found, Splits) else found
         self._unsplittable: dict[int, str | None] = {}
+        if task == tasks.IMAGE_TEXT and self.parts.layers:
+            # Only the search for blocks looks into the tower. All else means the attention that reads the row's tokens.
+            calls, in_text = self.trace.attention, set(self.parts.stacks[-1])
+            self.trace.attention = {name: call for name, call in calls.items() if in_text.intersection(parents(name))}
+
+    @property
+    def classifier(self) -> list[str]:
+        """The parameters that turn a model's body into a classifier."""
+        if self.task == tasks.REWARD:
+            modules = [self.parts.head]
+        elif self.task in tasks.CLASSIFIERS and isinstance(self.model, PreTrainedModel):
+            body = self.model.base_model_prefix
+            modules = [name for name, _ in self.model.named_children() if name != body]
+            modules.append(f"{body}.pooler")
+        else:
+            return []
+        return [name for name, _ in self.model.named_parameters() if set(modules).intersection(parents(name))]
+
+    @property
+    def text_model(self) -> str:
+        """The module that runs the layers which read the row's tokens, and no tower."""
+        around = parents(self.parts.stacks[-1][0]) if self.task == tasks.IMAGE_TEXT else ()
+        return next((name for name in around if name in self.trace.calls), "")
+
+    @cached_property
+    def needs_padding_mask(self) -> bool:
+        """Whether a token of an image-text model may look to its right, where the padding is."""
+        calls = self.trace.attention.values()
+        return any(call.mask is None for call in calls) or self.has_odd_mask(self.trace.logits.shape[1] + 1)
 
     def initial_values(self, name: str, box: Box) -> Tensor:
         if self.starting_adapter and name in self.starting_adapter:
@@ -116,7 +177,7 @@ class Blueprint:
     @cached_property
     def randomness(self) -> list[str]:
         """What makes the forward pass random: keys of the model's config, or else the names of its dropout modules."""
-        keys = random_settings(self.hf_config)
+        keys = random_settings(self.hf_config, self.task)
         if self.config.lora.dropout:
             keys.append("model.lora.dropout")
         if keys or not self.config._target_ or not self.trace.is_random:
@@ -132,11 +193,11 @@ class Blueprint:
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        return Behaviour(self.model, self.trace, self.parts, self.vocab_size)
+        return Behaviour(self.model, self.trace, replace(self.parts, layers=self.parts.stacks[-1]), self.vocab_size)
 
     @cached_property
     def looks_ahead(self) -> str | None:
-        return _tried(self.behaviour.looks_ahead) if self.trace.reads_tokens else None
+        return _tried(self.behaviour.looks_ahead) if self.task in tasks.TEXT_ONLY else None
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
@@ -179,6 +240,15 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
+    if (
+        made is None
+        and config.path
+        and config.pretrained
+        and not config._target_
+        and config.task not in tasks.TEXT_ONLY
+    ):
+        # As `from_pretrained` leaves it, whatever its class froze when it was built, such as Whisper's positions.
+        model.requires_grad_()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))
@@ -187,8 +257,15 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     return model
 
 
-def _does_not_run(config: ModelConfig, model_type: str, error: Exception) -> Problem:
+def _does_not_run(config: ModelConfig, model_type: str, error: Exception, example: NamedInputs | None) -> Problem:
     what = f"{type(error).__name__}: {error}"
+    if example is not None and not config.input_shape and not isinstance(error, ImportError):
+        given = ", ".join(f"{name} {list(np.shape(value))}" for name, value in example.items())
+        cause = f"{config._target_ or f'this {model_type} model'} does not run on it, with {given}: {what}"
+        fix = "give its keyword arguments for one sample with no batch dim"
+        if config.task == tasks.IMAGE_TEXT:
+            fix += ", but the images as its processor returns them"
+        return Problem(example.where, cause, fix)
     if re.search("pixel_values|required positional argument|required as a model input", what) and not config._target_:
         cause = f"this {model_type} model does not run on text alone: {what}"
         return Problem("model.path", cause, "name a model that predicts text from the text before it")

@@ -28,9 +28,9 @@ class Flops:
 
 
 def count_flops(blueprint: Blueprint) -> Flops | None:
-    """None where the weights do not tell: for a model that reads no tokens, or that routes them in its own way."""
+    """None where the weights do not tell: if a model reads more than tokens, or routes them in its own way."""
     parts, trace = blueprint.parts, blueprint.trace
-    if not trace.reads_tokens or parts.routed:
+    if blueprint.inputs or parts.routed:
         return None
     per_token = per_label = 0.0
     no_matmul = (*parts.before, *parts.idle, parts.embedding or "?")

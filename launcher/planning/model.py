@@ -21,6 +21,7 @@ from launcher.shards.layout import RankLayout
 from launcher.shards.model_plan import FIRST, LAST
 from launcher.topology import Degrees
 from launcher.topology.axes import FILL_AXIS, IN_LAYER_AXES, LAYER_AXIS
+from launcher.training.blueprints import blueprint_of
 from launcher.training.layers import is_plain_lookup
 from launcher.training.objective_checks import teacher_blueprint
 from launcher.training.teacher import frozen_config
@@ -34,7 +35,7 @@ class Model:
 
     def __init__(self, config: Config, blueprint: Blueprint | None = None) -> None:
         is_ours = blueprint is None
-        self.blueprint = blueprint = blueprint or Blueprint(config.model, config.train.seed)
+        self.blueprint = blueprint = blueprint or blueprint_of(config)
         self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
         self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
         self.assignment = Assignment(config.optim, blueprint)

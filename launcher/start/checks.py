@@ -57,7 +57,8 @@ def check(request: Request, site: Site) -> Launch:
         with collect(problems):
             blueprint = preflight(config, topology)
             if not problems:
-                launch = launch.learning(commit | learn_steps(config, blueprint.vocab_size))
+                task = {"model.task": blueprint.config.task} if blueprint.config.task != config.model.task else {}
+                launch = launch.learning(commit | task | learn_steps(config, blueprint.vocab_size))
                 launch = launch.learning(check_fit(launch, blueprint))
                 launch = replace(
                     launch, data=data_now(config, blueprint.vocab_size), model_plan=blueprint.plan.to_json()

@@ -43,7 +43,7 @@ def attend_by_document(job: Job) -> None:
         softcap = None if is_sdpa else _plain_softcap(module, call)
         kind = _AttentionKind(window, is_sdpa, softcap, taped=job.config.train.recompute == "selective")
         wrap_attention(module, partial(_attend, job.task, kind))
-    make_no_masks(job.model)
+    make_no_masks(job.model.get_submodule(job.blueprint.text_model))
 
 
 def _masks_are_plain(blueprint: Blueprint, seq_len: int) -> bool:

@@ -39,24 +39,26 @@ class Batch:
     token_mask: Tensor
     """False on padding."""
     labelled: Tensor | None
-    """The flat indices of the tokens that predict one. Where none does, the first, since the head must run."""
+    """The flat indices of the tokens that predict one. Where none does, the first, since the head must run.
+
+    None where a row has one result.
+    """
     targets: Tensor
-    """What each of `labelled` predicts. For a model that reads no tokens, the samples' targets as they are."""
+    """What each of `labelled` predicts. Without those, the labels of the first rows: all but the empty ones."""
     length: int = 1
     """The tokens of a row, on all the ranks that split it."""
     documents: Documents | None = None
     """For packed rows: those of the whole rows."""
     whole: WholeRows | None = None
+    inputs: dict[str, Any] | None = None
+    """All of the model's arguments, where its rows are more than tokens. They are those of the whole rows."""
 
     def model_inputs(self) -> dict[str, Any]:
+        if self.inputs is not None:
+            return dict(self.inputs)
         # Padding is on the right, where causal attention never looks, so there is no mask.
         positions = {} if self.positions is None else {"position_ids": self.positions}
         return {"input_ids": self.input_ids, "use_cache": False, **positions}
-
-
-def make_microbatches(samples: Samples, rows: int, share: TokenShare, device: torch.device) -> list[Batch]:
-    starts = range(0, len(samples.input_ids), rows)
-    return [make_batch(samples.rows(slice(start, start + rows)), share, device) for start in starts]
 
 
 def real_rows(samples: Samples, rows_per_example: int) -> np.ndarray:
@@ -68,7 +70,7 @@ def real_rows(samples: Samples, rows_per_example: int) -> np.ndarray:
 def objective_rows(samples: Samples, to_tensor: Callable[[np.ndarray], Tensor], length: int | None = None) -> Rows:
     """The samples as an objective is shown them, cut to `length` tokens."""
     arrays = {"input_ids": samples.input_ids, "labels": samples.labels, "loss_mask": samples.labels != IGNORED}
-    if samples.input_ids.dtype.kind == "f":
+    if not samples.is_text:
         return Rows(arrays, to_tensor)
     arrays["loss_mask"][:, 0] = False
     arrays["attention_mask"] = np.arange(samples.input_ids.shape[1]) < samples.lengths[:, None]
@@ -91,10 +93,7 @@ def trimmed_length(longest: int) -> int:
 
 
 def make_batch(samples: Samples, share: TokenShare, device: torch.device) -> Batch:
-    if samples.input_ids.dtype.kind == "f":  # Not tokens: inputs and targets stay as they are.
-        arrays = (samples.input_ids, samples.lengths[:, None] > 0, samples.labels)
-        inputs, token_mask, labels = (to_device(array, device) for array in arrays)
-        return Batch(inputs, None, token_mask, None, labels)
+    """Of rows that are read from left to right. `keyword_batch.make_keyword_batch` adds their images."""
     rows, length = samples.input_ids.shape
     if share.trims:
         length = min(length, trimmed_length(int(samples.lengths.max())))

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from launcher.comm.groups import Groups
+from launcher.data import Samples
 from launcher.models.blueprint import Blueprint
-from launcher.models.hooks import map_input
 from launcher.shards import Shard
 from launcher.shards.layout import RankLayout
-from launcher.training.batch import Batch
+from launcher.training.batch import Batch, make_batch
 from launcher.training.engine import Engine, GradientSync, TorchEngine
+from launcher.training.keyword_batch import make_keyword_batch
 from launcher.training.loss import make_loss
 from launcher.training.replicas import Replicas
 from launcher.training.task import Task
@@ -26,11 +27,9 @@ class Job:
         self.layout, self.config, self.groups, self.blueprint = layout, layout.config, groups, blueprint
         self.dtype: torch.dtype = getattr(torch, layout.dtype)
         self.model = blueprint.model
-        loss = make_loss(self.config.loss, has_ignored=False, device=groups.device)
+        loss = make_loss(self.config.loss, has_ignored=False, device=groups.device, labels=blueprint.labels)
         self.task = Task(blueprint, groups.device, loss, layout.leaves_forward_early)
         self.task.sequence_groups = [groups[axis] for axis in layout.tokens.axes]
-        if not blueprint.trace.reads_tokens:
-            map_input(self.model, lambda inputs: inputs.to(self.dtype))
         self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]
         """All layers, also those that other ranks run."""
         spans = (layout.stage_layers[stage] for stage in layout.stages)
@@ -58,6 +57,11 @@ class Job:
         for name in (*blueprint.shapes, *blueprint.aliases):
             module, _, attribute = name.rpartition(".")
             self._homes[blueprint.aliases.get(name, name)].append((self.model.get_submodule(module), attribute))
+
+    def make_batch(self, samples: Samples) -> Batch:
+        if self.blueprint.inputs is None:
+            return make_batch(samples, self.tokens, self.groups.device)
+        return make_keyword_batch(samples, self.blueprint, self.tokens, self.groups.device, self.dtype)
 
     def tensor(self, name: str) -> Tensor:
         """The parameter or buffer that is stored as `name`."""

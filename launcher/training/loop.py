@@ -8,10 +8,10 @@ from pathlib import Path
 from launcher.comm.groups import connect
 from launcher.config import Config
 from launcher.errors import refuse
-from launcher.models.blueprint import Blueprint
 from launcher.placement import Placement
 from launcher.shards.model_plan import ModelPlan
 from launcher.topology import resolve_degrees
+from launcher.training.blueprints import blueprint_of
 from launcher.training.breakdown import Breakdown
 from launcher.training.callback import Callback, Metrics
 from launcher.training.checkpointing import Checkpointing
@@ -33,7 +33,7 @@ def train(
     """Train to `train.steps`, or until a callback stops the run. Returns the last step's metrics."""
     kinds = group_kinds(config, resolve_degrees(config.parallel, placement.world))
     with connect(config, placement, kinds) as groups, ExitStack() as cleanup:
-        blueprint = Blueprint(config.model, config.train.seed, plan=plan)
+        blueprint = blueprint_of(config, plan=plan)
         if plan and blueprint.plan is not plan:
             log.warning("the model's code differs from what the launch checked, so its cuts were searched again")
             refuse(model_problems(config, groups.degrees, blueprint))

@@ -11,7 +11,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.objectives.base import Objective
-from launcher.objectives.lm import LanguageModelling
+from launcher.objectives.lm import Classifying, LanguageModelling
 from launcher.plugin import lay_out
 from launcher.topology import Degrees
 from launcher.training.teacher import teacher_config
@@ -20,13 +20,25 @@ TEACHER = "objective.teacher"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
+def for_task(objective: Objective, blueprint: Blueprint) -> Objective:
+    """A classifier's default objective also counts its accuracy."""
+    classifies = blueprint.labels is not None and blueprint.labels.is_a_class and not blueprint.parts.head
+    return Classifying() if classifies and type(objective) is LanguageModelling else objective
+
+
 def objective_problems(
     objective: Objective, config: Config, degrees: Degrees, blueprint: Blueprint
 ) -> Iterator[Problem]:
     if type(objective) is LanguageModelling:
         return
     if not blueprint.trace.reads_tokens:
-        yield Problem("objective", "it needs a model that reads tokens", "use objective=lm, with loss._target_")
+        yield Problem(
+            "objective",
+            f"it needs a model that reads tokens from left to right, and the task is {blueprint.task}",
+            "use objective=lm, with loss._target_",
+        )
+    elif blueprint.inputs and (objective.teacher or objective.needs_reference):
+        yield Problem("objective", "its teacher or reference would not see the images", "use objective=lm")
     elif config.loss._target_:
         yield Problem("loss._target_", f"{type(objective).__name__} does not use it", "leave it out")
     elif objective.teacher and not blueprint.parts.body:

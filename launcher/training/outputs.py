@@ -19,7 +19,7 @@ from launcher.comm.device import to_device
 from launcher.comm.regions import reduce_from_region
 from launcher.compat.torch import version_of
 from launcher.errors import RunError
-from launcher.objectives.outputs import LogitsChunk, Outputs
+from launcher.objectives.outputs import LogitsChunk, Outputs, Rows
 from launcher.training.batch import WholeRows, objective_rows, real_rows
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class RankOutputs(Outputs):
         """What the backward pass starts from. The loss itself is logged."""
         whole = self._batch.whole
         if whole is None:
-            return self.token_loss(lambda chunk: chunk.cross_entropy(chunk.logits, chunk.targets))
+            return self._objective.loss(self, Rows({}, self._to_device))
         self._real = real_rows(whole.samples, self._objective.rows_per_example)
         if not len(self._real):
             return self._nothing(self.head_input(self._batch.labelled))

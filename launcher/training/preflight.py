@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from math import prod
 
 from launcher.checkpoint.published.weights import PretrainedWeights
-from launcher.config import Config
+from launcher.config import Config, tasks
 from launcher.data import Dataset, open_dataset
+from launcher.data.task import with_task
 from launcher.errors import Problem, collect, refuse
 from launcher.models.analysis.soundness import soundness_problems
 from launcher.models.blueprint import Blueprint
@@ -16,11 +17,13 @@ from launcher.optim.trial import optimizer_problems
 from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
 from launcher.training.balancing import balancing_problems, unbalanced_warning
+from launcher.training.blueprints import blueprint_of
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
 from launcher.training.evaluation import check_validation, log_notes
 from launcher.training.loss import loss_problems
 from launcher.training.objective_checks import objective_problems, of_teacher, teacher_blueprint
+from launcher.training.row_checks import check_rows
 from launcher.training.teacher import frozen_config, frozen_degrees
 from launcher.training.tracking import tracking_problems
 
@@ -32,14 +35,16 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
     problems = [*optimizer_problems(config.optim), *callback_problems(config), *tracking_problems(config)]
     blueprint = dataset = teacher = None
     with collect(problems):
-        blueprint = Blueprint(config.model, config.train.seed)
+        config = with_task(config)
+        blueprint = blueprint_of(config)
         problems += model_problems(config, topology.degrees, blueprint)
         teacher = check_objective(make_objective(config.objective), config, topology.degrees, blueprint)
     if blueprint:
         with collect(problems):
             dataset = open_dataset(config, blueprint.vocab_size)
             log_notes(dataset)
-            if config.loss._target_ or config.model.input_shape:
+            check_rows(config, blueprint, dataset)
+            if config.loss._target_ or blueprint.task == tasks.CUSTOM:
                 problems += loss_problems(config.loss, blueprint, dataset.take(0, 4))
             resumes = check_resume(config, blueprint, dataset.fingerprint)
         if dataset and any(problem.key == "data" for problem in problems):
@@ -56,7 +61,11 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
             for note in blueprint.starting_adapter.notes(config.model.path, blueprint.lora, blueprint.shapes, resumes):
                 log.info("%s", note)
         if blueprint.idle:
-            log.info("text does not reach these parts of the model, so they are frozen: %s", ", ".join(blueprint.idle))
+            log.info(
+                "%s does not reach these parts of the model, so they are frozen: %s",
+                "the loss" if blueprint.inputs else "text",
+                ", ".join(blueprint.idle),
+            )
         if blueprint.frozen:
             sizes = {name: prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers}
             trained = sum(size for name, size in sizes.items() if name not in blueprint.frozen)
@@ -103,6 +112,8 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
         yield from plugin.check(blueprint)
     positions = getattr(blueprint.hf_config, "max_position_embeddings", None)
     learned = any(name != blueprint.parts.embedding for name in blueprint.parts.before)
+    if blueprint.inputs:  # A tower or an encoder runs ahead of the layers, and a short row may have a long limit.
+        learned = False
     if learned and positions and config.data.seq_len > positions:
         cause = f"{config.data.seq_len} tokens are more than the model's {positions} learned positions"
         yield Problem("data.seq_len", cause, f"use data.seq_len={positions} or less")

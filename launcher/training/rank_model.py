@@ -20,7 +20,7 @@ from launcher.shards import ShardedTensor
 from launcher.shards.layout import RankLayout
 from launcher.topology import Degrees
 from launcher.topology.axes import LAYER_AXIS
-from launcher.training.batch import Batch, make_microbatches, real_rows
+from launcher.training.batch import Batch, real_rows
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
 
@@ -69,7 +69,8 @@ class RankModel:
 
     def microbatches(self, samples: Samples) -> list[Batch]:
         rows = len(samples.lengths) // self.job.layout.microbatches
-        return make_microbatches(samples, rows, self.job.tokens, self.groups.device)
+        starts = range(0, len(samples.lengths), rows)
+        return [self.job.make_batch(samples.rows(slice(start, start + rows))) for start in starts]
 
     @contextmanager
     def evaluating(self, objective: Objective) -> Iterator[None]:

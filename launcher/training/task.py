@@ -90,7 +90,8 @@ class Task(nn.Module):
         """As far as the head if it can, for the tokens with these flat indices; with None, for all samples."""
         inputs = self.batch.model_inputs()
         if tokens is None:
-            return HeadInput(self.model(**inputs).logits)
+            # With no row to count, one still runs on, since other ranks wait in the backward pass.
+            return HeadInput(self.model(**inputs).logits[: max(1, len(self.batch.targets))])
         if self.body is not None:
             return self._run_body(self.body, inputs, tokens)
         if self.head is None:
@@ -107,7 +108,7 @@ class Task(nn.Module):
         body = self.model.get_submodule(name)
         with body.register_forward_hook(_leave_with_output):
             output = run_until_reached(self.model, inputs)
-        kind, ids = type(output), _select(tokens, inputs["input_ids"])
+        kind, ids = type(output), _select(tokens, self.batch.input_ids)
 
         def head(hidden: Tensor, span: slice) -> Tensor:
             # The causal LM's own code turns hidden states into logits, with its scaling and its softcap.

@@ -18,6 +18,7 @@ from launcher.comm.device import to_device
 from launcher.comm.groups import Groups
 from launcher.compat.torch import foreach_mul_
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.data import Dataset, Samples, open_dataset
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
@@ -32,10 +33,12 @@ from launcher.topology import Degrees
 from launcher.topology.axes import REPLICA_AXES, SAME_ROWS_AXES, SEED_AXES
 from launcher.training.balancing import BiasBalancing
 from launcher.training.batch import Batch, document_lengths, objective_rows, real_rows
+from launcher.training.blueprints import blueprint_of
 from launcher.training.callback import Metrics
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum
 from launcher.training.length import with_steps
+from launcher.training.objective_checks import for_task
 from launcher.training.rank_model import RankModel
 from launcher.training.reader import Reader
 from launcher.training.reference_scores import ReferenceScores
@@ -64,14 +67,15 @@ class Trainer(RankModel):
         dataset: Dataset | None = None,
         objective: Objective | None = None,
     ) -> None:
-        blueprint = blueprint or Blueprint(config.model, config.train.seed)
+        blueprint = blueprint or blueprint_of(config)
+        config = changed(config, {"model.task": blueprint.config.task})  # Checkpoints record it.
         self.dataset = open_dataset(config, blueprint.vocab_size) if dataset is None else dataset
         _check_ranks_agree(self.dataset, blueprint, groups)
         config = with_steps(config, self.dataset)
         # Both read the model before the plugins cut it.
         self._flops, self._balancing = count_flops(blueprint), BiasBalancing(config, blueprint)
         super().__init__(config, groups, blueprint, groups.degrees, plugins)
-        self.objective = self.job.task.objective = objective or make_objective(config.objective)
+        self.objective = self.job.task.objective = for_task(objective or make_objective(config.objective), blueprint)
         self.reference = ReferenceScores(self) if self.objective.needs_reference else None
         self._teacher = Teacher(self, self.objective.teacher) if self.objective.teacher else None
         self.step = 0

@@ -9,6 +9,7 @@ from launcher.checkpoint.export_check import quiet_transformers
 from launcher.checkpoint.published.folder import vocab_size_in
 from launcher.checkpoint.published.quantised import quantisation_of
 from launcher.checkpoint.published.weights import PretrainedWeights
+from launcher.config import tasks
 from launcher.errors import RunError
 from launcher.models import hub
 from launcher.models.building import auto_class_of, experts_option
@@ -33,6 +34,8 @@ def load_published(trial: Trial) -> tuple[Any, set[str]] | None:
     if grows:
         text_config.vocab_size = saved_rows
     options = {"trust_remote_code": model.trust_remote_code, **experts_option(blueprint.model)}
+    if blueprint.classifier:
+        options["ignore_mismatched_sizes"] = True
     try:
         with quiet_transformers():
             loaded, report = auto_class_of(model, config).from_pretrained(
@@ -46,10 +49,11 @@ def load_published(trial: Trial) -> tuple[Any, set[str]] | None:
         return None
     if grows:
         _grow(loaded, rows)
-    if model.task:
+    if model.task == tasks.REWARD:
         scoring_each_token(loaded)
     # A parameter that only our loader finds keeps the random values that it has here, and so fails the comparison.
-    return loaded, set(loaded.state_dict()) - (set(report["missing_keys"]) & {*blueprint.buffers, *ours.new})
+    absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    return loaded, set(loaded.state_dict()) - (absent & {*blueprint.buffers, *ours.new})
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ from launcher.placement import Placement
 from launcher.shards import Box, ShardedTensor
 from launcher.shards.model_plan import ModelPlan, is_inside
 from launcher.topology import resolve_degrees
+from launcher.training.blueprints import blueprint_of
 from launcher.training.callback import Metrics
 from launcher.training.trainer import Trainer, group_kinds
 
@@ -81,7 +82,7 @@ def _trainer(placement: Placement, config: Config, plan: ModelPlan) -> Iterator[
     if config.optim.name == "muon":
         torch.set_num_threads(1)  # Threads change the order of its sums, and so its rounding to bf16.
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
-        trainer = Trainer(config, groups, blueprint=Blueprint(config.model, config.train.seed, plan=plan))
+        trainer = Trainer(config, groups, blueprint=blueprint_of(config, plan=plan))
         trainer.fill_weights()
         if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
             trainer.job.task.eval()
@@ -101,7 +102,7 @@ def read_pieces(folder: Path, slot: str, step: int) -> Iterator[tuple[str, Box, 
 def comparable_modules(blueprint: Blueprint) -> list[str]:
     """Modules whose output is a hidden state on every layout, in the order in which they return."""
     calls, parts = blueprint.trace.calls, blueprint.parts
-    if not blueprint.trace.reads_tokens:
+    if blueprint.inputs:
         return []
     whole = [block.home for block in blueprint.plan.blocks] + list(blueprint.trace.attention)
     width = calls[parts.layers[0]][0].output.shape if parts.layers else None

@@ -14,7 +14,6 @@ from launcher.errors import RequestError
         ("train.tokens=9 model.input_shape=[3]", "train.tokens: a model with model.input_shape reads no tokens"),
         ("lr_schedule.warmup_steps=3 lr_schedule.warmup_ratio=0.1", "lr_schedule.warmup_ratio: "),
         ("data.validation_fraction=0.1 data.validation_path=v.txt", "already names the validation set"),
-        ("data.validation_fraction=0.1 model.input_shape=[3]", "pairs are not evaluated"),
         ("checkpoint.keep_best=true", "checkpoint.keep_best: there is no validation set"),
         ("checkpoint.keep_best=true data.validation_fraction=0.1 checkpoint.enabled=false", "saves nothing"),
         ("run.sweep_metric=val_loss", "run.sweep_metric: there is no validation set"),

@@ -77,9 +77,9 @@ def test_a_module_of_ones_own_gives_one_score_a_token():
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ("model.task=sequence_classification", "objective=lm needs a logit for each word"),
+        ("model.task=reward", "objective=lm needs a logit for each word"),
         ("model.task=sequence_classification objective=dpo", "use objective=reward"),
-        ("objective=reward model.task=null", "set model.task=sequence_classification"),
+        ("objective=reward model.task=null", "set model.task=reward"),
         ("objective=reward model.task=sequence_classifier", "sequence_classification"),
         ("objective=reward model=hf model.type=mamba", "no sequence classifier of type 'mamba'"),
         ("objective=reward model=hf model.type=bert model.config.num_hidden_layers=1", "is no decoder"),

@@ -15,6 +15,7 @@ from launcher.checkpoint.published.quantised import PLAIN_WEIGHTS, quantisation_
 from launcher.checkpoint.published.tracing import gathered
 from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
+from launcher.config import tasks
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
@@ -36,10 +37,24 @@ def matched_tensor(name: str, target: Target, match: Match, saved: Mapping[str, 
 
 
 def new_head(blueprint: Blueprint, missing: list[str], stored_config: dict[str, Any]) -> list[str]:
-    """Those of the `missing` tensors that a classifier makes anew when it starts from a language model."""
-    if not blueprint.config.task or saved_as_classifier(stored_config):
-        return []
-    return [name for name in missing if name.rpartition(".")[0] == blueprint.parts.head and not is_adapter(name)]
+    """Those of the `missing` tensors that a classifier makes anew, when it starts from another task or other labels."""
+    if type(blueprint.model).__name__ in (stored_config.get("architectures") or ()):
+        is_new = blueprint.task in tasks.CLASSIFIERS and _has_other_labels(blueprint, stored_config)
+    else:
+        is_new = blueprint.task != tasks.REWARD or not saved_as_classifier(stored_config)
+    head = set(map(plain_name, blueprint.classifier)) if is_new else set()
+    return [name for name in missing if name in head and not is_adapter(name)]
+
+
+def take_new_head(blueprint: Blueprint, match: Match, target: Target, stored_config: dict[str, Any]) -> list[str]:
+    """The same of a match, in which a saved head for other labels then counts as missing."""
+    for name in new_head(blueprint, list(match.misfits), stored_config):
+        del match.misfits[name]
+    return new_head(blueprint, match.missing(target), stored_config)
+
+
+def _has_other_labels(blueprint: Blueprint, stored_config: dict[str, Any]) -> bool:
+    return blueprint.hf_config.num_labels != len(stored_config.get("id2label") or range(2))
 
 
 def some(names: list[str]) -> str:
@@ -53,7 +68,7 @@ class PretrainedWeights:
         self._path, self._blueprint, self._target = path, blueprint, Target.of(blueprint)
         self._saved = saved = read_folder(hub.weights_folder(path, blueprint.config.revision))
         self._match = match_tensors(self._target, saved.shapes, vocab_size_in(saved.config))
-        self.new = new_head(blueprint, self._match.missing(self._target), saved.config)
+        self.new = take_new_head(blueprint, self._match, self._target, saved.config)
         """The parameters that keep their initial values."""
         self._refuse_unscaled()
         self._refuse_misfits()
@@ -109,7 +124,7 @@ class PretrainedWeights:
             return
         model = self._blueprint.config
         key, fix = "model.path", "name a folder with all the weights of the model that its config.json describes"
-        if model.task and list(self._match.misfits) == [f"{SCORE}.weight"]:
+        if model.task == tasks.REWARD and list(self._match.misfits) == [f"{SCORE}.weight"]:
             fix = "name a classifier with one label, or the language model that it was made from"
         elif model.type:
             fix = f"use model=hf model.path={self._path}, which takes the architecture from there"
@@ -124,9 +139,10 @@ class PretrainedWeights:
         if unused := [name for name in match.unused if not is_computed(name)]:
             yield f"not loaded from {self._path}, since the model has no place for them: {parts_of(unused)}"
         if self.new:
-            yield f"{some(self.new)}: new, and drawn from train.seed, since {self._path} is no classifier"
+            yield f"{some(self.new)}: new, and drawn from train.seed, since {self._path} is no classifier like it"
         if set(self.new) & set(map(plain_name, self._blueprint.frozen)):
-            yield f"the new head stays random while it is frozen: add model.trainable=[{self._blueprint.parts.head}]"
+            head = ",".join(dict.fromkeys(name.rpartition(".")[0] for name in self.new))
+            yield f"the new head stays random while it is frozen: add model.trainable=[{head}]"
         if missing := [name for name in match.missing(target) if not is_adapter(name) and name not in self.new]:
             yield f"{self._path} lacks these buffers, so they have their initial values: {some(missing)}"
         if grown := sorted({target.aliases.get(name, name) for name in match.grown}):

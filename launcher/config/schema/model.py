@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config.schema.fields import number, one_of
+from launcher.config.tasks import TASKS
 
 
 @dataclass
@@ -46,7 +47,7 @@ class LoraConfig:
 
 @dataclass
 class ModelConfig:
-    """A Hugging Face causal language model, from a preset or from `path`; or a module of your own."""
+    """A Hugging Face model, from a preset or from `path`; or a module of your own."""
 
     name: str = "hf"
     """The preset's name."""
@@ -56,8 +57,8 @@ class ModelConfig:
     """A hub id or a folder, with the weights and the tokenizer, and the architecture unless `type` is set."""
     revision: str | None = None
     """A commit, branch or tag of the hub id at `path`. A launch freezes it as a commit. Default: the main branch."""
-    task: str | None = one_of(None, "sequence_classification")
-    """Default: a causal LM. `sequence_classification`, which `objective=reward` sets, has a head with one score."""
+    task: str | None = one_of(None, *TASKS)
+    """Which of transformers' auto classes builds the model. Default: by the checkpoint's class and the data's rows."""
     pretrained: bool = True
     """Start from the weights at `path`. If false, start from random weights drawn from `train.seed`."""
     tokenizer: str | None = None

@@ -89,8 +89,8 @@ class BlockSearch:
         """The block that ends in `row`, and begins where the linear layers that feed the row get their input."""
         trace = self._trace
         (layer,) = set(self._parts.layers).intersection(parents(row))
-        call, layer_input = trace.calls[row][0], trace.calls[layer][0].input
-        feeding = trace.graph.edge(call.input, self._linear_at.keys(), [layer_input])
+        given = [one for one in trace.calls[layer][0].args if isinstance(one, Tensor)]
+        feeding = trace.graph.edge(trace.calls[row][0].input, self._linear_at.keys(), given)
         columns = sorted(self._linear_at[node] for node in feeding)
         home = _holder([*columns, row])
         if not columns or not home or len(trace.calls.get(home, ())) != 1:

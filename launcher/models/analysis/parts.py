@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from launcher.compat.torch import tree_leaves
+from launcher.config import tasks
 from launcher.errors import Problem, RequestError
+from launcher.models.analysis.stacks import by_stack, find_layers
 from launcher.models.analysis.trace import Trace, is_experts
 from launcher.models.patterns import PlanPatterns
 from launcher.models.scoring import SCORE
@@ -40,13 +42,15 @@ class Parts:
     """Lists of modules that get different tokens, as experts that are not stacked do."""
     not_a_chain: str | None
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
+    stacks: tuple[tuple[str, ...], ...] = ()
+    """`layers` by the list that each is in: a tower's and then a decoder's, or an encoder's and then a decoder's."""
 
 
-def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, scores: bool = False) -> Parts:
-    """With `scores`, the head gives one score a token in place of the logits of all words."""
+def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, task: str = tasks.CAUSAL_LM) -> Parts:
     names = {module: name for name, module in model.named_modules()}
-    wanted = set(patterns.layers or _largest_stack(model, trace))
+    wanted = set(patterns.layers or find_layers(model, trace, has_several=task not in tasks.TEXT_ONLY))
     layers = tuple(name for name in trace.calls if name in wanted)
+    stacks = (layers,) if task in tasks.TEXT_ONLY else by_stack(layers)
     if patterns.layers and not layers:
         raise RequestError(Problem("model.plan.layers", "none of these modules is called", "end the pattern in `.*`"))
     order = {name: index for index, name in enumerate(trace.calls)}
@@ -58,7 +62,7 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, scores: bool = 
     ran = order.keys() | {parent for name in order for parent in parents(name)}
     outside = _on_one_side(model, trace, layers, [name for name in others if name in order])
     experts = tuple(name for module, name in names.items() if is_experts(module) and name in order)
-    embedding, head = _ends(model, names, trace, scores)
+    embedding, head = _ends(model, names, trace, task)
     return Parts(
         layers=layers,
         before=tuple(name for name in outside if order[name] < order[layers[0]] and _runs_once_alone(trace, name)),
@@ -66,26 +70,12 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, scores: bool = 
         idle=tuple(name for name in others if name not in ran),
         embedding=next(iter(patterns.named("embedding")), embedding),
         head=next(iter(patterns.named("head")), head),
-        body=_body(trace, layers),
+        body=_body(trace, layers, stacks[-1], task) if layers and trace.reads_tokens else None,
         experts=experts,
         routers=tuple(router for name in experts if (router := _router(trace, name))),
         routed=tuple(name for module, name in names.items() if _is_routed(trace, name, module, wanted)),
         not_a_chain=_why_not_a_chain(trace, layers),
-    )
-
-
-def _largest_stack(model: nn.Module, trace: Trace) -> list[str]:
-    stacks = [
-        {f"{name}.{key}".lstrip("."): child for key, child in module.named_children()}
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(set(map(type, module))) == 1)
-    ]
-    return list(
-        max(
-            (stack for stack in stacks if next(iter(stack), None) in trace.calls),
-            key=lambda stack: sum(weight.numel() for child in stack.values() for weight in child.parameters()),
-            default={},
-        )
+        stacks=stacks,
     )
 
 
@@ -117,10 +107,14 @@ def _runs_once_alone(trace: Trace, name: str) -> bool:
     return not again and call.input is not None and isinstance(call.output, Tensor)
 
 
-def _ends(model: Any, names: dict[nn.Module, str], trace: Trace, scores: bool) -> tuple[str | None, str | None]:
+def _ends(model: Any, names: dict[nn.Module, str], trace: Trace, task: str) -> tuple[str | None, str | None]:
     """The embedding and the head."""
+    scores = task == tasks.REWARD
     if not trace.reads_tokens:
-        return None, None
+        if task in (tasks.CUSTOM, tasks.IMAGE_CLASSIFICATION) or not hasattr(model, "get_output_embeddings"):
+            return None, None
+        head = None if task in tasks.CLASSIFIERS else model.get_output_embeddings()
+        return names.get(model.get_input_embeddings()), names.get(head)  # type: ignore[arg-type]
     if hasattr(model, "get_output_embeddings"):
         return names.get(model.get_input_embeddings()), SCORE if scores else names.get(model.get_output_embeddings())
     ran = [(module, name) for module, name in names.items() if name in trace.calls]
@@ -135,8 +129,10 @@ def _ends(model: Any, names: dict[nn.Module, str], trace: Trace, scores: bool) -
     )
 
 
-def _body(trace: Trace, layers: tuple[str, ...]) -> str | None:
-    body = next((name for name in parents(layers[0]) if name in trace.calls), None) if layers else None
+def _body(trace: Trace, layers: tuple[str, ...], last_stack: tuple[str, ...], task: str) -> str | None:
+    around = [name for name in parents(last_stack[0]) if name in trace.calls]
+    # The head is run with a stand-in for the body, which must also stand in for the code that looks for images.
+    body = next(reversed(around) if task == tasks.IMAGE_TEXT else iter(around), None)
     hidden = getattr(trace.calls[body][0].result, "last_hidden_state", None) if body else None
     if hidden is None or hidden.shape[:-1] != trace.logits.shape[:-1]:
         return None

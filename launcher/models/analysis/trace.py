@@ -5,7 +5,7 @@ number stretched to its shape and every matmul is skipped, so the size of the mo
 """
 
 import hashlib
-from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -84,6 +84,7 @@ class Trace:
     logits: Any = None
     graph: Graph = None  # type: ignore[assignment]
     reads_tokens: bool = True
+    """Whether the model reads a row of tokens from left to right, and gives a result for each."""
     counting: set[str] = field(default_factory=set)
     """The modules that number the tokens themselves."""
     changed_buffers: list[str] = field(default_factory=list)
@@ -119,9 +120,10 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
-    """Run one sample: a few tokens, or floats of `input_shape`."""
-    trace = Trace(reads_tokens=not input_shape)
+def trace_model(model: Any, inputs: dict[str, Any] | None = None, reads_tokens: bool = True) -> Trace:
+    """Run one sample: a few tokens, or the arguments in `inputs`."""
+    inputs = inputs or {"input_ids": torch.ones(1, _TOKENS, dtype=torch.long), "use_cache": False}
+    trace = Trace(reads_tokens=reads_tokens)
     running: list[tuple[str, int]] = []
     names = {module: name for name, module in model.named_modules()}
     masks: dict[int, tuple[Tensor, dict[str, Any]]] = {}
@@ -149,7 +151,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         return result
 
     def make_mask(**arguments: Any) -> Tensor:
-        mask = torch.zeros(1, 1, _TOKENS, _TOKENS)
+        mask = torch.zeros(arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
         masks[id(mask)] = (mask, arguments)
         return mask
 
@@ -163,7 +165,7 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
         made_from = masks.get(id(attention_mask), (None, None))[1]
         trace.attention[names[module]] = AttentionCall(query, key, value, options, made_from)
         given = (one for one in (query, key, value, attention_mask, *options.values()) if isinstance(one, Tensor))
-        return _depending_on((1, query.shape[2], query.shape[1], value.shape[-1]), *given), None
+        return _depending_on((len(query), query.shape[2], query.shape[1], value.shape[-1]), *given), None
 
     AttentionInterface.register(_IMPLEMENTATION, attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, make_mask)
@@ -182,16 +184,21 @@ def trace_model(model: Any, input_shape: Sequence[int] = ()) -> Trace:
                 stack.enter_context(patched(module, "forward", partial(_skip_experts, module)))
         weights = {name: numbers[name].expand(parameter.shape) for name, parameter in model.named_parameters()}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        floats = torch.ones(1, *input_shape, requires_grad=True).clone()
-        inputs = {"input_ids": floats if input_shape else torch.ones(1, _TOKENS, dtype=torch.long), "use_cache": False}
+        inputs = {name: _in_the_graph(value) for name, value in inputs.items()}
+        tokens = inputs["input_ids"].shape[1] if reads_tokens else _TOKENS
         tensors, chance = weights | buffers, torch.get_rng_state()
-        counting = _SkipMatmuls(lambda: trace.counting.update(name for name, _ in running[-1:]))
+        counting = _SkipMatmuls(tokens, lambda: trace.counting.update(name for name, _ in running[-1:]))
         with counting, _WatchMasks(trace, masks):
             trace.logits = torch.func.functional_call(model, tensors, (), inputs).logits
         trace.is_random = not torch.equal(chance, torch.get_rng_state())
     trace.graph = Graph(trace.logits, numbers)
     trace.changed_buffers = [name for name, old in model.named_buffers() if not _same(old, tensors[name])]
     return trace
+
+
+def _in_the_graph(value: Any) -> Any:
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return value.detach().requires_grad_().clone() if is_float else value
 
 
 def _notes(arguments: tuple[Any, ...]) -> int:
@@ -237,9 +244,9 @@ class _WatchMasks(TorchFunctionMode):
 
 
 class _SkipMatmuls(TorchFunctionMode):
-    def __init__(self, on_count: Callable[[], None]) -> None:
+    def __init__(self, tokens: int, on_count: Callable[[], None]) -> None:
         super().__init__()
-        self._on_count = on_count
+        self._tokens, self._on_count = tokens, on_count
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -250,6 +257,6 @@ class _SkipMatmuls(TorchFunctionMode):
         if func is nn.functional.embedding and not args[0].is_floating_point():
             return _depending_on((*args[0].shape, args[1].shape[1]), args[1])
         result = func(*args, **kwargs)
-        if func is torch.arange and len(result) == _TOKENS:
+        if func is torch.arange and len(result) == self._tokens:
             self._on_count()
         return result

@@ -1,0 +1,73 @@
+"""The task of a request, from its keys, its checkpoint and its rows. Importing this needs no torch."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from launcher.config import tasks
+from launcher.config.changes import changed
+from launcher.config.schema import Config
+from launcher.config.targets import find_target
+from launcher.data.user_rows import CHECKED_ROWS, UserRows
+from launcher.models.named_inputs import OF_IMAGES
+from launcher.models.tasks import described, is_also_causal, saved_task
+from launcher.objectives.base import objective_class
+
+_OF_TOKENS = {"input_ids", "labels", "attention_mask", "position_ids"}
+
+
+def task_of(config: Config) -> str:
+    """One of `tasks.TASKS`. A model that can be trained as a causal LM is one, unless its rows hold other inputs."""
+    model, objective = config.model, config.objective
+    if model.input_shape:
+        return tasks.CUSTOM
+    if model.task == tasks.SEQUENCE_CLASSIFICATION and (objective._target_ or objective.name != "lm"):
+        return tasks.REWARD
+    if model.task:
+        return model.task
+    if model._target_:
+        return tasks.CUSTOM if holds_other_inputs(config, tasks.CUSTOM) else tasks.CAUSAL_LM
+    values = described(model)
+    saved = saved_task(values)
+    if saved == tasks.CAUSAL_LM or (is_also_causal(saved, values) and not holds_other_inputs(config, saved)):
+        return tasks.CAUSAL_LM
+    return saved
+
+
+def with_task(config: Config) -> Config:
+    """The config with `model.task` set, unless it is a causal LM's."""
+    task = task_of(config)
+    return config if task in (tasks.CAUSAL_LM, config.model.task) else changed(config, {"model.task": task})
+
+
+def holds_other_inputs(config: Config, task: str) -> bool:
+    """Whether the rows are those of `task`, and more than the text or the tokens that a causal LM reads."""
+    if not config.data._target_:
+        return False
+    rows, objective = UserRows(config), objective_class(config.objective)
+    if objective.rows_per_example > 1 or config.data.column or config.data.columns:
+        return False
+    for index in rows.spread(CHECKED_ROWS if task == tasks.IMAGE_TEXT else 8):
+        with rows.drawing(index, 0, "correct the dataset's __getitem__") as row:
+            value = row.value
+        if isinstance(value, Mapping) and _is_of(task, value, config):
+            return True
+    return False
+
+
+def _is_of(task: str, row: Mapping[str, Any], config: Config) -> bool:
+    if task == tasks.IMAGE_TEXT:
+        return "input_ids" in row and any(OF_IMAGES.search(str(name)) and hasattr(row[name], "shape") for name in row)
+    if row.get("labels") is None:
+        return False
+    if "input_ids" not in row:
+        return not row.keys() & {"text", "messages"}
+    if np.shape(row["labels"]) != np.shape(row["input_ids"]):
+        return True
+    # A language model's rows may have columns that it does not read.
+    forward = (
+        getattr(find_target("model._target_", config.model._target_), "forward", 0) if config.model._target_ else 0
+    )
+    return callable(forward) and bool((row.keys() - _OF_TOKENS) & inspect.signature(forward).parameters.keys())

@@ -1,0 +1,58 @@
+"""Finding the lists of repeated layers, and the modules that the result does not depend on."""
+
+from itertools import groupby
+
+from torch import nn
+
+from launcher.models.analysis.trace import Trace
+from launcher.shards.model_plan import is_inside
+
+
+def find_layers(model: nn.Module, trace: Trace, has_several: bool) -> list[str]:
+    """Those of the largest list that runs. If the model `has_several`, also those that run wholly ahead or behind."""
+    lists = [
+        {f"{name}.{key}".lstrip("."): child for key, child in module.named_children()}
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(set(map(type, module))) == 1)
+    ]
+    lists = sorted((one for one in lists if next(iter(one), None) in trace.calls), key=_size, reverse=True)
+    if not lists or not has_several:
+        return list(lists[0]) if lists else []
+    began = {name: index for index, name in enumerate(trace.calls)}
+
+    def span(stack: dict[str, nn.Module]) -> range:
+        inside = tuple(f"{layer}." for layer in stack)
+        times = [index for name, index in began.items() if f"{name}.".startswith(inside)]
+        return range(min(times), max(times) + 1)
+
+    chosen, taken = list(lists[0]), set(span(lists[0]))
+    for stack in lists[1:]:
+        if all(map(_is_like_a_layer, stack.values())) and taken.isdisjoint(span(stack)):
+            # A layer that runs once for each image would be gathered more often on some ranks than on others.
+            if all(len(trace.calls.get(name, ())) <= 1 for name in stack):
+                chosen += stack
+            taken.update(span(stack))
+    return chosen
+
+
+def by_stack(layers: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(stack) for _, stack in groupby(layers, lambda name: name.rpartition(".")[0])) or ((),)
+
+
+def without_effect(model: nn.Module, trace: Trace) -> list[str]:
+    """The outermost modules that run, though the logits do not depend on them, such as a tower's last layer."""
+    reached, found = trace.sources(trace.logits), list[str]()
+    stored = {parameter: name for name, parameter in model.named_parameters()}
+    for name in trace.calls:
+        held = {stored[parameter] for parameter in model.get_submodule(name).parameters()}
+        if held and held.isdisjoint(reached) and not any(is_inside(name, outer) for outer in found):
+            found.append(name)
+    return found
+
+
+def _size(stack: dict[str, nn.Module]) -> int:
+    return sum(weight.numel() for layer in stack.values() for weight in layer.parameters())
+
+
+def _is_like_a_layer(module: nn.Module) -> bool:
+    return sum(weight.ndim > 1 for weight in module.parameters()) > 1

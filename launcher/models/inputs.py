@@ -1,0 +1,174 @@
+"""Rows of a model's keyword arguments, joined into the arguments of one call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.config import tasks
+from launcher.errors import Problem, RequestError
+from launcher.models.named_inputs import IGNORED, MADE_UP, PAIR_INPUT, NamedInputs, stacked
+
+_TOKENS, _TARGET_TOKENS = 7, 5
+_SAME_SHAPE = "give all rows the same shape there, or add an attention_mask; or use train.micro_batch=1"
+
+
+class ModelInputs:
+    """For every task whose rows are more than tokens."""
+
+    def __init__(self, model: Any, task: str, example: NamedInputs | None) -> None:
+        self.task, self._config = task, getattr(model, "config", None)
+        self._is_own = isinstance(model.forward, partial)
+        taken = inspect.signature(model.forward.args[0] if self._is_own else model.forward).parameters.values()
+        self._names = {one.name for one in taken} | {PAIR_INPUT}
+        self._takes_any = (self._is_own or task == tasks.IMAGE_TEXT) and any(p.kind is p.VAR_KEYWORD for p in taken)
+        self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        self.example = example or self._made_up(model)
+        """The row that the model is traced on."""
+        self.words: int | None = None
+        self.classes: int | None = None
+        """What ids and labels must stay below. The blueprint sets both once it has traced the model."""
+
+    def unused(self, row: NamedInputs) -> list[str]:
+        """The names in the row that the model is not given."""
+        return [name for name in row if name != "labels" and not self._takes(name, row)]
+
+    def check(self, row: NamedInputs) -> None:
+        """Raises for what the model would fail on, which on a GPU would take the process down with no row named."""
+        for fault in self._faults(row):
+            raise RequestError(Problem(row.where, *fault))
+
+    def join(self, rows: Sequence[NamedInputs]) -> dict[str, Any]:
+        """Arrays with a row for each, padded to the longest. `labels` are among them."""
+        names = [name for name in self.example if name == "labels" or self._takes(name, self.example)]
+        names = [name for name in names if name != "attention_mask"]
+        joined = {name: self._stacked(name, [row[name] for row in rows]) for name in names}
+        if (mask := self._mask(rows)) is not None:
+            joined["attention_mask"] = mask
+        elif not any("mask" in name or "length" in name for name in names):
+            self._refuse_padding(rows, names)
+        if self.task in tasks.ENCODER_DECODERS and "decoder_input_ids" not in joined:
+            joined["decoder_input_ids"] = self._decoder_input(joined["labels"])
+        return joined
+
+    def join_with_images(self, rows: Sequence[Sequence[NamedInputs]], length: int, masked: bool) -> dict[str, Any]:
+        """Each row holds some documents, and is padded to `length`. Images follow each other on dim 0."""
+        joined: dict[str, Any] = {}
+        for name, like in self.example.items():
+            if name == "labels" or not self._takes(name, self.example):
+                continue
+            if self.example.is_by_token(name):
+                empty = np.zeros((0, *like.shape[1:]), like.dtype)
+                lines = [np.concatenate([one.by_token(name, like) for one in row] or [empty]) for row in rows]
+                joined[name] = stacked(lines, 0, length)
+            elif images := [one[name] for row in rows for one in row if name in one]:
+                joined[name] = stacked([image for some in images for image in some], 0)
+        if masked:
+            lengths = np.array([sum(one.tokens for one in row) for row in rows])
+            # A row that saw nothing would be NaN in some kernels.
+            joined["attention_mask"] = (np.arange(length) < lengths.clip(min=1)[:, None]).astype(np.int64)
+        return joined
+
+    def arguments(self, joined: Mapping[str, Any], to_tensor: Callable[[np.ndarray], Tensor]) -> dict[str, Any]:
+        """Without the labels, since the loss is taken outside the model."""
+        given = {name: to_tensor(one) if isinstance(one, np.ndarray) else one for name, one in joined.items()}
+        given.pop("labels", None)
+        keeps_cache = self.task in (tasks.IMAGE_TEXT, *tasks.ENCODER_DECODERS) or "use_cache" in self._names
+        return given | ({"use_cache": False} if keeps_cache and not self._is_own else {})
+
+    def of(self, *rows: NamedInputs, masked: bool = False) -> dict[str, Any]:
+        """The arguments for these rows, on the host."""
+        if self.task != tasks.IMAGE_TEXT:
+            return self.arguments(self.join(rows), torch.tensor)
+        length = max(row.tokens for row in rows)
+        return self.arguments(self.join_with_images([[row] for row in rows], length, masked), torch.tensor)
+
+    def _takes(self, name: str, row: NamedInputs) -> bool:
+        is_input = self._is_own or (isinstance(row[name], np.ndarray) and row[name].ndim > 0)
+        return is_input and (name in self._names or self._takes_any)
+
+    def _stacked(self, name: str, values: list[Any]) -> Any:
+        if not isinstance(values[0], np.ndarray):
+            return values
+        return stacked(values, IGNORED if name == "labels" else self._pad if name.endswith("input_ids") else 0)
+
+    @property
+    def _pad(self) -> int:
+        config: Any = self._config
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        return getattr(text, "pad_token_id", None) or 0
+
+    def _mask(self, rows: Sequence[NamedInputs]) -> np.ndarray | None:
+        if "attention_mask" not in self._names and not (self._takes_any and "attention_mask" in self.example):
+            return None
+        if "attention_mask" not in self.example and "input_ids" not in self.example:
+            return None
+        masks = [row.get("attention_mask", np.ones(row.tokens, np.int64)) for row in rows]
+        mask = stacked(masks, 0)
+        # Without a mask, attention takes its fastest kernel, and the host need not wait to learn that it may.
+        return None if mask.all() and not self._is_own else mask
+
+    def _refuse_padding(self, rows: Sequence[NamedInputs], names: list[str]) -> None:
+        for name in names:
+            if name == "labels" or name.startswith("decoder_") or not isinstance(rows[0][name], np.ndarray):
+                continue
+            for row in rows:
+                if row[name].shape != rows[0][name].shape:
+                    cause = f"its {name} is {list(row[name].shape)}, and {rows[0].where}'s {list(rows[0][name].shape)}"
+                    raise RequestError(Problem(row.where, f"{cause}, and the model would see the padding", _SAME_SHAPE))
+
+    def _decoder_input(self, labels: np.ndarray) -> np.ndarray:
+        if self._shift:
+            return self._shift(labels=torch.tensor(labels)).numpy()
+        start = np.full((len(labels), 1), self._config.decoder_start_token_id)  # type: ignore[union-attr]
+        return np.concatenate([start, np.where(labels == IGNORED, self._pad, labels)[:, :-1]], axis=1)
+
+    def _faults(self, row: NamedInputs) -> Iterator[tuple[str, str]]:
+        example, alike = self.example, "give all rows the same names, with the same number of dims"
+        for name in row.keys() - example.keys() - {"attention_mask"}:
+            if self._takes(name, row):
+                yield f"has {name}, unlike {example.where}", alike
+        for name, like in example.items():
+            if name != "labels" and not self._takes(name, example):
+                continue
+            if name in row and np.ndim(row[name]) != np.ndim(like):
+                yield f"its {name} has {np.ndim(row[name])} dims, and that of {example.where} {np.ndim(like)}", alike
+            if name not in row and self.task != tasks.IMAGE_TEXT and name != "attention_mask":
+                yield f"has no {name}, unlike {example.where}", alike
+        if self.words and "input_ids" in row:
+            # An image's token may lie past the embedding, since the model replaces it.
+            ids = row["input_ids"][row["input_ids"] != getattr(self._config, "image_token_id", None)]
+            if (outside := ids[(ids < 0) | (ids >= self.words)]).size:
+                cause = f"token id {outside[0]} is outside the model's vocabulary of {self.words}"
+                yield cause, "use the model's own tokenizer"
+        labels = row["labels"][row["labels"] != IGNORED]
+        if self.classes and labels.dtype.kind == "f":
+            yield f"its labels are fractions, and those of {example.where} whole numbers", "give all in one type"
+        if self.classes and (outside := labels[(labels < 0) | (labels >= self.classes)]).size:
+            fix = f"number them from 0, with {IGNORED} for none"
+            if self.task in tasks.CLASSIFIERS and not self._is_own and outside[0] > 0:
+                fix += ", and set model.config.num_labels to their count"
+            yield f"it has the label {outside[0]}, and the model has {self.classes} outputs", fix
+
+    def _made_up(self, model: Any) -> NamedInputs:
+        """For commands that are given no data, from the sizes in the model's config."""
+        config: Any = self._config
+        if self._is_own or self.task == tasks.CUSTOM:
+            cause = "a module that takes named tensors is traced on a row of its data, and there is none"
+            raise RequestError(Problem("data._target_", cause, "name a dataset whose rows are its keyword arguments"))
+        row: dict[str, Any] = {"input_ids": np.full(_TOKENS, 3)}
+        if self.task == tasks.IMAGE_CLASSIFICATION:
+            size = np.broadcast_to(getattr(config, "image_size", None) or 224, 2)
+            row = {"pixel_values": np.ones((getattr(config, "num_channels", 3), *size), np.float32)}
+        elif self.task == tasks.SPEECH:
+            frames = 2 * getattr(config, "max_source_positions", 1500)
+            row = {model.main_input_name: np.ones((getattr(config, "num_mel_bins", 80), frames), np.float32)}
+        elif isinstance(last := getattr(config, "eos_token_id", None), int) and self.task in tasks.CLASSIFIERS:
+            row["input_ids"][-1] = last  # Some classifiers read their result there.
+        count = _TARGET_TOKENS if self.task in tasks.ENCODER_DECODERS else _TOKENS
+        row["labels"] = np.zeros(count if self.task in (*tasks.LABEL_A_TOKEN, tasks.IMAGE_TEXT) else (), np.int64)
+        return NamedInputs(MADE_UP, row)
