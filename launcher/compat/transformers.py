@@ -18,6 +18,13 @@ _KEPT_IN_FP32 = {
 grouped_linear = _grouped_linear
 
 
+def collect_like(original: Any, stand_in: Any) -> None:
+    """Give a stand-in the hooks by which a model collects the hidden states of its layers."""
+    for hook in original._forward_hooks.values():
+        if getattr(hook, "__module__", "") == "transformers.utils.output_capturing":
+            stand_in.register_forward_hook(hook)
+
+
 def attention_implementation(config: Any) -> str:
     return config._attn_implementation
 

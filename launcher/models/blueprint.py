@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,12 +16,12 @@ from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
 from launcher.models.analysis.conclusion import conclude
-from launcher.models.analysis.parts import find_parts
+from launcher.models.analysis.parts import Parts, find_parts, last_stack
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
 from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
 from launcher.models.analysis.stacks import without_effect
-from launcher.models.analysis.trace import is_experts, trace_model
+from launcher.models.analysis.trace import Trace, is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
 from launcher.models.initialisation import InitRecorder
@@ -34,6 +33,8 @@ from launcher.models.patterns import PlanPatterns
 from launcher.models.starting_adapter import StartingAdapter
 from launcher.shards import Box
 from launcher.shards.model_plan import ModelPlan, parents
+
+_NOT_LEFT_TO_RIGHT = "that is built for models that read a row of tokens from left to right, and this one does not"
 
 
 class Blueprint:
@@ -65,8 +66,7 @@ class Blueprint:
             self.patterns = PlanPatterns(config.plan, self.model, self.hf_config.model_type)
             self.inputs = None if task in tasks.TEXT_ONLY else ModelInputs(self.model, task, example)
             """How rows become the model's arguments. None if they are tokens alone."""
-            given = self.inputs.of(self.inputs.example) if self.inputs else None
-            self.trace = trace_model(self.model, given, reads_tokens=task in tasks.NEXT_TOKEN)
+            self.trace = self.trace_again()
         except RequestError:
             raise
         except Exception as error:
@@ -92,7 +92,7 @@ class Blueprint:
             self.inputs.words = words
             self.inputs.classes = outputs if self.labels is None or self.labels.is_a_class else None
 
-        unreached = without_effect(self.model, self.trace) if self.inputs else []
+        unreached = without_effect(self.model, self.trace, self.parts.idle) if self.inputs else []
         self.starting_adapter = start = StartingAdapter(config.lora.path) if config.lora.path else None
         self.lora = start.settings(config.lora) if start else config.lora
         """The config's settings, with those that the starting adapter brings."""
@@ -109,7 +109,7 @@ class Blueprint:
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
         if self.inputs and isinstance(self.model, PreTrainedModel):
-            self.idle = (*self.parts.idle, *unreached)
+            self.idle = tuple(unreached)
         if trains:
             freeze(self.model, config, self.idle, has_adapters=bool(self.lora.r))
         else:
@@ -134,6 +134,25 @@ class Blueprint:
             # Only the search for blocks looks into the tower. All else means the attention that reads the row's tokens.
             calls, in_text = self.trace.attention, set(self.parts.stacks[-1])
             self.trace.attention = {name: call for name, call in calls.items() if in_text.intersection(parents(name))}
+
+    def trace_again(self) -> Trace:
+        given = self.inputs.of(self.inputs.example) if self.inputs else None
+        return trace_model(self.model, given, reads_tokens=self.task in tasks.NEXT_TOKEN)
+
+    @property
+    def text_parts(self) -> Parts:
+        """The parts with only the last stack of layers: a decoder's, without its tower or its encoder."""
+        return last_stack(self.parts, self.trace)
+
+    @property
+    def tokens_in_trace(self) -> int | None:
+        """Those that the last layer was given. None where the rows are not as long as `data.seq_len` says."""
+        if self.trace.reads_tokens:
+            return self.trace.logits.shape[1]
+        if self.inputs is None or self.task in (tasks.CUSTOM, tasks.IMAGE_CLASSIFICATION):
+            return None
+        example = self.inputs.example
+        return len(example["labels"]) if self.task in tasks.ENCODER_DECODERS else example.tokens or None
 
     @property
     def classifier(self) -> list[str]:
@@ -193,7 +212,7 @@ class Blueprint:
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        return Behaviour(self.model, self.trace, replace(self.parts, layers=self.parts.stacks[-1]), self.vocab_size)
+        return Behaviour(self.model, self.trace, self.text_parts, self.vocab_size)
 
     @cached_property
     def looks_ahead(self) -> str | None:
@@ -202,15 +221,13 @@ class Blueprint:
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
         """Why a token's output may depend on more than its position and what attention shows it."""
-        return (
-            _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else "the model does not read tokens"
-        )
+        return _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else _NOT_LEFT_TO_RIGHT
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
         """Why the ranks of a split block cannot each keep some of the tokens between blocks."""
         if self.plan.region is None:
-            return self.parts.not_a_chain if self.trace.reads_tokens else "the model does not read tokens"
+            return self.text_parts.not_a_chain if self.trace.reads_tokens else _NOT_LEFT_TO_RIGHT
         return self.behaviour.mixes_tokens_between(self.plan.blocks, self.plan.region)
 
     @cached_property

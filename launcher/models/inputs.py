@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.config import tasks
 from launcher.errors import Problem, RequestError
@@ -29,6 +29,8 @@ class ModelInputs:
         self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         self.example = example or self._made_up(model)
         """The row that the model is traced on."""
+        self.most_tokens = _learned_positions(model) if not self._is_own else None
+        """None unless the model looks its positions up in a table."""
         self.words: int | None = None
         self.classes: int | None = None
         """What ids and labels must stay below. The blueprint sets both once it has traced the model."""
@@ -145,6 +147,10 @@ class ModelInputs:
             if (outside := ids[(ids < 0) | (ids >= self.words)]).size:
                 cause = f"token id {outside[0]} is outside the model's vocabulary of {self.words}"
                 yield cause, "use the model's own tokenizer"
+        longest = max(row.tokens, len(row["labels"]) if self.task in tasks.ENCODER_DECODERS else 0)
+        if self.most_tokens and longest > self.most_tokens:
+            cause = f"its {longest} tokens are more than the model's {self.most_tokens} learned positions"
+            yield cause, f"use data.seq_len={self.most_tokens} or less"
         labels = row["labels"][row["labels"] != IGNORED]
         if self.classes and labels.dtype.kind == "f":
             yield f"its labels are fractions, and those of {example.where} whole numbers", "give all in one type"
@@ -172,3 +178,13 @@ class ModelInputs:
         count = _TARGET_TOKENS if self.task in tasks.ENCODER_DECODERS else _TOKENS
         row["labels"] = np.zeros(count if self.task in (*tasks.LABEL_A_TOKEN, tasks.IMAGE_TEXT) else (), np.int64)
         return NamedInputs(MADE_UP, row)
+
+
+def _learned_positions(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    count = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    for name, table in model.named_modules():
+        if count and "pos" in name and isinstance(table, nn.Embedding) and 0 <= table.num_embeddings - count <= 2:
+            # RoBERTa's first position is the one after its pad token's.
+            return min(count, table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1))
+    return None

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from launcher.compat.transformers import collect_like
+
 
 class StandIn(nn.Module):
     """Returns `result`, and answers for the attributes of the original, which the model's code may read."""
@@ -24,6 +26,10 @@ class StandIn(nn.Module):
 
 class SkippedLayer(StandIn):
     """Hands its input on. `result` is what the original returned in the trace."""
+
+    def __init__(self, original: nn.Module, result: Any) -> None:
+        super().__init__(original, result)
+        collect_like(original, self)  # A model may take its image features from the last layer but one.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.like_original(first_tensor(args, kwargs))

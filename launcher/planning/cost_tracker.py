@@ -61,8 +61,10 @@ class Cost:
 class CostTracker(TorchDispatchMode):
     """Books each operator, and each tensor's memory, to `place`."""
 
-    def __init__(self) -> None:
+    def __init__(self, real_elements: int = 0) -> None:
+        """What is computed from real tensors alone stays real if it is small, or has at most `real_elements`."""
         super().__init__()
+        self._real_elements = real_elements
         self.costs: dict[Place, Cost] = defaultdict(Cost)
         self.place: Place = "setup"
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
@@ -125,7 +127,7 @@ class CostTracker(TorchDispatchMode):
             values, indices = result
             return values, torch.arange(indices.numel()).view(indices.shape) % args[0].shape[-1]
         small = all(
-            tensor.numel() <= (_REAL_FLOATS if tensor.is_floating_point() else _REAL_INTEGERS)
+            tensor.numel() <= max(self._real_elements, _REAL_FLOATS if tensor.is_floating_point() else _REAL_INTEGERS)
             for tensor in tree_leaves(result)
             if isinstance(tensor, Tensor)
         )

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.compat.patching import patched
-from launcher.config import Config
+from launcher.config import Config, tasks
+from launcher.config.changes import changed
 from launcher.config.schema.parallel import EngineConfig
 from launcher.data import Samples
 from launcher.models.analysis.trace import one_thread
 from launcher.models.blueprint import Blueprint
+from launcher.models.named_inputs import MADE_UP, NamedInputs
 from launcher.models.stand_ins import SkippedLayer
 from launcher.objectives.base import Objective, make_objective
 from launcher.objectives.outputs import Outputs, Rows
@@ -28,7 +30,6 @@ from launcher.plugin import lay_out
 from launcher.shards.model_plan import FIRST, LAST, is_inside
 from launcher.topology import Degrees, Topology
 from launcher.topology.axes import IN_LAYER_AXES
-from launcher.training.batch import make_batch
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
 from launcher.training.task import CHUNK_LOGITS
@@ -56,7 +57,11 @@ def trace_microbatch(
     # The layers run alone, uncompiled and under no engine. bf16 costs what fp16 does, and CPUs have its kernels.
     train = replace(config.train, compile=False, precision="fp32" if real.dtype == "float32" else "bf16")
     config, degrees = replace(config, train=train, engine=EngineConfig()), degrees.keeping(IN_LAYER_AXES)
-    tracker = CostTracker()
+    objective = make_objective(config.objective)
+    samples = _full_rows(config, blueprint) if blueprint.inputs else _samples(config, objective.rows_per_example)
+    # A model may look at its images' values on the host.
+    images = (np.size(one) for row in samples.inputs or () for one in row[0].values())
+    tracker = CostTracker(real_elements=sum(images))
     with ExitStack() as stack:
         groups = stack.enter_context(silent_groups(Topology(degrees), "gloo" if device == "cpu" else "nccl", tracker))
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -70,15 +75,15 @@ def trace_microbatch(
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits = CHUNK_LOGITS[device]
-        task.objective = make_objective(config.objective)
-        task.batch = make_batch(_samples(config, task.objective.rows_per_example), job.tokens, groups.device)
+        task.objective = objective
+        task.batch = job.make_batch(samples)
         if task.objective.columns:  # Without the data, their shapes are not known.
             task.objective = _SumOfLogprobs()
         if task.objective.teacher:
             task.teacher_logits = lambda batch, span: tracker.activation(
                 (len(batch.targets[span]), task.local_vocab), job.dtype
             )
-        if config.model.input_shape:  # Without the data, the shape of the targets is not known.
+        if blueprint.task == tasks.CUSTOM:  # Without the data, the shape of the targets is not known.
             task.cross_entropy = lambda outputs, _: outputs.float().sum()
         if device == "cuda":
             fused = partial(_without_dropout, nn.functional.scaled_dot_product_attention)
@@ -151,6 +156,8 @@ def _mark_layers(job: Job, places: list[int], tracker: CostTracker) -> None:
         result = forward(*args, **kwargs)
         if place == places[-1]:
             cross(_tensors([result])[0], LAST)
+        elif len(job.blueprint.parts.stacks) > 1:  # What runs between two stacks runs once, as the embedding does.
+            cross(_tensors([result])[0], FIRST)
         return result
 
     def note_linear(place: int, linear: nn.Module, args: Any, output: Tensor) -> None:
@@ -179,13 +186,27 @@ class _SumOfLogprobs(Objective):
 
 def _samples(config: Config, rows_per_example: int) -> Samples:
     rows, length = config.train.micro_batch * rows_per_example, config.data.seq_len
-    if config.model.input_shape:
-        ones = np.ones(rows, dtype=np.int64)
-        return Samples(np.zeros((rows, *config.model.input_shape), np.float32), ones, ones, None)
     ids = np.zeros((rows, length), dtype=np.int64)
     two_documents = ids + np.arange(length) % -(-length // 2)
     positions = two_documents if config.data.pack else None
     return Samples(ids, ids, np.full(rows, length), positions, {"reference": np.zeros(rows, np.float32)})
+
+
+def _full_rows(config: Config, blueprint: Blueprint) -> Samples:
+    """Copies of the row that the model was traced on, with as much text as a row may have."""
+    assert blueprint.inputs is not None
+    row, count = NamedInputs(MADE_UP, blueprint.inputs.example), config.train.micro_batch
+    length = min(config.data.seq_len, blueprint.inputs.most_tokens or config.data.seq_len)
+    if blueprint.task != tasks.CUSTOM:
+        sequences = [name for name in row if row.is_by_token(name) and name != "labels"]
+        sequences += [name for name in row if name.startswith("decoder_")]
+        if blueprint.task in (*tasks.LABEL_A_TOKEN, tasks.IMAGE_TEXT):
+            row["labels"] = np.zeros(length, np.int64)
+        for name in sequences:
+            row[name] = np.concatenate([row[name], row[name][-1:].repeat(max(0, length - len(row[name])), axis=0)])
+    if blueprint.labels:
+        return Samples.of_inputs([row] * count, count)
+    return replace(_samples(changed(config, {"data.seq_len": length}), 1), inputs=[[row]] * count)
 
 
 def _without_dropout(attend: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:

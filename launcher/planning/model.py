@@ -18,7 +18,7 @@ from launcher.planning.costs import Place, RankLoad, UnitSizes
 from launcher.planning.microbatch import Microbatch, recomputed, skipped_layers, trace_microbatch, with_recomputed
 from launcher.plugin import lay_out, plugins_for
 from launcher.shards.layout import RankLayout
-from launcher.shards.model_plan import FIRST, LAST
+from launcher.shards.model_plan import FIRST, LAST, parents
 from launcher.topology import Degrees
 from launcher.topology.axes import FILL_AXIS, IN_LAYER_AXES, LAYER_AXIS
 from launcher.training.blueprints import blueprint_of
@@ -43,7 +43,7 @@ class Model:
         self.state_elements = {name: sum(map(prod, slots.values())) for name, slots in state.items()}
         """What the optimizer keeps for each trained parameter."""
         self.muon_flops = {name: orthogonalising_flops(blueprint.shapes[name]) for name in self.assignment.muon}
-        self.tokens = config.data.seq_len if blueprint.trace.reads_tokens else 1
+        self.tokens = config.data.seq_len if blueprint.plan.reads_tokens else 1
         """Of a row. A sample that is not text counts as one token."""
         self.objective = make_objective(config.objective)
         self.teacher: Model | None = None
@@ -62,7 +62,7 @@ class Model:
         self._parameters = [
             name
             for name, cut in blueprint.plan.tensors.items()
-            if not cut.get("buffer") and all(place in (FIRST, LAST, *self.kinds) for place in cut.get("place", ()))
+            if not cut.get("buffer") and all(place in (FIRST, LAST, *self.kinds) for place in self._places(name))
         ]
         """Those of the ends, and of the first layer of each kind."""
         embedding = blueprint.parts.embedding
@@ -105,11 +105,19 @@ class Model:
             self._known[key] = self._units(lay_out(layout.plan, layout.config, degrees))
         return self._known[key]
 
+    def _places(self, name: str) -> tuple[Place, ...]:
+        """A table between two stacks counts with the first stage. It is one, however many layers follow it."""
+        places = self.blueprint.plan.tensors[name].get("place", ())
+        if self.blueprint.parts.between and set(self.blueprint.parts.layers).isdisjoint(parents(name)):
+            return tuple(dict.fromkeys(FIRST if isinstance(place, int) else place for place in places))
+        return tuple(places)
+
     def _signature(self, layer: str) -> Any:
         weights = self.blueprint.model.get_submodule(layer).named_parameters()
         shapes = [(name, weight.shape, weight.requires_grad) for name, weight in weights]
         calls = self.blueprint.trace.attention
-        return shapes, [call.window for name, call in calls.items() if name.startswith(f"{layer}.")]
+        stack = next(index for index, stack in enumerate(self.blueprint.parts.stacks) if layer in stack)
+        return stack, shapes, [call.window for name, call in calls.items() if name.startswith(f"{layer}.")]
 
     def _load(self, layout: RankLayout, index: int, again: frozenset[int]) -> RankLoad:
         ranks = layout.stage_ranks
@@ -129,7 +137,7 @@ class Model:
             shard, cut = layout.shard(name), layout.plan.tensors[name]
             if shard is None:
                 continue
-            places, module = tuple(cut.get("place", ())), layout.plan.unit_of.get(name)
+            places, module = self._places(name), layout.plan.unit_of.get(name)
             axis, replicas = layout.data_groups(cut)
             blank = UnitSizes(places, module is None, axis, layout.degrees.group_kind(replicas))
             unit, share = units.setdefault((places, module, axis), blank), layout.held(shard).numel

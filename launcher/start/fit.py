@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from launcher.cluster.launch import Launch, Learnt
-from launcher.config import Config
+from launcher.config import Config, tasks
 from launcher.config.changes import changed, value_of
 from launcher.errors import Problem, RequestError
 from launcher.objectives.base import objective_class
@@ -76,7 +76,11 @@ def _is_hopeless(plan: Plan) -> bool:
     longest = 2  # A script makes its own rows.
     if not case.config.script:
         longest = max(2, int(open_dataset(case.config, blueprint.vocab_size).take(0, _SAMPLED_ROWS).lengths.max()))
-    if blueprint.trace.reads_tokens and longest < case.config.data.seq_len:
+    if (
+        blueprint.plan.reads_tokens
+        and blueprint.task not in tasks.ENCODER_DECODERS
+        and longest < case.config.data.seq_len
+    ):
         config = changed(case.config, {"data.seq_len": longest})
         plan = make_plan(
             config, Nodes(case.hardware, case.degrees.world, case.ranks_per_node), Model(config, blueprint)
@@ -87,8 +91,10 @@ def _is_hopeless(plan: Plan) -> bool:
 def _generous_bytes(config: Config, blueprint: Blueprint) -> int:
     """More than any layout needs: the whole model and the whole batch on one rank, with unfused attention."""
     trace, length = blueprint.trace, config.data.seq_len
-    outputs = (call.output for calls in trace.calls.values() for call in calls)
-    widths = sum(output.shape[-1] for output in outputs if getattr(output, "ndim", 0))
+    outputs = [call.output for calls in trace.calls.values() for call in calls if getattr(call.output, "ndim", 0)]
+    # A tower has more patches than the row has tokens.
+    tokens = blueprint.tokens_in_trace or length
+    widths = sum(max(output.shape[-1], output.numel() // tokens) for output in outputs)
     scores = sum(call.query.shape[1] for call in trace.attention.values()) * length
     is_pipeline = value_of(config, f"parallel.{LAYER_AXIS}") > 1
     rows = config.train.global_batch if is_pipeline else config.train.micro_batch

@@ -1,6 +1,6 @@
 """Samples as the tensors that one rank runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,6 +52,15 @@ class Batch:
     whole: WholeRows | None = None
     inputs: dict[str, Any] | None = None
     """All of the model's arguments, where its rows are more than tokens. They are those of the whole rows."""
+    has_images: bool = False
+    """Whether an image-text model's tower runs."""
+
+    @property
+    def sizes(self) -> Hashable:
+        """Equal for microbatches in which the model makes tensors of the same shapes, unless they have images."""
+        if self.has_images:
+            return None
+        return self.input_ids.shape, self.length, *(getattr(one, "shape", None) for one in (self.inputs or {}).values())
 
     def model_inputs(self) -> dict[str, Any]:
         if self.inputs is not None:

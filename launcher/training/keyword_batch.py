@@ -30,7 +30,8 @@ def make_keyword_batch(
         batch = make_batch(samples, share, device)
         rows = [row if length else [] for row, length in zip(samples.inputs, samples.lengths, strict=True)]
         joined = inputs.join_with_images(rows, batch.length, blueprint.needs_padding_mask)
-        return replace(batch, inputs=inputs.arguments(joined, to_tensor))
+        has_images = any(document.has_images for row in rows for document in row)
+        return replace(batch, inputs=inputs.arguments(joined, to_tensor), has_images=has_images)
 
     joined = inputs.join([row[0] for row in samples.inputs])
     # Only a validation set's last rows are empty.

@@ -63,7 +63,23 @@ def _end_backward_alike(job: Job) -> None:
     """Ranks hold different parameters, yet all must run the backward pass equally far: it has collectives in it."""
     routes = bool(job.blueprint.parts.routers)  # Their balance loss is reported from the backward pass.
     trained = [layer for layer in job.layers if routes or any(one.requires_grad for one in layer.parameters())]
-    if trained:
+    if len(job.blueprint.parts.stacks) > 1:
+        _end_backward_in_each_stack(job, trained)
+    elif trained:
         map_input(trained[0], with_gradient)
     else:
         map_output(job.layers[-1], with_gradient)
+
+
+def _end_backward_in_each_stack(job: Job, trained: list[nn.Module]) -> None:
+    """A rank whose rows have no image must go back through the decoder as far as one whose rows have."""
+    blueprint = job.blueprint
+    *towers, decoder = ([job.model.get_submodule(name) for name in stack] for stack in blueprint.parts.stacks)
+    feeding = blueprint.trace.sources(blueprint.trace.calls[blueprint.parts.stacks[-1][0]][0].input)  # type: ignore[arg-type]
+    is_fed = any(name in blueprint.shapes and name not in blueprint.frozen for name in feeding)
+    if is_fed or any(layer in trained for stack in towers for layer in stack):
+        trained = [*trained, decoder[0]]
+    for stack in (*towers, decoder):
+        if first := next((layer for layer in stack if layer in trained), None):
+            map_input(first, with_gradient)
+    map_output(decoder[-1], with_gradient)

@@ -63,6 +63,8 @@ class Task(nn.Module):
         """Their ranks each run a part of a row."""
         self.compute: Callable[..., Tensor] = self.loss
         """What a call runs. A pipeline puts one of its stages here."""
+        self.stage = 0
+        """Which of this rank's stages that is."""
         self.reports_loss = True
         """False where another rank has the same tokens."""
         self.sums: dict[str, Tensor] = {}

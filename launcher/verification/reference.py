@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import Config
-from launcher.data import Samples, open_dataset
+from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import auto_class_of, build_model, experts_option
 from launcher.models.lora import add_adapters, plain_name
+from launcher.models.named_inputs import NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.objectives.base import make_objective
 from launcher.optim.schedule import learning_rate
@@ -41,7 +43,7 @@ class Reference:
         if blueprint.adapted:
             add_adapters(self.model, blueprint.lora, blueprint.adapted)
         self.model.train(not blueprint.randomness)
-        self._loss = make_loss(config.loss, blueprint.trace.reads_tokens)
+        self._loss = make_loss(config.loss, blueprint.labels is None or blueprint.labels.by_token)
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
         self._trained = {name: one for name, one in self.parameters.items() if name not in blueprint.frozen}
         for name, parameter in self.parameters.items():
@@ -64,14 +66,18 @@ class Reference:
         self.model.zero_grad()
         self.routers.begin_step()
         for rows in examples:
-            logits, router_losses = [], []
+            results, router_losses = [], []
             for row in rows.tolist():
-                logits.append(self._logits(self.model, samples, row))
+                if self._blueprint.labels and samples.inputs:
+                    results.append(self._own_loss(samples.inputs[row][0]))
+                else:
+                    results.append(self._logits(self.model, samples, row))
                 router_losses.append(self.routers.row_loss(len(samples.lengths), metrics))
-            loss, logged = self._summed_loss(samples, rows, logits)
+            loss, logged = (results[0], {}) if self._blueprint.labels else self._summed_loss(samples, rows, results)
             for name, value in {"loss": loss, **logged}.items():
                 metrics[name] += value.item() / total
-            (loss / total + sum(router_losses)).backward()
+            if (term := loss / total + sum(router_losses)).requires_grad:  # Text alone may reach nothing trained.
+                term.backward()
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
         return metrics | self.routers.load_metrics() | {"grad_norm": norm_of(grads)}, grads
 
@@ -124,17 +130,43 @@ class Reference:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Of one example, with what the objective has logged."""
         example = samples.rows(rows)
-        if not self._blueprint.trace.reads_tokens:
-            return self._loss(logits[0], torch.tensor(example.labels)), {}
         with torch.no_grad():
             taught = [self._logits(self._teacher, samples, row) for row in rows.tolist()] if self._teacher else []
         outputs = PlainOutputs(example, logits, self._loss, taught)
         return self._objective.loss(outputs, objective_rows(example, torch.from_numpy)), outputs.logged
 
+    def _own_loss(self, row: NamedInputs) -> Tensor:
+        """A row's sum, for a task that is not read from left to right: by the model's own loss, if it has one."""
+        meaning, labels = self._blueprint.labels, torch.tensor(row["labels"])[None]
+        assert meaning is not None
+        if not isinstance(self.model, PreTrainedModel):
+            logits = self.model(**self._arguments(row)).logits
+        else:
+            labels = labels.long() if meaning.is_a_class else labels.float()
+            outputs = self.model(**self._arguments(row), labels=labels)
+            if not self._config.loss._target_:
+                count = int((labels != IGNORED).sum())
+                return outputs.loss * count if count else outputs.logits.sum() * 0
+            logits = outputs.logits
+        return self._loss(logits[0], labels[0]) if meaning.by_token else self._loss(logits, labels)
+
+    def _arguments(self, row: NamedInputs) -> dict[str, Any]:
+        """For that one row. Images have their dim 0 already."""
+        assert self._blueprint.inputs is not None
+        arguments: dict[str, Any] = {}
+        for name in row.keys() - {"labels", *self._blueprint.inputs.unused(row)}:
+            if not isinstance(row[name], np.ndarray):
+                arguments[name] = [row[name]]
+            elif self._blueprint.labels or row.is_by_token(name):
+                arguments[name] = torch.tensor(row[name])[None]
+            else:
+                arguments[name] = torch.tensor(row[name])
+        return arguments
+
     def _logits(self, model: Any, samples: Samples, row: int) -> Tensor:
         """[tokens, words] of a row, each of whose documents runs alone."""
-        if not self._blueprint.trace.reads_tokens:
-            return model(input_ids=torch.tensor(samples.input_ids[row : row + 1])).logits
+        if samples.inputs:
+            return torch.cat([model(**self._arguments(one), use_cache=False).logits[0] for one in samples.inputs[row]])
         length = int(samples.lengths[row])
         starts = [0] if samples.positions is None else np.flatnonzero(samples.positions[row, :length] == 0).tolist()
         documents = []

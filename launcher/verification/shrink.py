@@ -14,6 +14,8 @@ from launcher.topology.choices import smaller_degrees
 _HEAD_DIM = 8
 _WIDTH_KEY = re.compile(r"(intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff)(_mlp)?$")
 _HEAD_KEYS = ("head_dim", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "query_pre_attn_scalar")
+_LAYERS_KEY = re.compile("num_hidden_layers|n_layers?|num_(decoder_)?layers|(en|de)coder_layers|depth")
+_OUTPUT_KEY = re.compile("out_hidden_size|projection_dim|text_hidden_size")
 _RANK_KEYS = ("q_lora_rank", "kv_lora_rank")
 
 
@@ -44,11 +46,17 @@ def shrink_degrees(degrees: Degrees, blueprint: Blueprint, most_ranks: int) -> D
 def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stages: tuple[int, int]) -> dict[str, Any]:
     """The config values to change. Heads and experts keep their numbers. `stages` is (before, after)."""
     whole, text = blueprint.hf_config, blueprint.hf_config.get_text_config()
+    if blueprint.labels:
+        return _fewer_layers(whole.to_dict(), max(2, -(-stages[1] // len(blueprint.parts.stacks))))
     changes = _smaller_text_model(text, blueprint, old, new, stages)
+    if blueprint.inputs:
+        changes = {key: value for key, value in changes.items() if not re.search("vocab_size|_token_id$", key)}
     if text is whole:
         return changes
     inner: dict[str, Any] = {key: getattr(whole, key, None) for key in whole.sub_configs}
     name = next(key for key, config in inner.items() if config is text)
+    if blueprint.inputs:
+        return {f"{name}.{key}": value for key, value in changes.items()} | _smaller_towers(whole, text, name, changes)
     # The other towers never run. One layer of each shows that they are kept.
     towers = {
         f"{key}.{config.attribute_map.get('num_hidden_layers', 'num_hidden_layers')}": 1
@@ -56,6 +64,33 @@ def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stage
         if hasattr(config, "num_hidden_layers") and config is not text
     }
     return {f"{name}.{key}": value for key, value in changes.items()} | towers
+
+
+def _fewer_layers(values: dict[str, Any], kept: int) -> dict[str, Any]:
+    """The rows decide the other sizes of such a model, or of a tower."""
+    counts = {key: value for key, value in values.items() if _LAYERS_KEY.fullmatch(key) and (value or 0) > kept}
+    changes: dict[str, Any] = dict.fromkeys(counts, kept)
+    for key, value in values.items():
+        if counts and isinstance(value, list) and re.search("layer_types|indexes$", key):
+            changes[key] = value[:kept] if key == "layer_types" else [kept - 1][: len(value)]
+    return changes
+
+
+def _smaller_towers(whole: Any, text: Any, text_name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """They keep their widths, but must give what the smaller text model takes."""
+    found: dict[str, Any] = {}
+    width = changes.get("hidden_size", text.hidden_size)
+    for name in ("", *(name for name in whole.sub_configs if name != text_name and getattr(whole, name, None))):
+        values = (getattr(whole, name) if name else whole).to_dict()
+        own = _fewer_layers(values, 2) if name else {}
+        own |= {key: width for key in values if _OUTPUT_KEY.fullmatch(key) and values[key] == text.hidden_size}
+        if "embed_dim" in values and values.get("hidden_size") == text.hidden_size:
+            own["hidden_size"] = width
+        found |= {f"{name}.{key}".lstrip("."): value for key, value in own.items()}
+    if "mrope_section" in (getattr(text, "rope_parameters", None) or {}):
+        found[f"{text_name}.rope_parameters.mrope_section"] = [2, 1, 1]  # They add up to half of a head.
+        found[f"{text_name}.rope_parameters.partial_rotary_factor"] = 1.0
+    return found
 
 
 def _smaller_text_model(
@@ -78,7 +113,7 @@ def _smaller_text_model(
     vocab = changes[key_of("vocab_size")] = like(blueprint.vocab_size, old_ranks, new_ranks, least=256)
     changes |= {key: vocab - 1 for key, value in values.items() if key.endswith("_token_id") and value is not None}
 
-    layers, kinds = len(blueprint.parts.layers), values.get("layer_types")
+    layers, kinds = len(blueprint.parts.stacks[-1]), values.get("layer_types")
     kept = like(layers, *stages, least=max(2, stages[1]))
     if kinds:
         # Every kind of layer stays, however rare.

@@ -12,13 +12,14 @@ import psutil
 import torch
 
 from launcher.comm.device import device_type
-from launcher.config import Config
+from launcher.config import Config, tasks
 from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.config.length import in_steps
 from launcher.config.schema.data import DataConfig
 from launcher.config.schema.model import ModelConfig
 from launcher.data import IGNORED
+from launcher.data.task import with_task
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.architecture import random_settings
 from launcher.models.blueprint import Blueprint
@@ -29,6 +30,7 @@ from launcher.plugin import lay_out
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
 from launcher.topology.choices import fitting_order
+from launcher.training.blueprints import blueprint_of
 from launcher.training.objective_checks import teacher_blueprint
 from launcher.training.preflight import model_problems
 from launcher.verification.shrink import like, shrink_degrees, smaller_architecture
@@ -52,11 +54,12 @@ class Trial:
 def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Trial:
     """Raises what training would refuse, except for the batch: verification chooses its own."""
     topology = resolve_topology(request.parallel, requested_ranks(request))
-    asked, blueprint = topology.degrees, Blueprint(request.model)
+    request = with_task(request)
+    asked, blueprint = topology.degrees, blueprint_of(request)
     problems = [*model_problems(request, asked, blueprint), *batch_problems(request, asked.data_parallel_size)]
     if blueprint.randomness:
         # Dropout is about to be switched off, but training would still refuse it where it does now.
-        model = _with_values(request.model, dict.fromkeys(random_settings(blueprint.hf_config), 0.0))
+        model = _with_values(request.model, dict.fromkeys(random_settings(blueprint.hf_config, blueprint.task), 0.0))
         request = replace(request, model=replace(model, lora=replace(model.lora, dropout=0.0)))
     refuse(problem for problem in problems if problem.key != "train.global_batch")
 
@@ -72,7 +75,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     if _too_large(trial):
         _shrink_model(trial, asked, stages=len(lay_out(blueprint.plan, request, asked).stage_ranks))
     _shorten(trial, asked)
-    trial.blueprint = Blueprint(trial.config.model, request.train.seed)
+    trial.blueprint = blueprint_of(trial.config)
     if request.objective.teacher and (trial.blueprint.vocab_size != blueprint.vocab_size or _teacher_too_large(trial)):
         _shrink_teacher(trial, folder)
     trial.config = changed(trial.config, in_steps(steps))
@@ -123,7 +126,7 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
         config.model.lora = replace(blueprint.lora, path=None, target_modules=patterns, dropout=0.0)
     config.parallel.stage_layers = None
     try:
-        trial.blueprint = Blueprint(config.model)
+        trial.blueprint = blueprint_of(config)
     except RequestError as error:
         raise RequestError(_cannot_shrink(error.problems[0].cause)) from error
     if _too_large(trial):
@@ -158,7 +161,7 @@ def _cannot_shrink(why: str) -> Problem:
 
 def _shorten(trial: Trial, asked: Degrees) -> None:
     config, degrees, length = trial.config, trial.topology.degrees, trial.config.data.seq_len
-    if length <= _MOST_TOKENS:
+    if length <= _MOST_TOKENS or trial.blueprint.task == tasks.IMAGE_TEXT:  # An image's tokens cannot be cut.
         return
     before, after = (2 * one.size(*TOKEN_AXES, *WEIGHT_AXES) for one in (asked, degrees))
     config.data.seq_len = like(length, before, after, least=_MOST_TOKENS // 2)
@@ -196,6 +199,9 @@ def _choose_data(trial: Trial, folder: Path, resized: bool) -> None:
     if (data.path or data.mixture or data._target_) and not resized:
         data.validation_path = None
         return
+    if trial.blueprint.inputs:
+        cause = f"a model for {trial.blueprint.task} is checked on its own rows, and the request names none"
+        raise RequestError(Problem("data", cause, "name the data, as for training"))
     objective = objective_class(config.objective)
     if objective.columns:
         cause = f"the objective reads {objective.columns[0]}, for which there are no random values"

@@ -67,7 +67,7 @@ class Pipeline:
         tensors, key = self._neighbours.take(message), _header_key(message, batch)
         if message.target > message.source:
             header = write_header(tensors)
-            if key not in self._headers:
+            if key not in self._headers or batch.has_images:
                 self._headers[key] = header
                 self._neighbours.send(message, [torch.tensor(header, dtype=torch.int32)])
             elif header != self._headers[key]:
@@ -79,8 +79,8 @@ class Pipeline:
             _, outputs = self._in_flight[message.target, message.microbatch]
             self._neighbours.receive(message, _with_gradients(outputs))
             return
-        if (key := _header_key(message, batch)) not in self._headers:
-            # The host waits here, once for each size of microbatch.
+        if (key := _header_key(message, batch)) not in self._headers or batch.has_images:
+            # The host waits here, once for each size of microbatch. What images become depends on more than a size.
             self._neighbours.receive(message, [header_like(len(self._stages[message.target].incoming))])
             self._headers[key] = self._neighbours.take(message)[0].tolist()
         self._neighbours.receive(message, read_header(self._headers[key]))
@@ -99,7 +99,8 @@ class Pipeline:
             roots = [(output, grad) for output, grad in zip_longest(outputs, received) if output.requires_grad]
             deferring = self._deferred is not None
             sync.before_backward(local, not deferring and self._finishes(one.stage), deferring)
-            torch.autograd.backward(*zip(*roots, strict=True))
+            if roots:
+                torch.autograd.backward(*zip(*roots, strict=True))
             sync.after_backward(local)
             results = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in inputs]
             if self._deferred is not None:
@@ -110,7 +111,7 @@ class Pipeline:
 
     def _forward(self, one: Pass, received: list[Tensor]) -> list[Tensor]:
         task, stage = self._job.task, self._stages[one.stage]
-        task.compute = stage.compute
+        task.compute, task.stage = stage.compute, list(self._stages).index(one.stage)
         return [task(*received)] if stage.is_last else task(*received)
 
     def _finishes(self, stage: int) -> bool:
@@ -121,7 +122,7 @@ class Pipeline:
 
 def _header_key(message: Message, batch: Batch) -> Hashable:
     """All stages read the same rows, so each can tell whether a microbatch is of a size that it has met."""
-    return message.source, batch.input_ids.shape, batch.length, torch.is_grad_enabled()
+    return message.source, batch.sizes, torch.is_grad_enabled()
 
 
 def _with_gradients(tensors: list[Tensor]) -> list[Tensor]:

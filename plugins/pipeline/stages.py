@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from launcher import Blueprint, Job
-from launcher.toolkit import Carried
+from launcher.toolkit import Carried, RunError
 from launcher.toolkit.runtime import (
     Reached,
     SkippedLayer,
@@ -22,6 +22,9 @@ from launcher.toolkit.runtime import (
     with_gradient,
     with_value,
 )
+
+_ABSENT = (0,)
+"""The shape of what is sent in place of a tensor that was never made."""
 
 
 class _Elsewhere(SkippedLayer):
@@ -64,12 +67,13 @@ class _Elsewhere(SkippedLayer):
 class _Zeros(_Elsewhere):
     """For a module ahead of the layers, such as an embedding."""
 
-    reads_tokens: bool
+    shared_dims: int
+    """How many of its result's first dims are those of its input."""
 
     def dummy(self, given: Tensor) -> Tensor:
         (result,) = self._result
         traced = result if isinstance(result, Tensor) else result[0]
-        shared = min(2, traced.ndim - 1) if self.reads_tokens else 1
+        shared = min(self.shared_dims, traced.ndim - 1)
         return given.new_zeros((*given.shape[:shared], *traced.shape[shared:]), dtype=self.dtype)
 
 
@@ -88,15 +92,18 @@ class Stage:
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(parts.layers)
         kinds = (
             dict.fromkeys(() if self.is_first else parts.before, _Zeros)
+            | {name: _Zeros for name, next_layer in parts.between if next_layer not in layers}
             | dict.fromkeys(parts.layers[: layers.start], _Elsewhere)
             | dict.fromkeys(parts.layers[layers.stop :] + (() if self.is_last else parts.after), _Later)
         )
         self.stand_ins = {
             name: kind(job.model.get_submodule(name), calls[name][0].result) for name, kind in kinds.items()
         }
-        for stand_in in self.stand_ins.values():
+        for name, stand_in in self.stand_ins.items():
             stand_in.dtype, stand_in.device = job.dtype, job.groups.device
-            stand_in.reads_tokens = job.blueprint.trace.reads_tokens
+            stand_in.shared_dims = _shared_dims(job.blueprint, name)
+        self._in_every_row = {*parts.stacks[-1], parts.embedding} if job.blueprint.text_model else None
+        """In an image-text model, the modules that also run where there is no image."""
         self.incoming, self.outgoing = (_crossing(job.blueprint, cut) for cut in (layers.start, layers.stop))
         # Where the layers are more than a chain, the model's code between them may change a tensor in place.
         self._copies = parts.not_a_chain is not None
@@ -104,8 +111,9 @@ class Stage:
     def compute(self, *received: Tensor) -> Any:
         """What the next stage needs, as a list of tensors; on the last stage, the loss."""
         values = dict(zip(self.incoming, received, strict=True))
-        for name in {one.module for one in values}:
-            self.stand_ins[name].received = {one: self._own(values[one]) for one in values if one.module == name}
+        present = [one for one in values if values[one].shape != _ABSENT]
+        for name in {one.module for one in present}:
+            self.stand_ins[name].received = {one: self._own(values[one]) for one in present if one.module == name}
         with replacing(self._model, self.stand_ins), ExitStack() as hooks:
             if self.is_last:
                 return self._task.loss()
@@ -113,9 +121,9 @@ class Stage:
                 keep = partial(self._keep, values, name)
                 hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep, with_kwargs=True))
             run_until_reached(self._model, self._task.batch.model_inputs())
-        hidden, *others = (values[one].contiguous() for one in self.outgoing)
+        hidden, *others = (values[one].contiguous() if one in values else self._absent(one) for one in self.outgoing)
         # The schedule runs a backward pass also on a stage that is all frozen.
-        return [with_gradient(hidden), *others]
+        return [with_gradient(hidden) if hidden.is_floating_point() else hidden, *others]
 
     def _keep(self, values: dict[Carried, Tensor], name: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
         for one in self.outgoing:
@@ -123,8 +131,22 @@ class Stage:
                 made = result if one.argument is None else by_key(args, kwargs)[one.argument][one.key]
                 values[one] = self._own(made if one.index is None else made[one.index])
 
+    def _absent(self, one: Carried) -> Tensor:
+        """Rows with no image skip the tower, on every stage."""
+        if self._in_every_row is None or one.module in self._in_every_row or self._task.batch.has_images:
+            cause = f"{one.module} did not run on these rows, as it did on a trial row"
+            raise RunError(f"{cause}, which a pipeline cannot follow; use parallel.sharding instead")
+        return torch.empty(_ABSENT, dtype=torch.uint8, device=self._task.device)
+
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.clone() if self._copies else tensor
+
+
+def _shared_dims(blueprint: Blueprint, name: str) -> int:
+    given = blueprint.trace.calls[name][0].input
+    if blueprint.inputs is None:
+        return 2
+    return 1 if given is None or given.is_floating_point() else given.ndim
 
 
 def _crossing(blueprint: Blueprint, cut: int) -> list[Carried]:

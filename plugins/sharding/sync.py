@@ -34,7 +34,6 @@ class ShardedSync(GradientSync):
         self._edges = [edges_of(units) for units in self._stages]
         self._ahead: deque[Edge] = deque()
         """The edges that the running pass has yet to come to."""
-        self._in_stage = False
         self._early: dict[str, Tensor] = {}
         """Gradients whose layer's large ones are put off. Those are not to take up a whole bucket meanwhile."""
         self._reducing: list[tuple[Gradients, collectives.Wait, bool]] = []
@@ -42,13 +41,13 @@ class ShardedSync(GradientSync):
 
         self._previous: dict[Unit, Unit] = {}
         self._next: dict[Unit, Unit] = {}
-        job.task.register_forward_pre_hook(lambda *_: self._before_forward())
+        job.task.register_forward_pre_hook(lambda task, _: self._before_forward(task.stage))
         job.task.register_forward_hook(lambda *_: self._go_past(None))
-        for stage, units in enumerate(self._stages):
+        for units in self._stages:
             for earlier, later in pairwise(units):
                 self._next[earlier], self._previous[later] = later, earlier
             for unit in units:
-                self._hook(unit, stage)
+                self._hook(unit)
         for unit in self._units:
             for bucket in unit.gradients:
                 for name in bucket.table.shards:
@@ -99,11 +98,9 @@ class ShardedSync(GradientSync):
         for unit in self._units:
             unit.release()
 
-    def _before_forward(self) -> None:
+    def _before_forward(self, stage: int) -> None:
         self._root.gather()
-        # Which of several stages runs shows at its first unit.
-        self._in_stage = len(self._stages) == 1
-        self._ahead = deque(self._edges[0] if self._in_stage else ())
+        self._ahead = deque(self._edges[stage])
 
     def _go_past(self, edge: Edge | None) -> None:
         """Do what is due up to `edge`, or with None up to the end of the pass."""
@@ -118,15 +115,13 @@ class ShardedSync(GradientSync):
             elif self._zero_stage == 3:
                 unit.release()
 
-    def _hook(self, unit: Unit, stage: int) -> None:
+    def _hook(self, unit: Unit) -> None:
         start, end = Edge(unit, is_start=True), Edge(unit, is_start=False)
 
         def at_start(*_: Any) -> None:
             if self._in_backward:  # A recomputed layer calls the units inside it again.
                 unit.gather()
                 return
-            if not self._in_stage:
-                self._in_stage, self._ahead = True, deque(self._edges[stage])
             if not unit.runs_once:
                 self._enter_forward(unit)
             elif start in self._ahead:

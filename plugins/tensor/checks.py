@@ -67,9 +67,10 @@ def _sequence_problems(blueprint: Blueprint, config: Config, degrees: Degrees) -
         cause = f"the sequence cannot be split {where}: {blueprint.needs_whole_sequences}"
         yield Problem("parallel.sequence_parallel", cause, "use parallel.sequence_parallel=false")
     elif len(region.layers) < len(layers):
+        towers = [layer for stack in blueprint.parts.stacks[:-1] for layer in stack]
         # All stages pass on a tensor of one shape.
         for stage in lay_out(blueprint.plan, config, degrees).stage_layers[1:]:
-            if outside := set(layers[stage.start - 1 : stage.start + 1]) - set(region.layers):
+            if outside := set(layers[stage.start - 1 : stage.start + 1]) - {*region.layers, *towers}:
                 cause = f"a pipeline cut beside {min(outside)} is not between {region.begin} and {region.end}"
                 fix = "put sequence_begin on the first stage and sequence_end on the last: see parallel.stage_layers"
                 yield Problem("model.plan.styles", cause, fix)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,6 @@ from launcher.models.adapter_names import BASE_LAYER, target_of
 from launcher.models.analysis.flow import CannotCut, find_carried
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
-from launcher.models.analysis.trace import trace_model
 from launcher.models.lora import adapted_cuts, is_adapter, plain_name
 from launcher.shards.model_plan import FIRST, LAST, Carried, Cut, ModelPlan, Region, is_inside, parents
 
@@ -22,6 +20,8 @@ if TYPE_CHECKING:
 
 # A cost is the multiplications that a token takes. An embedding has none, but a dense gradient and an update.
 _EMBEDDING_DISCOUNT = 8
+# The backward pass takes twice what the forward pass does.
+_PASSES = 3
 
 
 def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
@@ -29,19 +29,21 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
     tensors = _tensor_cuts(blueprint, splits)
     costs = _place(blueprint, tensors)
     region = None
-    if trace.reads_tokens and not parts.not_a_chain:
-        region, parameters = find_region(parts, trace, blueprint.patterns, splits)
+    text = blueprint.text_parts
+    has_tower_experts = any(set(text.layers).isdisjoint(parents(name)) for name in parts.experts)
+    if trace.reads_tokens and not text.not_a_chain and not (has_tower_experts and text is not parts):
+        region, parameters = find_region(text, trace, blueprint.patterns, splits)
         _mark_region(blueprint, tensors, region, parameters)
-    hidden = getattr(trace.calls[parts.layers[0]][0].output, "shape", ()) if parts.layers else ()
+    hidden = getattr(trace.calls[text.layers[0]][0].output, "shape", ()) if parts.layers else ()
     carried, no_stages = _carried(blueprint)
     return ModelPlan(
         shapes=blueprint.shapes,
         tensors=tensors,
-        layer_costs=[costs[index] for index in range(len(parts.layers))],
+        layer_costs=[_scaled(blueprint, name, costs[index]) for index, name in enumerate(parts.layers)],
         first_cost=costs[FIRST],
         last_cost=costs[LAST],
-        reads_tokens=trace.reads_tokens,
-        hidden_shape=list(hidden[2 if trace.reads_tokens else 1 :]),
+        reads_tokens=blueprint.tokens_in_trace is not None,
+        hidden_shape=list(hidden[1 if blueprint.tokens_in_trace is None else 2 :]),
         carried=carried,
         no_stages=no_stages,
         units=_units(blueprint, tensors),
@@ -57,11 +59,21 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
 
 
 def _carried(blueprint: Blueprint) -> tuple[list[Carried], str | None]:
-    retrace = partial(trace_model, blueprint.model, blueprint.config.input_shape)
+    tokens = blueprint.tokens_in_trace or 1
     try:
-        return find_carried(blueprint.model, blueprint.parts, blueprint.trace, retrace), None
+        return find_carried(blueprint.model, blueprint.parts, blueprint.trace, blueprint.trace_again, tokens), None
     except CannotCut as error:
         return [], str(error)
+
+
+def _scaled(blueprint: Blueprint, layer: str, cost: int) -> int:
+    """For a token of the last stack. A tower has as many patches to it as in the row that was traced."""
+    last = blueprint.parts.stacks[-1]
+    if layer in last:
+        return cost
+    mine, theirs = (prod(getattr(blueprint.trace.calls[name][0].input, "shape", ())[:-1]) for name in (layer, last[0]))
+    is_trained = any(weight.requires_grad for weight in blueprint.model.get_submodule(layer).parameters())
+    return max(1, cost * mine // theirs // (1 if is_trained else _PASSES))
 
 
 def _tensor_cuts(blueprint: Blueprint, splits: Splits) -> dict[str, Cut]:
@@ -92,7 +104,7 @@ def _place(blueprint: Blueprint, tensors: dict[str, Cut]) -> dict[int | str, int
     """Write down where each tensor is used, and return the cost of each place."""
     parts = blueprint.parts
     place_of: dict[str, int | str] = {name: index for index, name in enumerate(parts.layers)}
-    place_of |= dict.fromkeys(parts.before, FIRST) | dict.fromkeys(parts.after, LAST)
+    place_of |= dict.fromkeys(parts.before, FIRST) | dict.fromkeys(parts.after, LAST) | dict(parts.between)
     costs: dict[int | str, int] = defaultdict(int)
     for name in (*blueprint.shapes, *blueprint.aliases):
         stored = blueprint.aliases.get(name, name)
@@ -108,11 +120,15 @@ def _place(blueprint: Blueprint, tensors: dict[str, Cut]) -> dict[int | str, int
             if module in place_of:
                 cut["place"] = [*cut.get("place", ()), place_of[module]]
                 costs[place_of[module]] += cost
+    for name in (*blueprint.shapes, *blueprint.aliases) if blueprint.inputs else ():
+        # Every stage runs a module that has no place, and so needs its weight, though another module shares that.
+        if name.rpartition(".")[0] in blueprint.trace.calls and place_of.keys().isdisjoint(parents(name)):
+            tensors[blueprint.aliases.get(name, name)].pop("place", None)
     return costs
 
 
 def _mark_region(blueprint: Blueprint, tensors: dict[str, Cut], region: Region, parameters: set[str]) -> None:
-    left_out = set(blueprint.parts.layers) - set(region.layers)
+    left_out = {*blueprint.parts.layers, *dict(blueprint.parts.between)} - set(region.layers)
     for name in (*blueprint.shapes, *blueprint.aliases):
         cut = tensors[blueprint.aliases.get(name, name)]
         # The trace shows an adapted layer as its plain weight.

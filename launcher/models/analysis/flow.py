@@ -39,7 +39,9 @@ class CannotCut(Exception):
     """Why the model cannot be cut into stages."""
 
 
-def find_carried(model: nn.Module, parts: Parts, trace: Trace, retrace: Callable[[], Trace]) -> list[Carried]:
+def find_carried(
+    model: nn.Module, parts: Parts, trace: Trace, retrace: Callable[[], Trace], tokens: int
+) -> list[Carried]:
     """All that crosses a cut, beside the hidden state on its way to the next layer."""
     if not parts.not_a_chain:
         return []
@@ -51,7 +53,7 @@ def find_carried(model: nn.Module, parts: Parts, trace: Trace, retrace: Callable
             raise CannotCut(f"{name} runs more than once")
         if call.input is None or not isinstance(call.output, Tensor) or call.output.shape != call.input.shape:
             raise CannotCut(f"{name} does not return a tensor shaped like its first argument")
-    flow = _Flow(model, parts, tokens=trace.logits.shape[1] if trace.reads_tokens else 1)
+    flow = _Flow(model, parts, tokens)
     with flow.following():
         logits = retrace().logits
     flow.read(flow.labels_of(logits), parts.layers[-1], "the logits depend")
@@ -68,6 +70,8 @@ class _Flow(TorchFunctionMode):
         # What runs ahead of the layers is always on the first one's stage, and what runs behind on the last one's.
         self._places = {name: index for index, name in enumerate(parts.layers)}
         self._places |= dict.fromkeys(parts.before, 0) | dict.fromkeys(parts.after, self._last)
+        self._places |= dict(parts.between)
+        self._ahead = (*parts.before, *dict(parts.between))
         self._labels = WeakIdKeyDictionary()
         self._running: tuple[str, set[_Label], dict[Key, dict[Key, Any]]] | None = None
         """The module, the labels of its arguments, and what its lists and dicts held as it began."""
@@ -78,10 +82,12 @@ class _Flow(TorchFunctionMode):
     def following(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._model.register_forward_pre_hook(self._label_weights))
-            for name in (*self._parts.before, *self._parts.layers):
+            for name in (*self._ahead, *self._parts.layers):
                 module = self._model.get_submodule(name)
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(partial(self._leave, name), with_kwargs=True))
+                # Ahead of the hooks by which transformers collects hidden states.
+                leave = partial(self._leave, name)
+                stack.enter_context(module.register_forward_hook(leave, with_kwargs=True, prepend=True))
             stack.enter_context(self)
             yield
 
@@ -123,7 +129,7 @@ class _Flow(TorchFunctionMode):
         """Every stage runs the model's code between the layers, and has dummies only for hidden states."""
         for label in labels:
             if isinstance(label, Carried):
-                has_dummy = self.is_hidden_state(label) or label.module in self._parts.before
+                has_dummy = self.is_hidden_state(label) or label.module in self._ahead
                 if on_host or not has_dummy:
                     self.needed_until[label] = self._last
 

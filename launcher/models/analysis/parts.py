@@ -1,7 +1,7 @@
 """A model's parts by name, as its trace shows them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from launcher.config import tasks
 from launcher.errors import Problem, RequestError
 from launcher.models.analysis.stacks import by_stack, find_layers
 from launcher.models.analysis.trace import Trace, is_experts
+from launcher.models.named_inputs import PAIR_INPUT
 from launcher.models.patterns import PlanPatterns
 from launcher.models.scoring import SCORE
 from launcher.shards.model_plan import is_inside, parents
@@ -42,6 +43,8 @@ class Parts:
     """Lists of modules that get different tokens, as experts that are not stacked do."""
     not_a_chain: str | None
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
+    between: tuple[tuple[str, int], ...] = ()
+    """Tables that are looked up between two stacks, each with the index of the layer that runs next."""
     stacks: tuple[tuple[str, ...], ...] = ()
     """`layers` by the list that each is in: a tower's and then a decoder's, or an encoder's and then a decoder's."""
 
@@ -63,9 +66,15 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, task: str = tas
     outside = _on_one_side(model, trace, layers, [name for name in others if name in order])
     experts = tuple(name for module, name in names.items() if is_experts(module) and name in order)
     embedding, head = _ends(model, names, trace, task)
+    # Where rows differ in more than their length, only a lookup's shape can be told without running it. Every stage
+    # runs the other modules ahead of the layers, which are small: a tower's patches, or the projection of its result.
+    has_one_shape = task in tasks.TEXT_ONLY or PAIR_INPUT in trace.calls[""][0].kwargs
+    alone = [name for name in outside if _runs_once_alone(trace, name) and (has_one_shape or is_lookup(trace, name))]
+    ahead = {name: sum(order[layer] < order[name] for layer in layers) for name in alone}
     return Parts(
         layers=layers,
-        before=tuple(name for name in outside if order[name] < order[layers[0]] and _runs_once_alone(trace, name)),
+        before=tuple(name for name in alone if not ahead[name]),
+        between=tuple((name, count) for name, count in ahead.items() if 0 < count < len(layers) and len(stacks) > 1),
         after=tuple(name for name in outside if order[name] > order[layers[-1]]),
         idle=tuple(name for name in others if name not in ran),
         embedding=next(iter(patterns.named("embedding")), embedding),
@@ -77,6 +86,18 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, task: str = tas
         not_a_chain=_why_not_a_chain(trace, layers),
         stacks=stacks,
     )
+
+
+def last_stack(parts: Parts, trace: Trace) -> Parts:
+    if len(parts.stacks) == 1:
+        return parts
+    return replace(parts, layers=parts.stacks[-1], not_a_chain=_why_not_a_chain(trace, parts.stacks[-1]))
+
+
+def is_lookup(trace: Trace, name: str) -> bool:
+    """Whether the module gives a vector for each of the indices that it is given."""
+    call = trace.calls[name][0]
+    return call.input is not None and not call.input.is_floating_point() and call.output.shape[:-1] == call.input.shape
 
 
 def _modules_outside_layers(module: nn.Module, prefix: str, layers: set[str], holders: set[str]) -> Iterator[str]:

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from torch import nn
 
-from launcher.models.analysis.trace import Trace
+from launcher.models.analysis.trace import Call, Trace
 from launcher.shards.model_plan import is_inside
 
 
@@ -18,6 +18,8 @@ def find_layers(model: nn.Module, trace: Trace, has_several: bool) -> list[str]:
     lists = sorted((one for one in lists if next(iter(one), None) in trace.calls), key=_size, reverse=True)
     if not lists or not has_several:
         return list(lists[0]) if lists else []
+    # A list of projections that tap a tower's layers may be larger than those layers.
+    lists.sort(key=lambda stack: not _keeps_shape(trace.calls[next(iter(stack))][0]))
     began = {name: index for index, name in enumerate(trace.calls)}
 
     def span(stack: dict[str, nn.Module]) -> range:
@@ -39,15 +41,19 @@ def by_stack(layers: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
     return tuple(tuple(stack) for _, stack in groupby(layers, lambda name: name.rpartition(".")[0])) or ((),)
 
 
-def without_effect(model: nn.Module, trace: Trace) -> list[str]:
-    """The outermost modules that run, though the logits do not depend on them, such as a tower's last layer."""
+def without_effect(model: nn.Module, trace: Trace, idle: tuple[str, ...]) -> list[str]:
+    """The outermost modules that the logits do not depend on: `idle` ones, and some that run, as a tower's last."""
     reached, found = trace.sources(trace.logits), list[str]()
     stored = {parameter: name for name, parameter in model.named_parameters()}
-    for name in trace.calls:
+    for name in (*idle, *trace.calls):
         held = {stored[parameter] for parameter in model.get_submodule(name).parameters()}
         if held and held.isdisjoint(reached) and not any(is_inside(name, outer) for outer in found):
             found.append(name)
     return found
+
+
+def _keeps_shape(call: Call) -> bool:
+    return call.input is not None and call.input.shape == getattr(call.output, "shape", None)
 
 
 def _size(stack: dict[str, nn.Module]) -> int:
