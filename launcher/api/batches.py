@@ -12,6 +12,7 @@ from torch import Tensor
 from launcher.config import Config
 from launcher.data import IGNORED, Dataset, Samples, open_dataset
 from launcher.errors import Problem, RequestError
+from launcher.models.named_inputs import PAIR_INPUT, NamedInputs
 from launcher.training.rank_model import RankModel
 
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
@@ -34,8 +35,9 @@ class OwnData:
 
 
 def as_tensors(samples: Samples) -> dict[str, Tensor]:
-    if samples.input_ids.dtype.kind == "f":
-        return {"inputs": torch.from_numpy(samples.input_ids), "targets": torch.from_numpy(samples.labels)}
+    if samples.inputs:
+        inputs = np.stack([row[0][PAIR_INPUT] for row in samples.inputs])
+        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(samples.labels)}
     mask = (np.arange(samples.input_ids.shape[1]) < samples.lengths[:, None]).astype(np.int64)
     arrays = zip(KEYS, (samples.input_ids, samples.labels, mask, samples.positions), strict=True)
     named = {key: array for key, array in arrays if array is not None} | samples.columns
@@ -97,7 +99,9 @@ def _pairs(batch: Mapping[str, Any], shape: list[int]) -> Samples:
         cause = f"its inputs are {list(inputs.shape)} and its targets {list(targets.shape)}, and this rank runs {shape}"
         raise _wrong(cause, "make train.global_batch rows of model.input_shape, and pass run.my_slice(batch)")
     targets = targets.float() if targets.is_floating_point() else targets.long()
-    return Samples(inputs.float().contiguous().numpy(), targets.contiguous().numpy(), np.ones(shape[0], np.int64), None)
+    pairs = zip(inputs.float(), targets, strict=True)
+    rows = [NamedInputs("the script's batch", {PAIR_INPUT: one.numpy(), "labels": its.numpy()}) for one, its in pairs]
+    return Samples.of_inputs(rows, len(rows))
 
 
 def _column(batch: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> np.ndarray:

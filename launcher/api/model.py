@@ -1,7 +1,7 @@
 """A model that is cut over the ranks, as a script drives it."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,15 @@ from launcher.comm.collectives import largest
 from launcher.comm.groups import Groups
 from launcher.config import Config
 from launcher.config.schema.model import LoraConfig, PlanConfig
-from launcher.data import Samples
+from launcher.data import Samples, open_dataset
+from launcher.api.keyword_batches import as_keyword_batch, as_keyword_samples
+from launcher.config import tasks
+from launcher.config.changes import changed
+from launcher.data.keywords import named_row
+from launcher.data.task import task_of_class, with_task
+from launcher.models.tasks import described, saved_task
+from launcher.training.blueprints import blueprint_of
+from launcher.training.row_checks import check_rows, checked_rows
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.objectives.base import Objective, make_objective, objective_class
@@ -36,6 +44,9 @@ from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+ScriptBatch = Mapping[str, Any] | Sequence[Any]
+"""Named tensors with a batch dim; or for a model that takes more than tokens, also a list of rows."""
+
 
 class ParallelModel:
     """This rank's share of a model and its optimizer. All ranks call each method together."""
@@ -47,9 +58,12 @@ class ParallelModel:
         cleanup: ExitStack,
         model: nn.Module | str | None,
         objective: Objective | None,
+        example: Mapping[str, Any] | None = None,
     ) -> None:
         config, made = _config_for(rank.config, model), _made(model, groups)
-        blueprint = Blueprint(config.model, config.train.seed, made)
+        config = _with_task(config, made, has_example=example is not None)
+        row = None if example is None else named_row("parallelize's example", example, str(config.model.task))
+        blueprint = blueprint_of(config, made, example=row)
         refuse(_problems(config, groups, blueprint))
         objective = objective or make_objective(config.objective)
         check_objective(objective, config, groups.degrees, blueprint)
@@ -61,6 +75,13 @@ class ParallelModel:
             raise RequestError(
                 Problem("parallelize", cause, "name the objective in the config too: objective._target_")
             )
+        if row is not None and blueprint.inputs is None:
+            cause = "a causal language model takes tokens alone, and has no use for an example"
+            raise RequestError(Problem("parallelize", cause, "leave it out, or set model.task"))
+        if blueprint.inputs and names_data:
+            check_rows(config, blueprint, checked_rows(open_dataset(config, blueprint.vocab_size)))
+        elif row is not None:
+            check_rows(config, blueprint, [row])
         own_data: Any = None if names_data else OwnData(config, blueprint.vocab_size)
         self._trainer = Trainer(config, groups, blueprint=blueprint, dataset=own_data, objective=objective)
         self._supervision = rank.supervise()
@@ -93,15 +114,15 @@ class ParallelModel:
             self._record()
         self._loop.checkpointing.on_end(trainer)  # What the script does next may fail.
 
-    def next_batch(self) -> dict[str, Tensor]:
+    def next_batch(self) -> Any:
         """This rank's slice of the next step's batch, from the config's `data`."""
         trainer = self._trainer
         samples = trainer.dataset.take(trainer.samples + trainer.my_rows.start, len(trainer.my_rows))
+        if samples.inputs and not trainer.config.model.input_shape:
+            return as_keyword_batch(samples, trainer.blueprint)
         return as_tensors(trainer.with_reference(samples))
 
-    def train_step(
-        self, batch: Mapping[str, Any], *, lr: float | None = None, clip_norm: float | None = None
-    ) -> Metrics:
+    def train_step(self, batch: ScriptBatch, *, lr: float | None = None, clip_norm: float | None = None) -> Metrics:
         """Run the passes on this rank's slice, clip the unsplit model's gradient to `clip_norm`, and update.
 
         `lr` and `clip_norm` default to the config's. The metrics are those of the global batch, alike on all ranks.
@@ -114,14 +135,14 @@ class ParallelModel:
         if not all(value is None or 0 <= value < float("inf") for value in (lr, clip_norm)):
             raise ValueError(f"lr is {lr} and clip_norm is {clip_norm}: each must be a finite number from 0 up")
         samples = self._samples(batch, may_be_short=False)
-        if trainer.config.model.input_shape and trainer.step == self._resumed_at:
+        if trainer.blueprint.task == tasks.CUSTOM and trainer.step == self._resumed_at:
             refuse(loss_problems(trainer.config.loss, trainer.blueprint, twice_over(samples)))
         check_same_batch(samples, (lr, clip_norm), trainer.groups)
         with self._own_randomness():
             self._unrecorded = self._loop.step(partial(trainer.train_step, samples=samples, lr=lr, clip=clip_norm))
         return self._unrecorded
 
-    def evaluate(self, batch: Mapping[str, Any]) -> Metrics:
+    def evaluate(self, batch: ScriptBatch) -> Metrics:
         """A global batch's `loss`, predicted `tokens` and objective's metrics, from a slice that may be short."""
         trainer = self._trainer
         samples = self._samples(batch, may_be_short=True)
@@ -156,8 +177,11 @@ class ParallelModel:
             raise RequestError(Problem(str(path), cause, "use weights_only=True, or checkpoint.resume in a new run"))
         self._loop.checkpointing.load_from(trainer, found, weights_only)
 
-    def _samples(self, batch: Mapping[str, Any], may_be_short: bool) -> Samples:
-        trainer, objective = self._trainer, self._trainer.objective
+    def _samples(self, batch: Any, may_be_short: bool) -> Samples:
+        trainer, objective, data = self._trainer, self._trainer.objective, self._trainer.config.data
+        if trainer.blueprint.inputs and not trainer.config.model.input_shape:
+            rows = len(trainer.my_rows)
+            return as_keyword_samples(batch, trainer.blueprint, rows, data.seq_len, data.pack, may_be_short)
         columns = list(objective.columns)
         if objective.needs_reference and "reference" in batch:
             columns.append("reference")
@@ -210,6 +234,9 @@ class FrozenModel:
 
 def _token_logprobs(model: RankModel, batch: Mapping[str, Any], examples: int) -> Tensor:
     """A slice may have any number of rows. All ranks pad theirs to the same multiple of a step's examples."""
+    if model.blueprint.inputs:
+        cause = f"it is for causal language models, and the task is {model.blueprint.task}"
+        raise RequestError(Problem("token_logprobs", cause, "use evaluate, which gives the loss"))
     tokens = {key: values for key, values in batch.items() if key in KEYS}
     rows, length = torch.as_tensor(tokens.get("input_ids", [[]])).shape[:2]
     most = int(largest(torch.tensor([rows]), model.groups.world, model.groups.device))
@@ -238,6 +265,20 @@ def _config_for(config: Config, model: nn.Module | str | None) -> Config:
     pretrained = isinstance(model, str) and config.model.pretrained
     revision = config.model.revision if path == config.model.path else None
     return replace(config, model=replace(given, path=path, revision=revision, pretrained=pretrained))
+
+
+def _with_task(config: Config, made: nn.Module | None, has_example: bool) -> Config:
+    """The class of a model that the script has made says more than the checkpoint that it came from."""
+    if config.model.task or config.model.input_shape:
+        return with_task(config)
+    if config.model._target_:
+        return changed(config, {"model.task": tasks.CUSTOM}) if has_example else with_task(config)
+    if isinstance(made, PreTrainedModel):
+        values = made.config.to_dict() | {"architectures": [type(made).__name__]}
+    else:
+        values = described(config.model)
+    is_as_made = has_example or (made is not None and saved_task(values) != tasks.IMAGE_TEXT)
+    return changed(config, {"model.task": saved_task(values) if is_as_made else task_of_class(config, values)})
 
 
 def _problems(config: Config, groups: Groups, blueprint: Blueprint) -> Iterator[Problem]:

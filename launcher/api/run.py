@@ -114,15 +114,24 @@ class Run:
         dist.all_reduce(result, _OPERATIONS[op], group=self._groups.control)
         return result / self.topology.degrees.data_parallel_size if op == "mean" else result
 
-    def parallelize(self, model: nn.Module | str | None = None, *, objective: Objective | None = None) -> ParallelModel:
+    def parallelize(
+        self,
+        model: nn.Module | str | None = None,
+        *,
+        objective: Objective | None = None,
+        example: Mapping[str, Any] | None = None,
+    ) -> ParallelModel:
         """Cut a model for this layout, and resume it from the run's newest checkpoint if there is one.
 
         `model` is one that every rank has made alike, which is taken apart; or a hub id or a folder, of which each
         rank reads only its share; or None for the model of the config. `objective` takes the place of the config's.
+
+        `example` is one row of the model's keyword arguments, the same on every rank, with `labels` and no batch dim.
+        An image-text model and a module that takes named tensors need it, unless the config names their data.
         """
         if self._model is not None:
             raise RuntimeError("a run trains one model, and parallelize was called before; see parallelize_frozen")
-        self._model = ParallelModel(self._rank, self._groups, self._cleanup, model, objective)
+        self._model = ParallelModel(self._rank, self._groups, self._cleanup, model, objective, example)
         self.config = changed(self.config, in_steps(self._model.total_steps))
         return self._model
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -29,7 +30,8 @@ def check_same_model(model: nn.Module, groups: Groups) -> None:
 def check_same_batch(samples: Samples, settings: tuple[Any, ...], groups: Groups) -> None:
     readers = groups.degrees.data_parallel_size
     arrays = (samples.input_ids, samples.labels, samples.lengths, samples.positions, *samples.columns.values())
-    tensors = [torch.from_numpy(array) for array in arrays if array is not None]
+    inputs = (value for row in samples.inputs or () for document in row for value in document.values())
+    tensors = [torch.from_numpy(array) for array in (*arrays, *inputs) if isinstance(array, np.ndarray) and array.size]
     digests = {groups.topology.data_parallel_rank(groups.rank): _digest(None, tensors), readers: _digest(settings, ())}
     if places := _differences(digests, readers + 1, groups):
         if places == [readers]:

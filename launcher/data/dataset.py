@@ -180,22 +180,9 @@ class Dataset:
         if self._filler is not None:
             real = [one.inputs for documents in found for one in documents if one.inputs is not None]
             return Samples.of_inputs(real + [self._filler] * (count - len(real)), len(real))
-        rows = count * self.rows_per_sample
-        samples = Samples(
-            input_ids=np.zeros((rows, self._seq_len), np.int64),
-            labels=np.full((rows, self._seq_len), IGNORED, np.int64),
-            lengths=np.zeros(rows, np.int64),
-            positions=np.zeros((rows, self._seq_len), np.int64) if self._pack else None,
-            columns={name: np.zeros((rows, *shape), np.float32) for name, shape in self._column_shapes.items()},
-            inputs=[[] for _ in range(rows)] if self._has_inputs else None,
-        )
-        for slot, documents in enumerate(found):
-            if self._pack:
-                _fill(samples, slot, documents)
-            else:
-                for row, document in enumerate(documents, start=slot * self.rows_per_sample):
-                    _fill(samples, row, [document])
-        return samples
+        if self.rows_per_sample > 1:
+            found = [documents[row : row + 1] for documents in found for row in range(self.rows_per_sample)]
+        return padded_samples(found, self._seq_len, self._pack, self._column_shapes, self._has_inputs)
 
     def _documents(self, start: int, count: int) -> list[list[Tokens]]:
         """Those of each sample. A sample past the end has none."""
@@ -210,6 +197,23 @@ class Dataset:
                 if self._endless or not epoch:
                     found[slot] = source.documents(index, epoch)
         return found
+
+
+def padded_samples(
+    rows: Sequence[list[Tokens]], seq_len: int, pack: bool, columns: Mapping[str, tuple[int, ...]], has_inputs: bool
+) -> Samples:
+    """From the documents of each row. `columns` has the shape of each for one row."""
+    samples = Samples(
+        input_ids=np.zeros((len(rows), seq_len), np.int64),
+        labels=np.full((len(rows), seq_len), IGNORED, np.int64),
+        lengths=np.zeros(len(rows), np.int64),
+        positions=np.zeros((len(rows), seq_len), np.int64) if pack else None,
+        columns={name: np.zeros((len(rows), *shape), np.float32) for name, shape in columns.items()},
+        inputs=[[] for _ in rows] if has_inputs else None,
+    )
+    for slot, documents in enumerate(rows):
+        _fill(samples, slot, documents)
+    return samples
 
 
 def _column_shapes(sources: Sequence[DataSource], rows: list[Tokens], seq_len: int) -> dict[str, tuple[int, ...]]:

@@ -98,17 +98,7 @@ class KeywordSource:
         if self._config.model.input_shape:
             return self._pair(index, epoch)
         with self._rows.drawing(index, epoch, _FIX) as drawn:
-            if not isinstance(drawn.value, Mapping):
-                raise drawn.error(f"is a {type(drawn.value).__name__}", _FIX)
-            values = {str(name): _as_array(one) for name, one in drawn.value.items() if one is not None}
-        if self.task == tasks.IMAGE_TEXT:
-            return _image_text_row(NamedInputs(drawn.where, values))
-        row = NamedInputs(drawn.where, values)
-        if not isinstance(row.get("labels"), np.ndarray):
-            raise drawn.error(f"has no numbers under `labels`; it has {', '.join(row)}", _FIX)
-        if self.task in (tasks.TOKEN_CLASSIFICATION, tasks.MASKED_LM) and "input_ids" in row:
-            _check_labels_by_token(row)
-        return row
+            return named_row(drawn.where, drawn.value, self.task)
 
     def _pair(self, index: int, epoch: int) -> NamedInputs:
         fix = "return (input, target): floats of model.input_shape, and numbers of one shape in all rows"
@@ -140,6 +130,20 @@ class KeywordSource:
         if self.task == tasks.SEQUENCE_CLASSIFICATION:
             cut["labels"] = row["labels"]
         return cut
+
+
+def named_row(where: str, value: Any, task: str) -> NamedInputs:
+    """From a dict of tensors, arrays, lists or numbers."""
+    if not isinstance(value, Mapping):
+        raise RequestError(Problem(where, f"is a {type(value).__name__}", _FIX))
+    row = NamedInputs(where, {str(name): _as_array(one) for name, one in value.items() if one is not None})
+    if task == tasks.IMAGE_TEXT:
+        return _image_text_row(row)
+    if not isinstance(row.get("labels"), np.ndarray):
+        raise RequestError(Problem(where, f"has no numbers under `labels`; it has {', '.join(row)}", _FIX))
+    if task in (tasks.TOKEN_CLASSIFICATION, tasks.MASKED_LM) and "input_ids" in row:
+        _check_labels_by_token(row)
+    return row
 
 
 def _image_text_row(row: NamedInputs) -> NamedInputs:

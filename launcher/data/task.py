@@ -1,6 +1,8 @@
 """The task of a request, from its keys, its checkpoint and its rows. Importing this needs no torch."""
 
 import inspect
+from contextlib import suppress
+from launcher.errors import RequestError
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +31,11 @@ def task_of(config: Config) -> str:
         return model.task
     if model._target_:
         return tasks.CUSTOM if holds_other_inputs(config, tasks.CUSTOM) else tasks.CAUSAL_LM
-    values = described(model)
+    return task_of_class(config, described(model))
+
+
+def task_of_class(config: Config, values: dict[str, Any]) -> str:
+    """For a transformers model whose config has these values."""
     saved = saved_task(values)
     if saved == tasks.CAUSAL_LM or (is_also_causal(saved, values) and not holds_other_inputs(config, saved)):
         return tasks.CAUSAL_LM
@@ -66,8 +72,10 @@ def _is_of(task: str, row: Mapping[str, Any], config: Config) -> bool:
         return not row.keys() & {"text", "messages"}
     if np.shape(row["labels"]) != np.shape(row["input_ids"]):
         return True
+    if not config.model._target_:
+        return False
     # A language model's rows may have columns that it does not read.
-    forward = (
-        getattr(find_target("model._target_", config.model._target_), "forward", 0) if config.model._target_ else 0
-    )
+    forward = None
+    with suppress(RequestError):  # A script's own class has no dotted name.
+        forward = getattr(find_target("model._target_", config.model._target_ or ""), "forward", None)
     return callable(forward) and bool((row.keys() - _OF_TOKENS) & inspect.signature(forward).parameters.keys())

@@ -14,6 +14,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models.named_inputs import IGNORED, MADE_UP, PAIR_INPUT, NamedInputs, stacked
 
 _TOKENS, _TARGET_TOKENS = 7, 5
+_GIVE_EXAMPLE = "give parallelize one of the rows as its example"
 _SAME_SHAPE = "give all rows the same shape there, or add an attention_mask; or use train.micro_batch=1"
 
 
@@ -46,8 +47,7 @@ class ModelInputs:
 
     def join(self, rows: Sequence[NamedInputs]) -> dict[str, Any]:
         """Arrays with a row for each, padded to the longest. `labels` are among them."""
-        names = [name for name in self.example if name == "labels" or self._takes(name, self.example)]
-        names = [name for name in names if name != "attention_mask"]
+        names = [name for name in rows[0] if name not in ("attention_mask", *self.unused(rows[0]))]
         joined = {name: self._stacked(name, [row[name] for row in rows]) for name in names}
         if (mask := self._mask(rows)) is not None:
             joined["attention_mask"] = mask
@@ -105,9 +105,10 @@ class ModelInputs:
         return getattr(text, "pad_token_id", None) or 0
 
     def _mask(self, rows: Sequence[NamedInputs]) -> np.ndarray | None:
-        if "attention_mask" not in self._names and not (self._takes_any and "attention_mask" in self.example):
+        is_given = any("attention_mask" in row for row in rows)
+        if "attention_mask" not in self._names and not (self._takes_any and is_given):
             return None
-        if "attention_mask" not in self.example and "input_ids" not in self.example:
+        if not is_given and not rows[0].tokens:
             return None
         masks = [row.get("attention_mask", np.ones(row.tokens, np.int64)) for row in rows]
         mask = stacked(masks, 0)
@@ -129,18 +130,25 @@ class ModelInputs:
         start = np.full((len(labels), 1), self._config.decoder_start_token_id)  # type: ignore[union-attr]
         return np.concatenate([start, np.where(labels == IGNORED, self._pad, labels)[:, :-1]], axis=1)
 
-    def _faults(self, row: NamedInputs) -> Iterator[tuple[str, str]]:
-        example, alike = self.example, "give all rows the same names, with the same number of dims"
+    def _differences(self, row: NamedInputs) -> Iterator[str]:
+        example = self.example
         for name in row.keys() - example.keys() - {"attention_mask"}:
             if self._takes(name, row):
-                yield f"has {name}, unlike {example.where}", alike
+                yield f"has {name}, unlike {example.where}"
         for name, like in example.items():
             if name != "labels" and not self._takes(name, example):
                 continue
             if name in row and np.ndim(row[name]) != np.ndim(like):
-                yield f"its {name} has {np.ndim(row[name])} dims, and that of {example.where} {np.ndim(like)}", alike
+                yield f"its {name} has {np.ndim(row[name])} dims, and that of {example.where} {np.ndim(like)}"
             if name not in row and self.task != tasks.IMAGE_TEXT and name != "attention_mask":
-                yield f"has no {name}, unlike {example.where}", alike
+                yield f"has no {name}, unlike {example.where}"
+
+    def _faults(self, row: NamedInputs) -> Iterator[tuple[str, str]]:
+        """Each cause with its fix. A made-up example stands for any rows that run through the same modules."""
+        example = self.example
+        if not example.is_made_up or (self.task == tasks.IMAGE_TEXT and row.has_images):
+            fix = _GIVE_EXAMPLE if example.is_made_up else "give all rows the same names, with the same number of dims"
+            yield from ((cause, fix) for cause in self._differences(row))
         if self.words and "input_ids" in row:
             # An image's token may lie past the embedding, since the model replaces it.
             ids = row["input_ids"][row["input_ids"] != getattr(self._config, "image_token_id", None)]
@@ -153,7 +161,7 @@ class ModelInputs:
             yield cause, f"use data.seq_len={self.most_tokens} or less"
         labels = row["labels"][row["labels"] != IGNORED]
         if self.classes and labels.dtype.kind == "f":
-            yield f"its labels are fractions, and those of {example.where} whole numbers", "give all in one type"
+            yield f"its labels are fractions, and those of {example.where} whole numbers", _GIVE_EXAMPLE if example.is_made_up else "give all in one type"
         if self.classes and (outside := labels[(labels < 0) | (labels >= self.classes)]).size:
             fix = f"number them from 0, with {IGNORED} for none"
             if self.task in tasks.CLASSIFIERS and not self._is_own and outside[0] > 0:
@@ -165,7 +173,7 @@ class ModelInputs:
         config: Any = self._config
         if self._is_own or self.task == tasks.CUSTOM:
             cause = "a module that takes named tensors is traced on a row of its data, and there is none"
-            raise RequestError(Problem("data._target_", cause, "name a dataset whose rows are its keyword arguments"))
+            raise RequestError(Problem("data._target_", cause, f"name a dataset of its keyword arguments, or {_GIVE_EXAMPLE}"))
         row: dict[str, Any] = {"input_ids": np.full(_TOKENS, 3)}
         if self.task == tasks.IMAGE_CLASSIFICATION:
             size = np.broadcast_to(getattr(config, "image_size", None) or 224, 2)

@@ -23,7 +23,7 @@ from launcher.training.custom_callbacks import callback_problems
 from launcher.training.evaluation import check_validation, log_notes
 from launcher.training.loss import loss_problems
 from launcher.training.objective_checks import objective_problems, of_teacher, teacher_blueprint
-from launcher.training.row_checks import check_rows
+from launcher.training.row_checks import check_rows, checked_rows
 from launcher.training.teacher import frozen_config, frozen_degrees
 from launcher.training.tracking import tracking_problems
 
@@ -43,7 +43,7 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
         with collect(problems):
             dataset = open_dataset(config, blueprint.vocab_size)
             log_notes(dataset)
-            check_rows(config, blueprint, dataset)
+            check_rows(config, blueprint, checked_rows(dataset))
             if config.loss._target_ or blueprint.task == tasks.CUSTOM:
                 problems += loss_problems(config.loss, blueprint, dataset.take(0, 4))
             resumes = check_resume(config, blueprint, dataset.fingerprint)

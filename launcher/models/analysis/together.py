@@ -1,0 +1,82 @@
+"""Whether rows of keyword arguments give together what each gives alone, tried with the low-rank probe."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.compat.patching import patched
+from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing
+from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.trace import Trace
+from launcher.models.inputs import ModelInputs
+from launcher.models.labels import MULTI_LABEL, REGRESSION, Labels
+from launcher.models.named_inputs import IGNORED, NamedInputs
+from launcher.models.stand_ins import SkippedLayer
+
+# Attention runs at its real size, which in a tower is large.
+_TOWER_LAYERS, _LAST_LAYERS = 1, 4
+
+
+class RowProbe:
+    def __init__(self, model: Any, trace: Trace, parts: Parts, inputs: ModelInputs) -> None:
+        self._model, self._inputs, self._weights = model, inputs, made_up_weights(model)
+        *towers, last = parts.stacks
+        skipped = [*(name for tower in towers for name in tower[_TOWER_LAYERS:]), *last[_LAST_LAYERS:]]
+        calls = {name: trace.calls[name][0] for name in skipped}
+        self._skipped = {
+            name: SkippedLayer(model.get_submodule(name), call.result)
+            for name, call in calls.items()
+            if call.input is not None and call.input.shape == getattr(call.output, "shape", None)
+        }
+
+    def run(self, arguments: dict[str, Any]) -> Any:
+        weights = self._weights | {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        with probing(self._model), ExitStack() as skipping:
+            for name, stand_in in self._skipped.items():
+                skipping.enter_context(patched(self._model.get_submodule(name), "forward", stand_in.forward))
+            return torch.func.functional_call(self._model, weights, (), arguments)
+
+    def alone(self, row: NamedInputs) -> Tensor | None:
+        """The row's logits. None if the model's code does not run with made-up weights, so that nothing can be told."""
+        try:
+            logits = self.run(self._inputs.of(row)).logits[0]
+        except Exception:
+            return None
+        return logits if logits.isfinite().all() else None
+
+    def differs_together(self, rows: list[NamedInputs], masked: bool) -> str | None:
+        expected = [self.alone(row) for row in rows]
+        if any(logits is None for logits in expected):
+            return None
+        arguments = self._inputs.of(*rows, masked=masked)
+        try:
+            together = self.run(arguments).logits
+        except Exception as error:
+            return f"it raises {type(error).__name__}: {error}"
+        for found, logits in zip(together, expected, strict=False):
+            assert logits is not None
+            if not agree(found[tuple(map(slice, logits.shape))], logits):
+                return "its logits depend on the padding, or on the other rows"
+        return None
+
+    def has_other_loss(self, row: NamedInputs, meaning: Labels) -> bool:
+        """Whether the model's own loss is not the mean over the labels that training takes from its logits."""
+        if (logits := self.alone(row)) is None:
+            return False
+        labels, logits = torch.tensor(row["labels"]), logits.float()
+        if meaning.problem in (REGRESSION, MULTI_LABEL):
+            labels = labels.float()
+            loss = nn.functional.mse_loss if meaning.problem == REGRESSION else nn.BCEWithLogitsLoss()
+            ours = loss(logits, labels.view_as(logits))
+        else:
+            labels = labels.long()
+            ours = nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED)
+        arguments = self._inputs.of(row)
+        if "decoder_input_ids" not in row:
+            arguments.pop("decoder_input_ids", None)
+        # The model's loss would write down what kind of labels it has met.
+        with patched(self._model.config, "problem_type", getattr(self._model.config, "problem_type", None)):
+            theirs = self.run(arguments | {"labels": labels[None]}).loss
+        return theirs is not None and not agree(ours, theirs)
