@@ -14,31 +14,30 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from launcher.api.batches import KEYS, OwnData, as_samples, as_tensors, twice_over
+from launcher.api.keyword_batches import as_keyword_batch, as_keyword_samples
 from launcher.api.sameness import check_same_batch, check_same_model
 from launcher.api.script import Preempted, ScriptRank
 from launcher.checkpoint import folders
 from launcher.comm.collectives import largest
 from launcher.comm.groups import Groups
-from launcher.config import Config
+from launcher.config import Config, tasks
+from launcher.config.changes import changed
 from launcher.config.schema.model import LoraConfig, PlanConfig
 from launcher.data import Samples, open_dataset
-from launcher.api.keyword_batches import as_keyword_batch, as_keyword_samples
-from launcher.config import tasks
-from launcher.config.changes import changed
 from launcher.data.keywords import named_row
 from launcher.data.task import task_of_class, with_task
-from launcher.models.tasks import described, saved_task
-from launcher.training.blueprints import blueprint_of
-from launcher.training.row_checks import check_rows, checked_rows
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
+from launcher.models.tasks import described, saved_task
 from launcher.objectives.base import Objective, make_objective, objective_class
+from launcher.training.blueprints import blueprint_of
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
 from launcher.training.loop import Loop
 from launcher.training.loss import loss_problems
 from launcher.training.preflight import check_objective, model_problems
 from launcher.training.rank_model import RankModel
+from launcher.training.row_checks import check_rows, checked_rows
 from launcher.training.teacher import frozen_config, frozen_degrees, frozen_model
 from launcher.training.trainer import Trainer
 

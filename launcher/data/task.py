@@ -1,9 +1,8 @@
 """The task of a request, from its keys, its checkpoint and its rows. Importing this needs no torch."""
 
 import inspect
-from contextlib import suppress
-from launcher.errors import RequestError
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from launcher.config.changes import changed
 from launcher.config.schema import Config
 from launcher.config.targets import find_target
 from launcher.data.user_rows import CHECKED_ROWS, UserRows
+from launcher.errors import RequestError
 from launcher.models.named_inputs import OF_IMAGES
 from launcher.models.tasks import described, is_also_causal, saved_task
 from launcher.objectives.base import objective_class

@@ -14,16 +14,20 @@ from launcher.compat.transformers import set_experts_implementation
 from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
+from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
+from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
+from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
 from launcher.models.analysis.parts import Parts, find_parts, last_stack
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
+from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.stacks import without_effect
+from launcher.models.analysis.together import RowProbe
 from launcher.models.analysis.trace import Trace, is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
+from launcher.models.dense_experts import route_dense_experts
 from launcher.models.initialisation import InitRecorder
 from launcher.models.inputs import ModelInputs
 from launcher.models.labels import find_labels
@@ -176,8 +180,7 @@ class Blueprint:
     @cached_property
     def needs_padding_mask(self) -> bool:
         """Whether a token of an image-text model may look to its right, where the padding is."""
-        calls = self.trace.attention.values()
-        return any(call.mask is None for call in calls) or self.has_odd_mask(self.trace.logits.shape[1] + 1)
+        return not self.trace.attention or bool(self.trace.attention.keys() - self.plain_attention.keys())
 
     def initial_values(self, name: str, box: Box) -> Tensor:
         if self.starting_adapter and name in self.starting_adapter:
@@ -220,8 +223,23 @@ class Blueprint:
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
-        """Why a token's output may depend on more than its position and what attention shows it."""
-        return _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else _NOT_LEFT_TO_RIGHT
+        """Why a token's output may depend on more than its position and what attention and mixers show it."""
+        if not self.trace.reads_tokens:
+            return _NOT_LEFT_TO_RIGHT
+        reason = _tried(lambda: self.behaviour.mixes_tokens_itself(self.plain_attention, self.plan.mixers))
+        return reason or (_tried(self._mixes_images) if self.inputs else None)
+
+    def _mixes_images(self) -> str | None:
+        assert self.inputs is not None
+        if not self.text_model:
+            return "its text model is no module of its own, at which to cut the rows once the images are in"
+        with self.behaviour.without_masks(self.plan.mixers):
+            return RowProbe(self.model, self.trace, self.parts, self.inputs).differs_when_cut(self.text_model)
+
+    @cached_property
+    def plain_attention(self) -> dict[str, AttentionKind]:
+        """The attention modules that our own kernels can compute."""
+        return plain_attention(self.model, self.trace)
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
@@ -234,14 +252,11 @@ class Blueprint:
     def fixed_rope_length(self) -> float:
         return fixed_rope_length(self.model)
 
-    def has_odd_mask(self, seq_len: int) -> bool:
-        return has_odd_mask(self.trace, seq_len)
-
     def unsplittable_by(self, ranks: int) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
         if ranks > 2 and ranks not in self._unsplittable:
             probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one.sections, ranks))
+            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
             self._unsplittable[ranks] = next(failing, None)
         return self._unsplittable.get(ranks)
 
@@ -257,15 +272,11 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
-    if (
-        made is None
-        and config.path
-        and config.pretrained
-        and not config._target_
-        and config.task not in tasks.TEXT_ONLY
-    ):
+    loads = made is None and config.path and config.pretrained and not config._target_
+    if loads and config.task not in tasks.TEXT_ONLY:
         # As `from_pretrained` leaves it, whatever its class froze when it was built, such as Whisper's positions.
         model.requires_grad_()
+    route_dense_experts(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))

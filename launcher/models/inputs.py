@@ -161,7 +161,10 @@ class ModelInputs:
             yield cause, f"use data.seq_len={self.most_tokens} or less"
         labels = row["labels"][row["labels"] != IGNORED]
         if self.classes and labels.dtype.kind == "f":
-            yield f"its labels are fractions, and those of {example.where} whole numbers", _GIVE_EXAMPLE if example.is_made_up else "give all in one type"
+            yield (
+                f"its labels are fractions, and those of {example.where} whole numbers",
+                _GIVE_EXAMPLE if example.is_made_up else "give all in one type",
+            )
         if self.classes and (outside := labels[(labels < 0) | (labels >= self.classes)]).size:
             fix = f"number them from 0, with {IGNORED} for none"
             if self.task in tasks.CLASSIFIERS and not self._is_own and outside[0] > 0:
@@ -173,7 +176,9 @@ class ModelInputs:
         config: Any = self._config
         if self._is_own or self.task == tasks.CUSTOM:
             cause = "a module that takes named tensors is traced on a row of its data, and there is none"
-            raise RequestError(Problem("data._target_", cause, f"name a dataset of its keyword arguments, or {_GIVE_EXAMPLE}"))
+            raise RequestError(
+                Problem("data._target_", cause, f"name a dataset of its keyword arguments, or {_GIVE_EXAMPLE}")
+            )
         row: dict[str, Any] = {"input_ids": np.full(_TOKENS, 3)}
         if self.task == tasks.IMAGE_CLASSIFICATION:
             size = np.broadcast_to(getattr(config, "image_size", None) or 224, 2)

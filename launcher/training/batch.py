@@ -11,6 +11,7 @@ from torch import Tensor
 from launcher.attention.documents import Documents
 from launcher.comm.device import to_device
 from launcher.data import IGNORED, Samples
+from launcher.models.image_text import RowCut
 from launcher.objectives.outputs import Rows
 from launcher.shards.layout import TokenShare
 
@@ -52,6 +53,8 @@ class Batch:
     whole: WholeRows | None = None
     inputs: dict[str, Any] | None = None
     """All of the model's arguments, where its rows are more than tokens. They are those of the whole rows."""
+    cut: RowCut | None = None
+    """How an image-text model's whole rows become this rank's documents and tokens, if they are not those already."""
     has_images: bool = False
     """Whether an image-text model's tower runs."""
 

@@ -1,6 +1,7 @@
 """What is done to the model around the plugins' work, for training and for planning alike."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from launcher.models.hooks import map_input, map_output
 from launcher.training.applying import apply_plugins
 from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
+from launcher.training.mixers import cuts_documents, mix_by_document
 from launcher.training.recompute import recompute
 from launcher.training.router import RouterLoss
 
@@ -20,9 +22,12 @@ _COMPILATIONS = 64
 def prepare_model(job: Job) -> RouterLoss | None:
     """Compilation and recomputation go inside each layer, so that hooks on the layer run once and uncompiled."""
     train = job.config.train
+    mix_by_document(job)
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     attend_by_document(job)
+    if job.blueprint.text_model and cuts_documents(job):
+        _cut_after_images(job)
     if train.compile:
         set_up_compiler(_COMPILATIONS)
         for layer in job.layers:
@@ -57,6 +62,14 @@ def is_plain_lookup(embedding: nn.Module) -> bool:
     """Whether its backward pass can do without its weights."""
     names = [name for name, _ in embedding.named_parameters()]
     return type(embedding).forward is nn.Embedding.forward and names == ["weight"]
+
+
+def _cut_after_images(job: Job) -> None:
+    def cut(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert job.task.batch.cut is not None
+        return args, job.task.batch.cut.apply(kwargs)
+
+    job.model.get_submodule(job.blueprint.text_model).register_forward_pre_hook(cut, with_kwargs=True)
 
 
 def _end_backward_alike(job: Job) -> None:

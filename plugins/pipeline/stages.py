@@ -1,9 +1,7 @@
 """A stage is the model's own forward pass, with stand-ins for the modules that other stages run."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,8 +12,8 @@ from launcher.toolkit import Carried, RunError
 from launcher.toolkit.runtime import (
     Reached,
     SkippedLayer,
+    Zeros,
     by_key,
-    first_tensor,
     put_modules,
     replacing,
     run_until_reached,
@@ -27,57 +25,7 @@ _ABSENT = (0,)
 """The shape of what is sent in place of a tensor that was never made."""
 
 
-class _Elsewhere(SkippedLayer):
-    """Stands in for a module that another stage runs. It hands over what this stage received of that module's."""
-
-    dtype: torch.dtype
-    device: torch.device
-    received: Mapping[Carried, Tensor] = MappingProxyType({})
-
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        if isinstance(value, Tensor) and value.is_meta:
-            # Models ask a weight for its device and type. Its values are on another rank.
-            return torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(value.shape)
-        return value
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        received, self.received = self.received, {}
-        result = self.like_original(self.dummy(first_tensor(args, kwargs)))
-        notes: dict[tuple[Any, Any], Any] = {}
-        for one, tensor in received.items():
-            if one.argument is None:
-                result = with_value(result, () if one.index is None else (one.index,), tensor)
-            else:
-                place = one.argument, one.key
-                notes[place] = tensor if one.index is None else (*notes.get(place, ()), tensor)
-        for (argument, key), note in notes.items():
-            shared = by_key(args, kwargs)[argument]
-            if isinstance(shared, list):
-                shared[key : key + 1] = [note]
-            else:
-                shared[key] = note
-        return result
-
-    def dummy(self, given: Tensor) -> Tensor:
-        """For a result whose shape is all that this stage uses. A layer's is like its input."""
-        return given
-
-
-class _Zeros(_Elsewhere):
-    """For a module ahead of the layers, such as an embedding."""
-
-    shared_dims: int
-    """How many of its result's first dims are those of its input."""
-
-    def dummy(self, given: Tensor) -> Tensor:
-        (result,) = self._result
-        traced = result if isinstance(result, Tensor) else result[0]
-        shared = min(self.shared_dims, traced.ndim - 1)
-        return given.new_zeros((*given.shape[:shared], *traced.shape[shared:]), dtype=self.dtype)
-
-
-class _Later(_Elsewhere):
+class _Later(SkippedLayer):
     """For a module of a later stage. The pass ends before it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,16 +39,16 @@ class Stage:
         parts, calls = job.blueprint.parts, job.blueprint.trace.calls
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(parts.layers)
         kinds = (
-            dict.fromkeys(() if self.is_first else parts.before, _Zeros)
-            | {name: _Zeros for name, next_layer in parts.between if next_layer not in layers}
-            | dict.fromkeys(parts.layers[: layers.start], _Elsewhere)
+            dict.fromkeys(() if self.is_first else parts.before, Zeros)
+            | {name: Zeros for name, next_layer in parts.between if next_layer not in layers}
+            | dict.fromkeys(parts.layers[: layers.start], SkippedLayer)
             | dict.fromkeys(parts.layers[layers.stop :] + (() if self.is_last else parts.after), _Later)
         )
+        like = torch.empty(0, dtype=job.dtype, device=job.groups.device)
         self.stand_ins = {
-            name: kind(job.model.get_submodule(name), calls[name][0].result) for name, kind in kinds.items()
+            name: kind(job.model.get_submodule(name), calls[name][0].result, like) for name, kind in kinds.items()
         }
         for name, stand_in in self.stand_ins.items():
-            stand_in.dtype, stand_in.device = job.dtype, job.groups.device
             stand_in.shared_dims = _shared_dims(job.blueprint, name)
         self._in_every_row = {*parts.stacks[-1], parts.embedding} if job.blueprint.text_model else None
         """In an image-text model, the modules that also run where there is no image."""
@@ -112,9 +60,12 @@ class Stage:
         """What the next stage needs, as a list of tensors; on the last stage, the loss."""
         values = dict(zip(self.incoming, received, strict=True))
         present = [one for one in values if values[one].shape != _ABSENT]
-        for name in {one.module for one in present}:
-            self.stand_ins[name].received = {one: self._own(values[one]) for one in present if one.module == name}
         with replacing(self._model, self.stand_ins), ExitStack() as hooks:
+            for name in {one.module for one in present}:
+                hand_over = partial(_hand_over, {one: self._own(values[one]) for one in present if one.module == name})
+                # Ahead of the hooks by which transformers collects hidden states.
+                hook = self.stand_ins[name].register_forward_hook(hand_over, with_kwargs=True, prepend=True)
+                hooks.enter_context(hook)
             if self.is_last:
                 return self._task.loss()
             for name in {one.module for one in self.outgoing if one not in values}:
@@ -147,6 +98,24 @@ def _shared_dims(blueprint: Blueprint, name: str) -> int:
     if blueprint.inputs is None:
         return 2
     return 1 if given is None or given.is_floating_point() else given.ndim
+
+
+def _hand_over(received: dict[Carried, Tensor], stand_in: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Put what an earlier stage's module made where that module would have put it."""
+    notes: dict[tuple[Any, Any], Any] = {}
+    for one, tensor in received.items():
+        if one.argument is None:
+            result = with_value(result, () if one.index is None else (one.index,), tensor)
+        else:
+            place = one.argument, one.key
+            notes[place] = tensor if one.index is None else (*notes.get(place, ()), tensor)
+    for (argument, key), note in notes.items():
+        shared = by_key(args, kwargs)[argument]
+        if isinstance(shared, list):
+            shared[key : key + 1] = [note]
+        else:
+            shared[key] = note
+    return result
 
 
 def _crossing(blueprint: Blueprint, cut: int) -> list[Carried]:

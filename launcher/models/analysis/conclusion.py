@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from launcher.compat.transformers import fp32_patterns
 from launcher.models.adapter_names import BASE_LAYER, target_of
 from launcher.models.analysis.flow import CannotCut, find_carried
+from launcher.models.analysis.mixers import find_mixers
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
 from launcher.models.lora import adapted_cuts, is_adapter, plain_name
@@ -46,6 +47,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         hidden_shape=list(hidden[1 if blueprint.tokens_in_trace is None else 2 :]),
         carried=carried,
         no_stages=no_stages,
+        mixers=find_mixers(blueprint.model, text, trace, blueprint.plain_attention),
         units=_units(blueprint, tensors),
         blocks=splits.blocks,
         experts=splits.experts,
@@ -164,7 +166,8 @@ def _left_whole(blueprint: Blueprint, tensors: dict[str, Cut], splits: Splits) -
     small = {*parts.routers, *(parts.before if splits.vocabulary else ())}
     for name, cut in tensors.items():
         shape, module = blueprint.shapes[name], plain_name(name).rpartition(".")[0]
-        if cut.keys() & {"sections", "buffer", "in_block"} or len(shape) < 2 or min(shape) < 2 or is_adapter(name):
+        is_cut = cut.keys() & {"sections", "first_rank_only", "buffer", "in_block"}
+        if is_cut or len(shape) < 2 or min(shape) < 2 or is_adapter(name):
             continue
         if module in small or any(is_inside(name, tower) for tower in blueprint.idle):
             continue
