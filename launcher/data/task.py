@@ -25,7 +25,7 @@ def task_of(config: Config) -> str:
     model, objective = config.model, config.objective
     if model.input_shape:
         return tasks.CUSTOM
-    if model.task == tasks.SEQUENCE_CLASSIFICATION and (objective._target_ or objective.name != "lm"):
+    if model.task == tasks.SEQUENCE_CLASSIFICATION and (objective._target_ or objective.name == tasks.REWARD):
         return tasks.REWARD
     if model.task:
         return model.task

@@ -96,6 +96,8 @@ class Blueprint:
             self.inputs.words = words
             self.inputs.classes = outputs if self.labels is None or self.labels.is_a_class else None
 
+        self.classifier = self._find_classifier()
+        """The parameters that turn a model's body into a classifier, by their names without adapters."""
         unreached = without_effect(self.model, self.trace, self.parts.idle) if self.inputs else []
         self.starting_adapter = start = StartingAdapter(config.lora.path) if config.lora.path else None
         self.lora = start.settings(config.lora) if start else config.lora
@@ -105,8 +107,9 @@ class Blueprint:
         if self.adapted:
             with recorder.recording():
                 add_adapters(self.model, self.lora, self.adapted)
-            for name in self.classifier:  # It may be new, and is too small to gain from an adapter.
-                self.model.get_parameter(name).requires_grad_()
+            for name, parameter in self.model.named_parameters():
+                if plain_name(name) in self.classifier:  # It may be new, and is too small to gain from an adapter.
+                    parameter.requires_grad_()
         if start:
             for name in start.trained(self.model):
                 self.model.get_parameter(name).requires_grad = True
@@ -158,9 +161,7 @@ class Blueprint:
         example = self.inputs.example
         return len(example["labels"]) if self.task in tasks.ENCODER_DECODERS else example.tokens or None
 
-    @property
-    def classifier(self) -> list[str]:
-        """The parameters that turn a model's body into a classifier."""
+    def _find_classifier(self) -> list[str]:
         if self.task == tasks.REWARD:
             modules = [self.parts.head]
         elif self.task in tasks.CLASSIFIERS and isinstance(self.model, PreTrainedModel):

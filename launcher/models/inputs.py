@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,8 @@ class ModelInputs:
                 lines = [np.concatenate([one.by_token(name, like) for one in row] or [empty]) for row in rows]
                 joined[name] = stacked(lines, 0, length)
             elif images := [one[name] for row in rows for one in row if name in one]:
-                joined[name] = stacked([image for some in images for image in some], 0)
+                is_alike = len({some.shape[1:] for some in images}) == 1
+                joined[name] = np.concatenate(images) if is_alike else stacked([*chain.from_iterable(images)], 0)
         if masked:
             lengths = np.array([sum(one.tokens for one in row) for row in rows])
             # A row that saw nothing would be NaN in some kernels.

@@ -42,7 +42,7 @@ def new_head(blueprint: Blueprint, missing: list[str], stored_config: dict[str, 
         is_new = blueprint.task in tasks.CLASSIFIERS and _has_other_labels(blueprint, stored_config)
     else:
         is_new = blueprint.task != tasks.REWARD or not saved_as_classifier(stored_config)
-    head = set(map(plain_name, blueprint.classifier)) if is_new else set()
+    head = blueprint.classifier if is_new else []
     return [name for name in missing if name in head and not is_adapter(name)]
 
 
