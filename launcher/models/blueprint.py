@@ -1,7 +1,7 @@
 """The unsplit model on the meta device, and all that can be known of it without weights."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
@@ -92,6 +92,11 @@ class Blueprint:
         self.vocab_size: int = min(words, outputs) if self.trace.reads_tokens and not scores else words
         self.labels = find_labels(self.model, config, self.inputs, self.trace.logits.shape)
         """What the labels mean, for a task whose rows are not read from left to right."""
+        if self.inputs and self.trace.reads_tokens and self.tokens_in_trace != self.inputs.example.tokens:
+            cause = (
+                f"it gives logits for {self.tokens_in_trace} places, and a row has {self.inputs.example.tokens} tokens"
+            )
+            raise RequestError(Problem("model.path", cause, "name a model whose images have tokens in the row"))
         if self.inputs:
             self.inputs.words = words
             self.inputs.classes = outputs if self.labels is None or self.labels.is_a_class else None
@@ -136,7 +141,7 @@ class Blueprint:
         if config.path and config.pretrained:
             self.conversions  # noqa: B018 (plugins will rename classes and take modules away)
         self.plan = conclude(self, found) if isinstance(found, Splits) else found
-        self._unsplittable: dict[int, str | None] = {}
+        self._faults: dict[tuple[str, int], str | None] = {}
         if task == tasks.IMAGE_TEXT and self.parts.layers:
             # Only the search for blocks looks into the tower. All else means the attention that reads the row's tokens.
             calls, in_text = self.trace.attention, set(self.parts.stacks[-1])
@@ -253,13 +258,15 @@ class Blueprint:
     def fixed_rope_length(self) -> float:
         return fixed_rope_length(self.model)
 
-    def unsplittable_by(self, ranks: int) -> str | None:
+    def unsplittable_by(self, ranks: int, among: Container[str] | None = None) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
-        if ranks > 2 and ranks not in self._unsplittable:
-            probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
-            self._unsplittable[ranks] = next(failing, None)
-        return self._unsplittable.get(ranks)
+        for block in self.plan.blocks if ranks > 2 else ():
+            if block.is_probed and (among is None or block.home in among):
+                if (key := (block.home, ranks)) not in self._faults:
+                    self._faults[key] = SplitCheck(self.model, self.trace, block).fault(block, ranks)
+                if self._faults[key]:
+                    return block.home
+        return None
 
 
 def _tried(check: Callable[[], str | None]) -> str | None:
