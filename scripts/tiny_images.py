@@ -19,19 +19,40 @@ from launcher.training.blueprints import blueprint_of
 from launcher.training.preflight import model_problems
 from launcher.training.row_checks import check_rows, checked_rows
 from launcher.verification.trial import Trial
-from scripts.tiny_models import VOCAB, published_model, tiny_values
+from scripts.tiny_models import VOCAB, WIDTH, published_model, tiny_values
 
 IMAGE = VOCAB - 3
 Row = dict[str, Tensor]
 
 _PATCHES_A_SIDE = 4
 _MOST_IMAGE_TOKENS = 80
+_TOWER = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "patch_size": 2, "head_dim": 16}
+_TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position_embedding_size": 8}
+_MERGED = {"insert_layer_id": 1, "vision_config.insert_layer_id": 1}
+# Sizes that no pattern gives.
+_PARTICULAR: dict[str, dict[str, Any]] = {
+    "aria": {"projector_patch_to_query_dict": {16: 4}, "max_value_projector_patch_to_query_dict": 4},
+    "gemma4": {"vision_config": _TOWER},
+    "gemma4_unified": {"vision_config": {"patch_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}},
+    "glm5_next": {"text_config.index_kpool": 2},
+    "hunyuan_vl": {"text_config.rope_parameters.mrope_section": [2, 2, 2, 2]},
+    "internvl": {"vision_config.image_size": [56, 56]},
+    "janus": {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1, 1], "vq_config.num_embeddings": 8},
+    "kimi_k25": {"projection_hidden_size": WIDTH},
+    "llama4": {"vision_config.intermediate_size": 4 * WIDTH}
+    | {f"vision_config.{key}": 32 for key in ("projector_input_dim", "projector_output_dim", "vision_output_dim")},
+    "minicpm_ocr": _MERGED,
+    "minicpmv4_6": _MERGED,
+    "minicpmv4_7": _MERGED,
+    "muse_glimmer": {"out_hidden_size": 4 * WIDTH, "projector_hidden_size": 32},
+    "qianfan_ocr": {"vision_config.image_size": [56, 56]},
+}
 _KINDS_OF_TOKEN = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 
 
 def image_values(model_type: str) -> dict[str, Any]:
     """On top of `tiny_values`: small images, and a token for them that is no other special token."""
-    default, tiny = transformers.CONFIG_MAPPING[model_type]().to_dict(), tiny_values(model_type)
+    default = transformers.CONFIG_MAPPING[model_type]().to_dict()
     values: dict[str, Any] = {key: IMAGE for key in default if re.fullmatch("image_token_(id|index)", key)}
     tower = default.get("vision_config") or {}
     patch, size = tower.get("patch_size"), tower.get("image_size")
@@ -43,11 +64,13 @@ def image_values(model_type: str) -> dict[str, Any]:
     for key, value in tower.items():
         if re.search("indexes$", key) and isinstance(value, list | tuple) and value:
             values[f"vision_config.{key}"] = [1, 2]
+    if isinstance(patch, int) and tower.get("window_size", 0) > 2 * patch:  # In pixels, not in patches.
+        values["vision_config.window_size"] = 2 * patch
     values |= {key: 4 for key in default if key in ("mm_tokens_per_image", "num_query_tokens")}
     if isinstance(default.get("vision_feature_layers"), list | tuple):
         values["vision_feature_layers"] = [-2, 1]
-    inner = {f"{name}.{key}": 64 for name in ("vision_config",) for key in tower if _feeds_text(key, tower, default)}
-    return {key: value for key, value in (inner | values).items() if tiny.get(key) != value}
+    widths = {f"vision_config.{key}": WIDTH for key in tower if _feeds_text(key, tower, default)}
+    return widths | values | _PARTICULAR.get(model_type, {})
 
 
 def image_text_model(model_type: str) -> Any:
@@ -67,7 +90,9 @@ def rows_with_images(model: Any) -> list[Row]:
                 continue
             text = _with_images(model, {}, 0)
             return [rows[0], text if _runs(model, text) else rows[0], *rows[1:]]
-    raise ValueError(f"no form of images fits it: {faults[0] if faults else 'it has no vision_config'}")
+    raise ValueError(
+        f"no form of images fits it: {'; '.join(dict.fromkeys(faults)) if faults else 'it has no vision_config'}"
+    )
 
 
 def image_trial(model_type: str, overrides: str, folder: Path) -> Trial:
@@ -110,10 +135,13 @@ def _forms(model: Any, count: int) -> Iterator[Row]:
     grid = torch.tensor([[1, _PATCHES_A_SIDE, _PATCHES_A_SIDE]] * count)
     if "image_grid_thw" in names:
         more = {"image_merge_sizes": torch.full((count,), 2)} if "image_merge_sizes" in names else {}
-        for frames in dict.fromkeys((getattr(tower, "temporal_patch_size", 1), 1)):
+        for frames in dict.fromkeys((getattr(tower, "temporal_patch_size", 2), 1)):
             yield {"pixel_values": torch.randn(count * patches, 3 * frames * patch**2), "image_grid_thw": grid, **more}
         yield {"pixel_values": torch.randn(count * patches, 3, patch, patch), "image_grid_thw": grid}
+        yield {"pixel_values": torch.randn(count * patches, patch, patch, 3), "image_grid_thw": grid}
         return
+    if "target_sizes" in names:
+        yield {"pixel_values": torch.randn(1, 3, patch, count * patches * patch), "target_sizes": grid[:, 1:]}
     flat = torch.rand(count, patches, 3 * patch**2)
     if "spatial_shapes" in names:
         seen = torch.ones(count, patches, dtype=torch.long)
@@ -123,8 +151,10 @@ def _forms(model: Any, count: int) -> Iterator[Row]:
         for width in (patch, getattr(tower, "model_patch_size", patch)):
             yield {"pixel_values": torch.rand(count, 36, 3 * width**2), "image_position_ids": places.clone()}
     name = "pixel_values_images" if "pixel_values_images" in names else "pixel_values"
-    yield {name: torch.randn(count, 3, side, side)}
+    words = {"qformer_input_ids": torch.randint(6, 60, (count, 3))} if "qformer_input_ids" in names else {}
+    yield {name: torch.randn(count, 3, side, side), **words}
     yield {name: torch.randn(1, count, 3, side, side)}
+    yield {name: torch.randn(1, count, 3, side, side), "pixel_attention_mask": torch.ones(1, count, dtype=torch.bool)}
     if "image_sizes" in names:
         yield {name: torch.randn(count, 3, side, side), "image_sizes": sizes}
         yield {name: torch.randn(count, 3, 3, side, side), "image_sizes": sizes * torch.tensor([1, 2])}

@@ -11,7 +11,7 @@ from launcher.models.hooks import map_input, map_output
 from launcher.training.applying import apply_plugins
 from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
-from launcher.training.mixers import cuts_documents, mix_by_document
+from launcher.training.mixers import mix_by_document
 from launcher.training.recompute import recompute
 from launcher.training.router import RouterLoss
 
@@ -26,7 +26,7 @@ def prepare_model(job: Job) -> RouterLoss | None:
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     attend_by_document(job)
-    if job.blueprint.text_model and cuts_documents(job):
+    if job.blueprint.text_model and job.layout.cuts_documents:
         _cut_after_images(job)
     if train.compile:
         set_up_compiler(_COMPILATIONS)
