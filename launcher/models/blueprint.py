@@ -178,6 +178,11 @@ class Blueprint:
         return [name for name, _ in self.model.named_parameters() if set(modules).intersection(parents(name))]
 
     @property
+    def reads_images(self) -> bool:
+        """Whether it is an image-text model with a tower that runs for some rows, and not for others."""
+        return self.task == tasks.IMAGE_TEXT and self.inputs is not None and self.inputs.example.has_images
+
+    @property
     def text_model(self) -> str:
         """The module that runs the layers which read the row's tokens, and no tower."""
         around = parents(self.parts.stacks[-1][0]) if self.task == tasks.IMAGE_TEXT else ()
@@ -251,7 +256,9 @@ class Blueprint:
     def needs_whole_sequences(self) -> str | None:
         """Why the ranks of a split block cannot each keep some of the tokens between blocks."""
         if self.plan.region is None:
-            return self.text_parts.not_a_chain if self.trace.reads_tokens else _NOT_LEFT_TO_RIGHT
+            if not self.trace.reads_tokens:
+                return _NOT_LEFT_TO_RIGHT
+            return self.text_parts.not_a_chain or f"{self.parts.uneven_experts[0]} gets other tokens than the layers"
         return self.behaviour.mixes_tokens_between(self.plan.blocks, self.plan.region)
 
     @cached_property

@@ -85,7 +85,7 @@ def build_model(config: ModelConfig, hf_config: Any) -> Any:
         auto = auto_class_of(config, hf_config)
         if auto is AutoModelForMultimodalLM and hf_config.is_encoder_decoder:
             cause = f"{hf_config.model_type} is an encoder-decoder model, whose decoder does not run on text alone"
-            raise RequestError(Problem("model.path", cause, "name a model that predicts text from the text before it"))
+            raise RequestError(Problem("model.path", cause, "name a decoder, or give this one's model.task"))
         hears = hf_config.is_encoder_decoder and tasks.SPEECH in tasks_of_type(hf_config.model_type)
         if hears and config.task is None:
             cause = f"as a causal LM, a {hf_config.model_type} model would never hear any audio"

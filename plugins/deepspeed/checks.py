@@ -48,7 +48,7 @@ def model_problems(blueprint: Blueprint, config: Config, degrees: Degrees) -> It
 
 
 def _unevenly_used(blueprint: Blueprint) -> str | None:
-    if blueprint.text_model and blueprint.parts.stacks[:-1]:
+    if blueprint.reads_images:
         return "the tower, which a row with no image skips"
     if blueprint.parts.routed:
         return f"all of {blueprint.parts.routed[0]}"

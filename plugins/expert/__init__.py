@@ -39,6 +39,9 @@ class ExpertPlugin(Plugin):
         if not modules:
             cause = f"ep={ep} splits experts, and this {blueprint.hf_config.model_type} model has none that it can"
             yield Problem("parallel.ep", cause, "use parallel.ep=1, or a mixture-of-experts model such as tiny_moe")
+        elif uneven := blueprint.parts.uneven_experts:
+            cause = f"{uneven[0]} does not get each row's tokens, so a rank may skip it while others wait"
+            yield Problem("parallel.ep", cause, "use parallel.sharding instead")
         elif any(len(weight) != module.num_experts for module in modules for weight in module.parameters()):
             yield Problem("parallel.ep", "the model's experts share parameters", "use parallel.sharding instead")
         else:

@@ -50,7 +50,7 @@ class Stage:
         }
         for name, stand_in in self.stand_ins.items():
             stand_in.shared_dims = _shared_dims(job.blueprint, name)
-        self._in_every_row = {*parts.stacks[-1], parts.embedding} if job.blueprint.text_model else None
+        self._in_every_row = {*parts.stacks[-1], parts.embedding} if job.blueprint.reads_images else None
         """In an image-text model, the modules that also run where there is no image."""
         self.incoming, self.outgoing = (_crossing(job.blueprint, cut) for cut in (layers.start, layers.stop))
         # Where the layers are more than a chain, the model's code between them may change a tensor in place.

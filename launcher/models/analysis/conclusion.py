@@ -31,8 +31,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
     costs = _place(blueprint, tensors)
     region = None
     text = blueprint.text_parts
-    has_tower_experts = any(set(text.layers).isdisjoint(parents(name)) for name in parts.experts)
-    if trace.reads_tokens and not text.not_a_chain and not (has_tower_experts and text is not parts):
+    if trace.reads_tokens and not text.not_a_chain and not parts.uneven_experts:
         region, parameters = find_region(text, trace, blueprint.patterns, splits)
         _mark_region(blueprint, tensors, region, parameters)
     hidden = getattr(trace.calls[text.layers[0]][0].output, "shape", ()) if parts.layers else ()

@@ -43,6 +43,8 @@ class Parts:
     """Lists of modules that get different tokens, as experts that are not stacked do."""
     not_a_chain: str | None
     """Why the layers are more than a chain that hands on one tensor; None if they are not."""
+    uneven_experts: tuple[str, ...] = ()
+    """Experts that are not given the tokens of the rows: those of a tower, or those for image tokens alone."""
     between: tuple[tuple[str, int], ...] = ()
     """Tables that are looked up between two stacks, each with the index of the layer that runs next."""
     stacks: tuple[tuple[str, ...], ...] = ()
@@ -71,6 +73,9 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, task: str = tas
     has_one_shape = task in tasks.TEXT_ONLY or PAIR_INPUT in trace.calls[""][0].kwargs
     alone = [name for name in outside if _runs_once_alone(trace, name) and (has_one_shape or is_lookup(trace, name))]
     ahead = {name: sum(order[layer] < order[name] for layer in layers) for name in alone}
+    uneven = tuple(
+        name for name in experts if task not in tasks.TEXT_ONLY and not _gets_every_token(trace, name, stacks)
+    )
     return Parts(
         layers=layers,
         before=tuple(name for name in alone if not ahead[name]),
@@ -81,7 +86,8 @@ def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, task: str = tas
         head=next(iter(patterns.named("head")), head),
         body=_body(trace, layers, stacks[-1], task) if layers and trace.reads_tokens else None,
         experts=experts,
-        routers=tuple(router for name in experts if (router := _router(trace, name))),
+        routers=tuple(router for name in experts if (router := _router(trace, name)) and name not in uneven),
+        uneven_experts=uneven,
         routed=tuple(name for module, name in names.items() if _is_routed(trace, name, module, wanted)),
         not_a_chain=_why_not_a_chain(trace, layers),
         stacks=stacks,
@@ -174,6 +180,14 @@ def _router(trace: Trace, experts: str) -> str | None:
             if any(indices is argument for argument in given) and weights.is_floating_point() and logits.ndim == 2:
                 return name
     return None
+
+
+def _gets_every_token(trace: Trace, experts: str, stacks: tuple[tuple[str, ...], ...]) -> bool:
+    layer = next((name for name in stacks[-1] if is_inside(experts, name)), None)
+    if layer is None or (len(stacks) > 1 and not trace.reads_tokens):
+        return False
+    given, hidden = trace.calls[experts][0].input, trace.calls[layer][0].input
+    return given is not None and hidden is not None and given.shape[:-1].numel() % hidden.shape[1] == 0
 
 
 def _is_routed(trace: Trace, name: str, module: nn.Module, layers: set[str]) -> bool:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from launcher.config import tasks
 from launcher.config.schema import Config
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
+from launcher.models.building import tasks_of_type
 from launcher.shards.model_plan import is_inside
 from launcher.topology import Degrees
 
@@ -14,6 +16,8 @@ def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -
     if blueprint.looks_ahead:
         switches = [key for key in ("is_decoder", "causal") if getattr(blueprint.hf_config, key, None) is False]
         fix = f"set model.config.{switches[0]}=true" if switches else "train a causal language model"
+        if others := [task for task in tasks_of_type(blueprint.hf_config.model_type) if task not in tasks.NEXT_TOKEN]:
+            fix = f"set model.task to one of: {', '.join(others)}; or, only to generate text with it, {fix}"
         yield Problem("model", f"it cannot learn to predict the next token: {blueprint.looks_ahead}", fix)
         return
     changing = [name for name in trace.changed_buffers if name in blueprint.buffers]
