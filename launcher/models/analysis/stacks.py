@@ -29,7 +29,8 @@ def find_layers(model: nn.Module, trace: Trace, has_several: bool) -> list[str]:
 
     chosen, taken = list(lists[0]), set(span(lists[0]))
     for stack in lists[1:]:
-        if all(map(_is_like_a_layer, stack.values())) and taken.isdisjoint(span(stack)):
+        is_a_stack = all(map(_is_like_a_layer, stack.values())) and _keeps_shape(trace.calls[next(iter(stack))][0])
+        if is_a_stack and taken.isdisjoint(span(stack)):
             # A layer that runs once for each image would be gathered more often on some ranks than on others.
             if all(len(trace.calls.get(name, ())) <= 1 for name in stack):
                 chosen += stack
