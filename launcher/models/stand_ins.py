@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.compat.transformers import collect_like
+
 
 class Reached(Exception):
     """Leaves the model's forward pass early, with a value from inside it."""
@@ -37,6 +39,7 @@ class SkippedLayer(StandIn):
         """`like` has the type and the device that the original's weights would have."""
         super().__init__(original, result)
         self._like = like
+        collect_like(original, self)  # A model may take its image features from the last layer but one.
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
@@ -56,12 +59,13 @@ class SkippedLayer(StandIn):
 class Zeros(SkippedLayer):
     """For a module ahead of the layers, such as an embedding, where the shape of its result is all that is used."""
 
-    reads_tokens = True
+    shared_dims = 2
+    """How many of its result's first dims are those of its input: the rows and the tokens, unless this is set."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         (result,), given = self._result, first_tensor(args, kwargs)
         traced = result if isinstance(result, Tensor) else result[0]
-        shared = min(2, traced.ndim - 1) if self.reads_tokens else 1
+        shared = min(self.shared_dims, traced.ndim - 1)
         assert self._like is not None
         return self.like_original(self._like.new_zeros(*given.shape[:shared], *traced.shape[shared:]))
 

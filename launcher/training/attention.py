@@ -30,7 +30,8 @@ def attend_by_document(job: Job) -> None:
         attend = partial(_attend, task, kinds[name]._replace(window=window, chunk=chunk), taped)
         # Compiled code would take the chunks as constants.
         wrap_attention(job.model.get_submodule(name), torch.compiler.disable(attend) if chunk else attend)
-    make_no_masks(job.model, keeping=[job.model.get_submodule(mixer.name) for mixer in mixers])
+    text_model = job.model.get_submodule(job.blueprint.text_model)
+    make_no_masks(text_model, keeping=[job.model.get_submodule(mixer.name) for mixer in mixers])
 
 
 def _masks_are_plain(blueprint: Blueprint) -> bool:

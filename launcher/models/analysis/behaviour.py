@@ -54,14 +54,14 @@ class Behaviour:
             if name in trace.reading_masks and any(is_inside(name, layer) for layer in self._parts.layers):
                 return f"{name} reads the attention mask, and cannot run on each document alone"
         some = torch.tensor([1, 2, 6, 7])
-        with self._without_masks(mixers):
+        with self.without_masks(mixers):
             whole, part = self._logits(self._ids[:1]), self._logits(self._ids[:1, some], some[None])
         if not agree(part, whole[:, some]):
             return "it numbers its positions in its own way, or mixes tokens outside its attention"
         return self._joins_documents(plain, mixers) if mixers else None
 
     @contextmanager
-    def _without_masks(self, mixers: Sequence[Mixer]) -> Iterator[None]:
+    def without_masks(self, mixers: Sequence[Mixer]) -> Iterator[None]:
         """Inside, no token sees another in attention or in a mixer."""
         with attending_with(self._model, _ALONE), ExitStack() as stack:
             for mixer in mixers:
