@@ -51,7 +51,7 @@ GROUPS = (
 TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 _MOST_PARAMETERS = 20_000_000
 # Ranks keep the threads of every trial's gloo groups, so they are started anew after a few types.
-_BATCH = 6
+_BATCH = 3
 
 
 def tiny_blueprint(model_type: str, folder: Path) -> Blueprint:
