@@ -43,10 +43,8 @@ class _Preludes:
     """The prelude's results for the running microbatch, which all layers share."""
 
     def __init__(self, job: Job, prelude: Prelude) -> None:
-        self._prelude, self._by_document = (
-            prelude,
-            partial(inputs_by_document, blueprint=job.blueprint, dtype=job.dtype),
-        )
+        self._prelude = prelude
+        self._by_document = partial(inputs_by_document, blueprint=job.blueprint, dtype=job.dtype)
         self._batch: Batch | None = None
         self._results: list[LayerArguments] = []
 

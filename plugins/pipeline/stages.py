@@ -109,6 +109,8 @@ def _hand_over(received: dict[Carried, Tensor], stand_in: Any, args: Any, kwargs
         else:
             place = one.argument, one.key
             notes[place] = tensor if one.index is None else (*notes.get(place, ()), tensor)
+    # The head runs in chunks through the model's forward, which may call the embeddings again, to no effect.
+    received.clear()
     for (argument, key), note in notes.items():
         shared = by_key(args, kwargs)[argument]
         if isinstance(shared, list):
