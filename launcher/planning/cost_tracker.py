@@ -65,6 +65,9 @@ class CostTracker(TorchDispatchMode):
         super().__init__()
         self.costs: dict[Place, Cost] = defaultdict(Cost)
         self.place: Place = "setup"
+        self.scale = 1.0
+        """How many times work and memory count, but for tensors of `weight_shapes`, whose dims are sorted."""
+        self.weight_shapes: set[tuple[int, ...]] = set()
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self._live: dict[int, tuple[Place, int]] = {}
         self._total = 0
@@ -98,7 +101,8 @@ class CostTracker(TorchDispatchMode):
         shared = {storage_id(tensor) for tensor in inputs}
         for tensor in outputs:
             if (key := storage_id(tensor)) not in self._live and key not in shared:
-                self._live[key] = (self.place, size := tensor.untyped_storage().nbytes())
+                scale = 1 if tuple(sorted(tensor.shape)) in self.weight_shapes else self.scale
+                self._live[key] = (self.place, size := round(tensor.untyped_storage().nbytes() * scale))
                 self._total += size
                 weakref.finalize(tensor.untyped_storage(), self._free, key)
         cost = self.costs[self.place]
@@ -136,17 +140,18 @@ class CostTracker(TorchDispatchMode):
         cost.operators += 1
         if kind in _MATMULS:
             left, right = args[_MATMULS[kind] :][:2]
-            cost.matmul_flops += 2 * left.numel() * right.shape[-1]
+            cost.matmul_flops += self.scale * 2 * left.numel() * right.shape[-1]
         elif kind in (cpu_attention, cpu_attention_backward):
             named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
             pairs = prod(named["query"].shape[:3]) * named["key"].shape[2] / (2 if named.get("is_causal") else 1)
             cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is cpu_attention else 10)
         elif kind is aten.convolution:
             # Its two gradients cost as much again each.
-            cost.matmul_flops += 6 * outputs[0].numel() * prod(args[1].shape[1:])
+            cost.matmul_flops += self.scale * 6 * outputs[0].numel() * prod(args[1].shape[1:])
         elif kind not in _FREE:
             touched = outputs * 2 if kind in _GATHERS else inputs + outputs
-            cost.moved_bytes += sum(min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)
+            sizes = (min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)
+            cost.moved_bytes += self.scale * sum(sizes)
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:

@@ -23,6 +23,7 @@ from launcher.objectives.base import Objective, make_objective
 from launcher.objectives.outputs import Outputs, Rows
 from launcher.planning.cost_tracker import Cost, CostTracker
 from launcher.planning.costs import Place
+from launcher.planning.short_mixers import shorten_mixers
 from launcher.planning.silent_groups import silent_groups
 from launcher.plugin import lay_out
 from launcher.shards.model_plan import FIRST, LAST, is_inside
@@ -65,6 +66,7 @@ def trace_microbatch(
         layout = lay_out(blueprint.plan, config, degrees)
         layout.leaves_forward_early = real.leaves_forward_early
         job = Job(layout, groups, _only(blueprint, layers))
+        shorten_mixers(job.blueprint, tracker)
         prepare_model(job)
         _give_weights(job, tracker)
         _mark_layers(job, sorted(layers), tracker)
@@ -157,7 +159,7 @@ def _mark_layers(job: Job, places: list[int], tracker: CostTracker) -> None:
     def note_linear(place: int, linear: nn.Module, args: Any, output: Tensor) -> None:
         if linear not in seen:  # Recomputing calls it again, and neighbours share their input.
             is_new = seen.get(place) != id(args[0])
-            tracker.costs[place].linear_bytes += output.nbytes + is_new * args[0].nbytes
+            tracker.costs[place].linear_bytes += tracker.scale * (output.nbytes + is_new * args[0].nbytes)
             seen[linear] = seen[place] = id(args[0])
 
     seen: dict[Any, int] = {}
