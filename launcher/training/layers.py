@@ -1,6 +1,7 @@
 """What is done to the model around the plugins' work, for training and for planning alike."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ def prepare_model(job: Job) -> RouterLoss | None:
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     attend_by_document(job)
+    if job.blueprint.text_model and job.layout.cuts_documents:
+        _cut_after_images(job)
     if train.compile:
         set_up_compiler(_COMPILATIONS)
         for layer in job.layers:
@@ -61,11 +64,35 @@ def is_plain_lookup(embedding: nn.Module) -> bool:
     return type(embedding).forward is nn.Embedding.forward and names == ["weight"]
 
 
+def _cut_after_images(job: Job) -> None:
+    def cut(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert job.task.batch.cut is not None
+        return args, job.task.batch.cut.apply(kwargs)
+
+    job.model.get_submodule(job.blueprint.text_model).register_forward_pre_hook(cut, with_kwargs=True)
+
+
 def _end_backward_alike(job: Job) -> None:
     """Ranks hold different parameters, yet all must run the backward pass equally far: it has collectives in it."""
     routes = bool(job.blueprint.parts.routers)  # Their balance loss is reported from the backward pass.
     trained = [layer for layer in job.layers if routes or any(one.requires_grad for one in layer.parameters())]
-    if trained:
+    if len(job.blueprint.parts.stacks) > 1:
+        _end_backward_in_each_stack(job, trained)
+    elif trained:
         map_input(trained[0], with_gradient)
     else:
         map_output(job.layers[-1], with_gradient)
+
+
+def _end_backward_in_each_stack(job: Job, trained: list[nn.Module]) -> None:
+    """A rank whose rows have no image must go back through the decoder as far as one whose rows have."""
+    blueprint = job.blueprint
+    *towers, decoder = ([job.model.get_submodule(name) for name in stack] for stack in blueprint.parts.stacks)
+    feeding = blueprint.trace.sources(blueprint.trace.calls[blueprint.parts.stacks[-1][0]][0].input)  # type: ignore[arg-type]
+    is_fed = any(name in blueprint.shapes and name not in blueprint.frozen for name in feeding)
+    if is_fed or any(layer in trained for stack in towers for layer in stack):
+        trained = [*trained, decoder[0]]
+    for stack in (*towers, decoder):
+        if first := next((layer for layer in stack if layer in trained), None):
+            map_input(first, with_gradient)
+    map_output(decoder[-1], with_gradient)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher import Blueprint, Job
-from launcher.toolkit import Carried
+from launcher.toolkit import Carried, RunError
 from launcher.toolkit.runtime import (
     Reached,
     SkippedLayer,
@@ -20,6 +20,9 @@ from launcher.toolkit.runtime import (
     with_gradient,
     with_value,
 )
+
+_ABSENT = (0,)
+"""The shape of what is sent in place of a tensor that was never made."""
 
 
 class _Later(SkippedLayer):
@@ -37,6 +40,7 @@ class Stage:
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(parts.layers)
         kinds = (
             dict.fromkeys(() if self.is_first else parts.before, Zeros)
+            | {name: Zeros for name, next_layer in parts.between if next_layer not in layers}
             | dict.fromkeys(parts.layers[: layers.start], SkippedLayer)
             | dict.fromkeys(parts.layers[layers.stop :] + (() if self.is_last else parts.after), _Later)
         )
@@ -44,8 +48,10 @@ class Stage:
         self.stand_ins = {
             name: kind(job.model.get_submodule(name), calls[name][0].result, like) for name, kind in kinds.items()
         }
-        for stand_in in self.stand_ins.values():
-            stand_in.reads_tokens = job.blueprint.trace.reads_tokens
+        for name, stand_in in self.stand_ins.items():
+            stand_in.shared_dims = _shared_dims(job.blueprint, name)
+        self._in_every_row = {*parts.stacks[-1], parts.embedding} if job.blueprint.reads_images else None
+        """In an image-text model, the modules that also run where there is no image."""
         self.incoming, self.outgoing = (_crossing(job.blueprint, cut) for cut in (layers.start, layers.stop))
         # Where the layers are more than a chain, the model's code between them may change a tensor in place.
         self._copies = parts.not_a_chain is not None
@@ -53,19 +59,22 @@ class Stage:
     def compute(self, *received: Tensor) -> Any:
         """What the next stage needs, as a list of tensors; on the last stage, the loss."""
         values = dict(zip(self.incoming, received, strict=True))
+        present = [one for one in values if values[one].shape != _ABSENT]
         with replacing(self._model, self.stand_ins), ExitStack() as hooks:
-            for name in {one.module for one in values}:
-                hand_over = partial(_hand_over, {one: self._own(values[one]) for one in values if one.module == name})
-                hooks.enter_context(self.stand_ins[name].register_forward_hook(hand_over, with_kwargs=True))
+            for name in {one.module for one in present}:
+                hand_over = partial(_hand_over, {one: self._own(values[one]) for one in present if one.module == name})
+                # Ahead of the hooks by which transformers collects hidden states.
+                hook = self.stand_ins[name].register_forward_hook(hand_over, with_kwargs=True, prepend=True)
+                hooks.enter_context(hook)
             if self.is_last:
                 return self._task.loss()
             for name in {one.module for one in self.outgoing if one not in values}:
                 keep = partial(self._keep, values, name)
                 hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep, with_kwargs=True))
             run_until_reached(self._model, self._task.batch.model_inputs())
-        hidden, *others = (values[one].contiguous() for one in self.outgoing)
+        hidden, *others = (values[one].contiguous() if one in values else self._absent(one) for one in self.outgoing)
         # The schedule runs a backward pass also on a stage that is all frozen.
-        return [with_gradient(hidden), *others]
+        return [with_gradient(hidden) if hidden.is_floating_point() else hidden, *others]
 
     def _keep(self, values: dict[Carried, Tensor], name: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
         for one in self.outgoing:
@@ -73,8 +82,22 @@ class Stage:
                 made = result if one.argument is None else by_key(args, kwargs)[one.argument][one.key]
                 values[one] = self._own(made if one.index is None else made[one.index])
 
+    def _absent(self, one: Carried) -> Tensor:
+        """Rows with no image skip the tower, on every stage."""
+        if self._in_every_row is None or one.module in self._in_every_row or self._task.batch.has_images:
+            cause = f"{one.module} did not run on these rows, as it did on a trial row"
+            raise RunError(f"{cause}, which a pipeline cannot follow; use parallel.sharding instead")
+        return torch.empty(_ABSENT, dtype=torch.uint8, device=self._task.device)
+
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.clone() if self._copies else tensor
+
+
+def _shared_dims(blueprint: Blueprint, name: str) -> int:
+    given = blueprint.trace.calls[name][0].input
+    if blueprint.inputs is None:
+        return 2
+    return 1 if given is None or given.is_floating_point() else given.ndim
 
 
 def _hand_over(received: dict[Carried, Tensor], stand_in: Any, args: Any, kwargs: Any, result: Any) -> Any:
