@@ -116,6 +116,8 @@ class CostTracker(TorchDispatchMode):
             return func(*args, **kwargs) if all_real else args[0]
         if func.overloadpacket is grouped_mm:
             return _grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
+        if func is aten.index.Tensor and not all_real:
+            args = (args[0], [one for index in args[1] for one in _as_indices(index)])
         try:
             with self._fakes:
                 result = func(*args, **kwargs)
@@ -149,6 +151,12 @@ class CostTracker(TorchDispatchMode):
         elif kind not in _FREE:
             touched = outputs * 2 if kind in _GATHERS else inputs + outputs
             cost.moved_bytes += sum(min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)
+
+
+def _as_indices(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A real mask, such as that of a row's image tokens, as indices: the result's shape is then known."""
+    is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+    return index.nonzero().unbind(dim=1) if index is not None and is_real_mask else (index,)
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
