@@ -11,6 +11,7 @@ from launcher.compat.transformers import fp32_patterns
 from launcher.models.adapter_names import BASE_LAYER, target_of
 from launcher.models.analysis.flow import CannotCut, find_carried
 from launcher.models.analysis.mixers import find_mixers
+from launcher.models.analysis.parts import why_not_a_chain
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
 from launcher.models.lora import adapted_cuts, is_adapter, plain_name
@@ -29,13 +30,15 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
     parts, trace = blueprint.parts, blueprint.trace
     tensors = _tensor_cuts(blueprint, splits)
     costs = _place(blueprint, tensors)
+    carried, no_stages = _carried(blueprint)
     region = None
     text = blueprint.text_parts
-    if trace.reads_tokens and not text.not_a_chain and not parts.uneven_experts:
+    # Gemma 4's layers leave their keys and values for later ones even where none reads them.
+    notes_are_read = bool(no_stages) or any(one.module in text.layers for one in carried)
+    if trace.reads_tokens and not why_not_a_chain(trace, text.layers, notes_are_read) and not parts.uneven_experts:
         region, parameters = find_region(text, trace, blueprint.patterns, splits)
         _mark_region(blueprint, tensors, region, parameters)
     hidden = getattr(trace.calls[text.layers[0]][0].output, "shape", ()) if parts.layers else ()
-    carried, no_stages = _carried(blueprint)
     return ModelPlan(
         shapes=blueprint.shapes,
         tensors=tensors,
