@@ -10,6 +10,7 @@ from launcher.checkpoint.export_files import copy_description, write_json
 from launcher.checkpoint.export_model import ExportedModel
 from launcher.checkpoint.export_options import ExportOptions
 from launcher.checkpoint.export_padding import save_padding
+from launcher.checkpoint.export_processor import copy_processor, save_settings
 from launcher.checkpoint.export_source import BaseModelFolder, find_base
 from launcher.checkpoint.export_tokenizer import chat_of, save_stops, save_template, save_tokenizer
 from launcher.checkpoint.folders import Warn
@@ -18,6 +19,7 @@ from launcher.checkpoint.manifest import Checkpoint, Metadata
 from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.safetensors_file import lay_out
 from launcher.checkpoint.stream import Stream
+from launcher.config import tasks
 from launcher.models import hub
 
 _FILE_BYTES = 5 * 10**9
@@ -54,7 +56,8 @@ def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: 
     if origin and origin.path == name:
         name = options.source or str(hub.cached_folder(origin.path, origin.revision) or name)
     tokenizer = save_tokenizer(options.tokenizer or name, folder, False, bool(options.tokenizer), warn)
-    _save_chat(metadata, tokenizer, folder, warn)
+    copy_processor(options.tokenizer or name, folder)
+    _save_inputs(metadata, tokenizer, folder, warn)
 
 
 def _describe(
@@ -67,15 +70,21 @@ def _describe(
         name = str(base.folder.resolve())
     if base and is_hf:
         left_out = copy_description(base.folder, folder, with_tokenizer=is_the_sources)
-    tokenizer = save_tokenizer(name, folder, is_the_sources and is_hf, required=bool(named), warn=warn)
-    _save_chat(metadata, tokenizer, folder, warn)
+    copy_processor(name, folder)
+    tokenizer = None
+    if named or metadata.config.get("model", {}).get("task") != tasks.IMAGE_CLASSIFICATION:
+        tokenizer = save_tokenizer(name, folder, is_the_sources and is_hf, required=bool(named), warn=warn)
+    _save_inputs(metadata, tokenizer, folder, warn)
     said = [f"Left out of {base.origin.path}: {', '.join(left_out)}"] if base and left_out else []
     if is_hf and metadata.config.get("model", {}).get("task"):
         said += save_padding(metadata, tokenizer, folder, warn)
     return said
 
 
-def _save_chat(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> None:
+def _save_inputs(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> None:
+    """How the run made the model's inputs."""
+    if metadata.config.get("model", {}).get("task") not in tasks.TEXT_ONLY:
+        save_settings(metadata.config.get("data", {}).get("processor") or {}, folder, warn)
     chat = chat_of(metadata, warn)
     if chat:
         save_template(chat["template"], tokenizer, folder)

@@ -6,6 +6,7 @@ from launcher.config.keys import choose_from
 from launcher.config.nccl import nccl_problems
 from launcher.config.optim import optim_problems
 from launcher.config.schema import Config
+from launcher.config.schema.data import AUGMENTATIONS
 from launcher.config.schema.nccl import NCCL_GROUPS
 from launcher.errors import Problem
 
@@ -45,6 +46,8 @@ def _task_problems(config: Config) -> Iterator[Problem]:
 
 def _recipe_problems(config: Config) -> Iterator[Problem]:
     data, schedule, checkpoint = config.data, config.lr_schedule, config.checkpoint
+    for name in set(data.augment) - set(AUGMENTATIONS):
+        yield Problem("data.augment", f"cannot hold {name!r}", choose_from(name, AUGMENTATIONS))
     if schedule.warmup_steps and schedule.warmup_ratio:
         cause = f"lr_schedule.warmup_steps={schedule.warmup_steps} already says how long the warm-up is"
         yield Problem("lr_schedule.warmup_ratio", cause, "add lr_schedule.warmup_steps=0, or leave the ratio out")

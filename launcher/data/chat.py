@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,14 @@ from launcher.errors import Problem, RequestError
 Mask = NDArray[np.bool_]
 
 _MOST_REMEMBERED_KEYS = 1000
+
+
+class MaskedChat(NamedTuple):
+    text: str
+    input_ids: Ints
+    offsets: Ints
+    """The characters at which each token starts and ends."""
+    loss_mask: Mask
 
 
 class ChatEncoder(Encoder):
@@ -56,8 +65,10 @@ class ChatEncoder(Encoder):
             if not conversation.turns:
                 yield EncodedRow(np.empty(0, np.int64))
                 continue
-            encode = self._as_bytes if self._tokenizer.is_bytes else self._through_template
-            input_ids, loss_mask = encode(conversation)
+            if self._tokenizer.is_bytes:
+                input_ids, loss_mask = self._as_bytes(conversation)
+            else:
+                _, input_ids, _, loss_mask = self._through_template(conversation)
             check_tokenizer_fits(input_ids, self._vocab_size, row, self._tokenizer)
             yield EncodedRow(input_ids, np.where(loss_mask, input_ids, IGNORED))
 
@@ -85,7 +96,7 @@ class ChatEncoder(Encoder):
         self._rows_by_template[source] += 1
         return self._templates[source]
 
-    def _through_template(self, conversation: Conversation) -> tuple[Ints, Mask]:
+    def _through_template(self, conversation: Conversation) -> MaskedChat:
         rendering = render(self._template_for(conversation), conversation)
         rendering.check_replies_are_written()
         self._note_omissions(rendering)
@@ -109,10 +120,11 @@ class ChatEncoder(Encoder):
         if everything:
             unwanted = _covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
             masked = [(p.start, p.end) for p in rendering.spans.in_order if p.part.turn in conversation.masked]
-            return input_ids, ~(unwanted | _covered(offsets, masked))
-        return input_ids, _covered(offsets, [(r.start, r.end) for r in replies if r.turn in learnt])
+            return MaskedChat(text, input_ids, offsets, ~(unwanted | _covered(offsets, masked)))
+        loss_mask = _covered(offsets, [(r.start, r.end) for r in replies if r.turn in learnt])
+        return MaskedChat(text, input_ids, offsets, loss_mask)
 
-    def _by_tags(self, rendering: Rendering, finder: ReplyFinder) -> tuple[Ints, Mask]:
+    def _by_tags(self, rendering: Rendering, finder: ReplyFinder) -> MaskedChat:
         """The template's `{% generation %}` tags say what is learnt, in the turns that the row wants learnt."""
         conversation = rendering.conversation
         input_ids, offsets = self._tokenised(rendering.spans.text)
@@ -122,7 +134,7 @@ class ChatEncoder(Encoder):
         self._note_untagged(rendering, offsets, loss_mask)
         stops = [_tagged_stop(reply, offsets, loss_mask) for reply in replies if reply.turn in conversation.learnt]
         self._count_stops(stops, conversation.row)
-        return input_ids, loss_mask
+        return MaskedChat(rendering.spans.text, input_ids, offsets, loss_mask)
 
     def _tokenised(self, text: str) -> tuple[Ints, Ints]:
         """The tokens, and the characters at which each starts and ends."""

@@ -88,6 +88,13 @@ class Fields:
             raise missing_column(self.row.where, (*self._columns.names[part], part)[0], list(self.row.value))
         return self.take(part)
 
+    def names(self, part: str) -> tuple[str, ...]:
+        """The columns that could play `part`."""
+        return self._columns.names[part]
+
+    def note(self, what: str) -> None:
+        self._columns.findings.add(what, self.row.where)
+
     def note_unused(self) -> None:
         values = self.row.value
         if not self.has_columns or len(values) == len(self._used):

@@ -11,7 +11,7 @@ from launcher.data.encoders import checked_text
 from launcher.data.findings import Findings
 from launcher.data.rows import Row, as_list, match_column, missing_column, shown, truth
 from launcher.data.tool_calls import Turn, read_tools
-from launcher.data.turns import REASONING_KEYS, ROLES, TURN_FIX, read_turn
+from launcher.data.turns import IMAGE, REASONING_KEYS, ROLES, TURN_FIX, read_turn
 
 MOST_TURNS = 1000
 CHAT_COLUMNS = {
@@ -25,6 +25,7 @@ CHAT_COLUMNS = {
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "images": ("images", "image"),
     "label": ("label", "kto_tag"),
     "weight": ("weight",),
     "rejected": ("rejected", "rejected_response", "response_rejected"),
@@ -96,6 +97,7 @@ class ConversationReader:
         if before and read[len(before)].turn["role"] in ("system", "developer"):
             read.insert(0, read.pop(len(before)))
             context = range(context.start + 1, context.stop)
+        self._place_images([each.turn for each in read], fields)
 
         replies = [number for number, each in enumerate(read) if each.turn["role"] == "assistant"]
         if replies:
@@ -118,6 +120,11 @@ class ConversationReader:
         )
         self._note_empty_turns(conversation)
         return conversation
+
+    def _place_images(self, turns: list[Turn], fields: Fields) -> None:
+        if any(IMAGE in turn for turn in turns):
+            fix = "remove the images, or train a vision-language model with objective=lm model.task=image_text_to_text"
+            raise fields.row.error("a turn has an image, and this run reads text alone", fix)
 
     def _check_for_preferences(self, fields: Fields) -> None:
         named_answer = self._named_turns or self.columns.chosen.get("completion")

@@ -4,7 +4,7 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -27,8 +27,11 @@ class FoundFiles(NamedTuple):
     """What was left out, and what looks wrong among the rest."""
 
 
-def find_files(source: SourceConfig, key: str) -> FoundFiles:
-    """The files that a file name, a folder, a glob or a Megatron prefix names, in a fixed order."""
+def find_files(source: SourceConfig, key: str, attached: Collection[str] = ()) -> FoundFiles:
+    """The files that a file name, a folder, a glob or a Megatron prefix names, in a fixed order.
+
+    `attached` are the absolute paths that their rows name, which are not left out.
+    """
     path = Path(os.path.expanduser(source.path or ""))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     is_training = key != "data.validation_path"
     is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
@@ -39,7 +42,7 @@ def find_files(source: SourceConfig, key: str) -> FoundFiles:
         root = path.parent
     else:
         root = _folder_of_glob(path)
-    unread = Unread(root)
+    unread = Unread(root, attached)
     selection = splits.Selection(root, key, unread)
     if is_folder:
         files = selection.choose(_of_folder(path, key, unread), source.subset, source.split, needs_subset=is_training)

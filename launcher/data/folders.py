@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from launcher.data.findings import listed
@@ -18,12 +19,12 @@ _OF_MEGATRON = re.compile(r".*([-_](document|doc|sample|shuffle|dataset)_(index|
 class Unread:
     """Paths by the reason why they are not read."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, attached: Collection[str] = ()) -> None:
+        self._folder, self._attached = folder, attached
         self._paths: dict[str, list[Path]] = defaultdict(list)
 
     def add(self, reason: str, *paths: Path) -> None:
-        self._paths[reason].extend(paths)
+        self._paths[reason].extend(path for path in paths if str(path.absolute()) not in self._attached)
 
     def keep(self, wanted: list[Path], files: list[Path], reason: str) -> list[Path]:
         """`wanted`, with the rest of `files` added under `reason`."""
@@ -45,7 +46,7 @@ class Unread:
 
 def data_files(folder: Path, unread: Unread) -> list[Path]:
     """At any depth, in order of name."""
-    files = _files_under(folder, unread)
+    files = files_under(folder, unread)
     files = unread.keep([file for file in files if format_of(file)], files, "of no known format; a glob reads any")
     has_rows = any(format_of(file) != "text" for file in files)
     has_megatron = any(format_of(file) == "megatron" for file in files)
@@ -53,7 +54,7 @@ def data_files(folder: Path, unread: Unread) -> list[Path]:
     return unread.keep(data, files, "about the data; a glob reads those too")
 
 
-def _files_under(folder: Path, unread: Unread) -> list[Path]:
+def files_under(folder: Path, unread: Unread) -> list[Path]:
     def closed(error: OSError) -> None:
         unread.add("permission denied", Path(error.filename))
 

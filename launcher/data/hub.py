@@ -10,7 +10,7 @@ from launcher.data.files import not_found
 from launcher.data.formats import FORMATS, suffix_of
 from launcher.data.progress import progress
 from launcher.data.rows import Row
-from launcher.data.tables import table_row
+from launcher.data.tables import table_row, undecoded
 from launcher.errors import Problem, RequestError, first_line
 
 _PREFIX = "hf://datasets/"
@@ -39,7 +39,7 @@ def hub_rows(name: str, source: SourceConfig, key: str) -> Generator[Row, None, 
         first, last = (_row_at(edge, size, name) for edge in edges)
         total = size if last is None else last
         with progress(f"Tokenising {name}", total and total - (first or 0)) as advance:
-            for number, columns in islice(enumerate(rows, start=1), first, last):
+            for number, columns in islice(enumerate(undecoded(rows), start=1), first, last):
                 advance(1)
                 yield table_row(f"{name}, row {number}", columns, rows.features)
     except RequestError:

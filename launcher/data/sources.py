@@ -1,7 +1,7 @@
 """One source's settings -> its corpus, from the cache if it is there."""
 
 import codecs
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from io import StringIO
@@ -16,6 +16,7 @@ from launcher.data.corpus import Corpus, write_corpus
 from launcher.data.dataset import Chat
 from launcher.data.encoders import Encoder, TextEncoder, TokenEncoder
 from launcher.data.files import FoundFiles, find_files, not_found
+from launcher.data.findings import Findings
 from launcher.data.formats import format_of, suffix_of
 from launcher.data.needs import RowNeeds
 from launcher.data.preferences import PairEncoder, TokenPairEncoder
@@ -30,6 +31,12 @@ CHAT_KEYS = ("chat_template", "chat_date", "learn")
 _IN_PLACE = {"npy", "megatron"}
 
 Facts = dict[str, object]
+
+
+def default_text() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
 
 
 def make_encoder(source: SourceConfig, model: ModelConfig, vocab_size: int, needs: RowNeeds) -> Encoder:
@@ -61,7 +68,7 @@ def open_corpus(
     """`key` is the config key of the source's path, for messages."""
     problems: list[Problem] = []
     with collect(problems):
-        files, notes = _find(source, key)
+        files, notes = find_source(source, key)
     with collect(problems):
         encoder = make_encoder(source, model, vocab_size, needs)
         encoder_identity = encoder.identity()
@@ -86,9 +93,7 @@ def open_corpus(
         return Corpus(*cached(root, [identity, encoder_identity], build))
 
     if source.path is None:
-        from pydoc_data.topics import topics
-
-        text = "\n".join(topics[name] for name in sorted(topics))
+        text = default_text()
         corpus = tokenised(digest(text), readers.text_rows(StringIO(text), Path(DEFAULT_NAME)))
     elif not files and (name := hub.hub_id(source.path)):
         corpus = tokenised([name, source.subset, source.split, source.revision], hub.hub_rows(name, source, key))
@@ -106,12 +111,12 @@ def open_corpus(
         identity = [stamps, [suffix_of(file) for file in files], source.encoding, source.csv_quotes]
         corpus = tokenised(identity, _read_all(files, source, encoder))
     if key != "data.validation_path":
-        notes += [*_unused_file_keys(source, files), *unused_chat_keys(source, needs, corpus.chat)]
+        notes += [*unused_file_keys(source, files), *unused_chat_keys(source, needs, corpus.chat)]
     corpus.notes = [*notes, *corpus.notes]
     return corpus
 
 
-def _unused_file_keys(source: SourceConfig, files: Sequence[Path]) -> Iterator[str]:
+def unused_file_keys(source: SourceConfig, files: Sequence[Path]) -> Iterator[str]:
     if not files:
         return
     if source.revision is not None:
@@ -121,7 +126,7 @@ def _unused_file_keys(source: SourceConfig, files: Sequence[Path]) -> Iterator[s
         yield f"data.{'column' if source.column else 'columns'} is not used, since these files have no columns"
 
 
-def _find(source: SourceConfig, key: str) -> FoundFiles:
+def find_source(source: SourceConfig, key: str, attached: Collection[str] = ()) -> FoundFiles:
     """The source's files; none for the default data and for a hub dataset."""
     if source.path is None and source.kind == "text":
         return FoundFiles([], [])
@@ -134,7 +139,7 @@ def _find(source: SourceConfig, key: str) -> FoundFiles:
         except LookupError:
             cause = f"there is no text encoding named {source.encoding}"
             raise RequestError(Problem("data.encoding", cause, "use Python's name, such as cp1252")) from None
-    files, notes = find_files(source, key)
+    files, notes = find_files(source, key, attached)
     if not files and not hub.hub_id(source.path):
         raise not_found(source.path, key)
     in_place = [file for file in files if format_of(file) in _IN_PLACE]
@@ -150,10 +155,13 @@ def _find(source: SourceConfig, key: str) -> FoundFiles:
 def _read_all(files: Sequence[Path], source: SourceConfig, encoder: Encoder) -> Generator[Row, None, None]:
     with progress(f"Tokenising {source.path}", sum(file.stat().st_size for file in files)) as advance:
         for file in files:
-            yield from _read(file, source, encoder, advance)
+            yield from read_file(file, source, encoder.columns, encoder.findings, advance)
 
 
-def _read(file: Path, source: SourceConfig, encoder: Encoder, on_read: Callable[[int], None]) -> Iterator[Row]:
+def read_file(
+    file: Path, source: SourceConfig, columns: Sequence[str], findings: Findings, on_read: Callable[[int], None]
+) -> Iterator[Row]:
+    """A table's header names one of `columns`."""
     format_ = format_of(file) or "text"
     if format_ in ("parquet", "arrow"):
         yield from tables.table_rows(file, format_, on_read)
@@ -161,7 +169,7 @@ def _read(file: Path, source: SourceConfig, encoder: Encoder, on_read: Callable[
     with open_text(file, source.encoding, on_read) as stream:
         if format_ == "csv":
             delimiter = "\t" if suffix_of(file) == ".tsv" else ","
-            yield from delimited.csv_rows(stream, file, encoder.columns, delimiter, source.csv_quotes, encoder.findings)
+            yield from delimited.csv_rows(stream, file, columns, delimiter, source.csv_quotes, findings)
         elif format_ == "text" and source.kind == "text":
             yield from readers.text_rows(stream, file)
         else:

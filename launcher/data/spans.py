@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from launcher.data.template import TemplateError
 from launcher.data.tool_calls import Turn, as_text, changed, function_of
-from launcher.data.turns import REASONING_KEYS
+from launcher.data.turns import IMAGE, REASONING_KEYS
 
 _FIRST_MARKER = 0x100000
 _MOST_PARTS = 0x7FFF
@@ -121,10 +121,12 @@ def _rewritten(turns: list[Turn], rewrite: Callable[[int, str], str]) -> tuple[l
     parts: list[TurnPart] = []
 
     def through(turn: int, kind: PartKind, whole: str, opening: str = "", keep_empty: bool = False) -> str:
-        text = whole.strip()
+        # A marker ahead of an image would be a part of its own, and templates ask whether an image comes first.
+        blanked = whole.replace(IMAGE, " ") if IMAGE in turns[turn] else whole
+        lead = whole[: len(whole) - len(blanked.lstrip())]
+        text = whole[len(lead) : len(lead) + len(blanked.strip())]
         if not text and not keep_empty:
             return opening + whole
-        lead = whole[: len(whole) - len(whole.lstrip())]
         trail = whole[len(lead) + len(text) :]
         parts.append(TurnPart(turn, kind, text, opening + lead, trail))
         return opening + lead + rewrite(len(parts) - 1, text) + trail

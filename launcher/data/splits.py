@@ -26,6 +26,11 @@ def looks_held_out(name: str) -> bool:
     return not _HELD_OUT.isdisjoint(words)
 
 
+def kind_of_split(name: str) -> str | None:
+    """`train`, `validation` or `test`, if the name is a usual one for that."""
+    return _KINDS.get(name.lower())
+
+
 def is_held_out_split(name: str) -> bool:
     return name.lower() in _HELD_OUT
 

@@ -1,6 +1,7 @@
 """Rows from Parquet and Arrow files, through `datasets`. It is imported only when there is something to tokenise."""
 
 import glob
+import re
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time
 from pathlib import Path
@@ -8,6 +9,17 @@ from typing import Any
 
 from launcher.data.rows import Row, check_nesting
 from launcher.errors import Problem, RequestError, first_line
+
+
+class ClassNumber(int):
+    """A value of a column whose classes have names."""
+
+    names: list[str]
+
+
+def undecoded(rows: Any) -> Any:
+    """An `IterableDataset` that gives an image or a recording as its bytes or its path."""
+    return rows.decode(False) if re.search(r"\b(Image|Audio|Video)\(", repr(rows.features)) else rows
 
 
 def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iterator[Row]:
@@ -21,6 +33,7 @@ def table_rows(file: Path, builder: str, on_read: Callable[[int], None]) -> Iter
             rows = IterableDataset.from_parquet(glob.escape(str(file.absolute())), batch_size=256)
         else:
             row_bytes, rows = 0, IterableDataset.from_file(str(file))
+        rows = undecoded(rows)
         for number, columns in enumerate(rows, start=1):
             on_read(row_bytes)
             unread -= row_bytes
@@ -49,8 +62,13 @@ def _as_in_json(value: Any, feature: Any) -> Any:
         return value
     if isinstance(value, dict):
         return {key: _as_in_json(item, _type_of(key, feature)) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int | float):
-        return [_as_in_json(item, getattr(feature, "feature", None)) for item in value]
+    if type(value) is int and hasattr(feature, "names"):
+        number = ClassNumber(value)
+        number.names = feature.names
+        return number
+    inner = getattr(feature, "feature", None)
+    if isinstance(value, list) and value and (hasattr(inner, "names") or not isinstance(value[0], int | float)):
+        return [_as_in_json(item, inner) for item in value]
     if isinstance(value, datetime) and value.time() == time() and value.tzinfo is None:
         return value.date().isoformat()
     return value.isoformat() if isinstance(value, date) else value

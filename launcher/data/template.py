@@ -10,6 +10,7 @@ from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
 from launcher.data.tool_calls import Turn
+from launcher.data.turns import IMAGE
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
@@ -82,9 +83,7 @@ class Template:
         return text, spans
 
     def _shaped(self, turns: list[Turn]) -> list[Turn]:
-        if not self._wants_parts:
-            return turns
-        return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        return [_in_parts(turn) if self._wants_parts or IMAGE in turn else turn for turn in turns]
 
     def reads(self, variable: str) -> bool:
         return variable not in self._reserved and bool(re.search(rf"\b{re.escape(variable)}\b", self.source))
@@ -161,6 +160,14 @@ class Template:
             return self.render(turns, tools)
         except TemplateError:
             return ""
+
+
+def _in_parts(turn: Turn) -> Turn:
+    if IMAGE not in turn:
+        return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+    pieces = filter(None, re.split(f"({IMAGE})", turn["content"]))
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return {key: value for key, value in turn.items() if key != IMAGE} | {"content": parts}
 
 
 def _dated(source: str, today: date) -> str:

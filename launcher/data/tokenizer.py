@@ -45,10 +45,13 @@ class Tokenizer:
         except Exception as error:  # Each backend has errors of its own, and `tokenizers` raises a bare Exception.
             cause = f"no tokenizer could be loaded from {self.name}: {first_line(error)}"
             raise RequestError(Problem("model.tokenizer", cause, _FIX)) from error
+        self._check_vocabulary(tokenizer)
+        return tokenizer
+
+    def _check_vocabulary(self, tokenizer: Any) -> None:
         # For a folder with a model alone, transformers makes up a tokenizer with an empty vocabulary.
         if not set(tokenizer.encode("a b", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise RequestError(Problem("model.tokenizer", f"{self.name} has no tokenizer files", _FIX))
-        return tokenizer
 
     def encode(self, texts: Sequence[str]) -> list[Ints]:
         """The tokens of each text, with none added."""

@@ -11,6 +11,8 @@ from launcher.data.tool_calls import Turn, as_text, read_calls
 TURN_FIX = 'write each turn as {"role": "user", "content": "..."}'
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 RESULT_ROLES = ("tool", "function", "ipython")
+IMAGE = "\ufdd0"
+"""Stands for an image in a turn's content. Under the same key, the turn has the list of its image parts."""
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", *RESULT_ROLES)},
@@ -19,6 +21,7 @@ ROLES = {
     **dict.fromkeys(["function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["observation", "function_response", "tool_response"], "tool"),
 }
+_IMAGE_TYPES = ("image", "image_url")
 _WEIGHT_KEYS = ("weight", "train", "loss")
 _READ_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", *REASONING_KEYS}
 
@@ -56,6 +59,7 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     if all_calls := [call for value in written for call in read_calls(value, given)]:
         turn["tool_calls"] = all_calls
 
+    content, images = _without_images(content)
     content, thought = _text_of(content, role, given)
     # Files often hold one text under several of the keys, to suit several templates.
     thoughts = [thought, *(checked_text(turn[key], given, f"'{key}'") for key in REASONING_KEYS if turn.get(key))]
@@ -76,6 +80,8 @@ def read_turn(given: Row, names: Names) -> ReadTurn:
     read.update(weighed)
     others = [key for key in turn if key not in _READ_KEYS and key not in read and not is_empty(turn[key])]
     turn |= {"role": role, "content": checked_text(content, given, "'content'")}
+    if images:
+        turn[IMAGE] = images
     return ReadTurn(turn, not all(weights), not is_empty(old_calls), others)
 
 
@@ -91,6 +97,14 @@ def _plain_turn(given: Row, names: Names) -> Turn | None:
     return None
 
 
+def _without_images(content: Any) -> tuple[Any, list[Any]]:
+    """The content with `IMAGE` for each image part, and those parts."""
+    images = [part for part in content if _type_of(part) in _IMAGE_TYPES] if isinstance(content, list) else []
+    if not images:
+        return content, []
+    return [{"type": "text", "text": IMAGE} if _type_of(part) in _IMAGE_TYPES else part for part in content], images
+
+
 def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
     """The content, as text if it can be, and the reasoning among its parts."""
     if role in RESULT_ROLES and content == []:  # A search that found nothing.
@@ -104,7 +118,7 @@ def _text_of(content: Any, role: str, given: Row) -> tuple[Any, str]:
             else:
                 thought.append(text)
         return "".join(said), "".join(thought)
-    is_media = isinstance(content, list) and any(_type_of(part) in ("image", "image_url", "audio") for part in content)
+    is_media = isinstance(content, list) and any(_type_of(part) in ("audio", "video") for part in content)
     if role in RESULT_ROLES and content is not None and not is_media:
         return as_text(content), ""
     return content, ""

@@ -1,11 +1,15 @@
 import json
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 
 from launcher.config import Config
 from launcher.config.schema.data import DataConfig
+from launcher.config.tasks import CLASSIFIERS
 from launcher.data import Dataset, open_dataset
+from launcher.data.processed.opening import open_processed
+from launcher.data.processed.survey import find_classes
 from launcher.errors import RequestError
 from tests.data.chats import PLAIN, byte_tokenizer, stretches
 
@@ -105,5 +109,33 @@ def read(work, marked_tokenizer):
         text = tokenizer.decode(sample.input_ids[0, : sample.lengths[0]])
         learnt = stretches(sample.labels[0].tolist(), tokenizer.decode)
         return Read(text, learnt, list(dataset.reports[0].warnings), dataset)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def processor_of(tmp_path_factory):
+    """A family's name -> a folder with its tiny processor."""
+    from tests.data.processors import SAVERS
+
+    @cache
+    def folder_of(family):
+        folder = tmp_path_factory.mktemp(family)
+        SAVERS[family](folder)
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture
+def processed(work, processor_of):
+    """The rows of a path as a task reads them, with the classes that a launch would find."""
+
+    def run(task, family, path, key="data.path", seed=0, labels=(), own=(), **data):
+        config = work.config(path, tokenizer=None, seed=seed, **{"seq_len": 400} | data)
+        config.model.path, config.model.task, config.model.labels = str(processor_of(family)), task, list(labels)
+        if task in CLASSIFIERS and not labels:
+            config.model.labels = find_classes(config, [(config.data, key)], own)
+        return open_processed(config, config.data, key, 400)
 
     return run

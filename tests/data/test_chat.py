@@ -115,7 +115,7 @@ def test_the_usual_forms_of_a_conversation_agree(work, name, content):
     [
         ([*turns("hi"), {"role": "asistant", "content": "yo"}], "line 2, turn 2: 'asistant' is not a role"),
         (turns("hi", None), "line 2, turn 2: 'content' is null"),
-        (turns([{"type": "image"}], "yo"), "line 2, turn 1: 'content' is [{'type': 'image'}], not text"),
+        (turns([{"type": "image"}], "yo"), "line 2: a turn has an image, and this run reads text alone"),
         (["hi", "yo"], "line 2, turn 1: 'hi' has no role"),
         ({"role": "user"}, "line 2: the conversation is {'role': 'user'}, not a list"),
         (turns(*"a" * (MOST_TURNS + 1)), "line 2: 1,001 turns are more than the limit"),

@@ -3,6 +3,8 @@ from typing import Any
 
 from launcher.config.schema.fields import number, one_of
 
+AUGMENTATIONS = ("crop", "flip")
+
 
 @dataclass
 class SourceConfig:
@@ -32,6 +34,8 @@ class SourceConfig:
     """The day that a chat template takes for today, so that the tokens are the same on every day."""
     learn: str = one_of("assistant", "last", "all")
     """What is learnt of a chat: the assistant's turns, only the last of them, or the prompts too."""
+    media_dir: str | None = None
+    """The folder from which the paths of images and recordings start. Default: that of the file which names them."""
 
 
 @dataclass
@@ -46,6 +50,14 @@ class DataConfig(SourceConfig):
     """Take each epoch's samples in an order drawn from `train.seed`."""
     pack: bool = False
     """Put several rows in one sample, with no attention across them."""
+    processor: dict[str, Any] = field(default_factory=dict)
+    """Settings of the model's own processor, such as `{do_image_splitting: false}`. An export gets them too."""
+    augment: list[str] = field(default_factory=list)
+    """What is done at random to an image classifier's training images: `crop`, `flip`, or both."""
+    mask_probability: float = number(0.15, above=0, most=1)
+    """The share of its tokens that a masked language model predicts."""
+    workers: int = number(4, least=1)
+    """The threads of each rank that decode images and recordings ahead of the step."""
     mixture: list[dict[str, Any]] = field(default_factory=list)
     """In place of `path`: `[{path: a.txt, weight: 3}, {path: b.jsonl, kind: chat}]`. Weights are shares of samples."""
     _target_: str | None = None

@@ -58,6 +58,8 @@ class ModelConfig:
     """A commit, branch or tag of the hub id at `path`. A launch freezes it as a commit. Default: the main branch."""
     task: str | None = one_of(None, "sequence_classification")
     """Default: a causal LM. `sequence_classification`, which `objective=reward` sets, has a head with one score."""
+    labels: list[str] = field(default_factory=list)
+    """The names of a classifier's classes, in order. Default: its own if they hold the data's, or else the data's."""
     pretrained: bool = True
     """Start from the weights at `path`. If false, start from random weights drawn from `train.seed`."""
     tokenizer: str | None = None

@@ -1,0 +1,108 @@
+"""A classifier's classes: which the rows have, and the number of each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from launcher.data.columns import is_empty
+from launcher.data.findings import listed
+from launcher.data.rows import Row, shown
+from launcher.data.tables import ClassNumber
+
+_MOST_CLASSES = 100_000
+_OTHERS = "model.labels=[A,B,...] names others"
+_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+class ClassName(str):
+    """A label that is a name even if it spells a number, as a folder's does."""
+
+
+def label_of(value: Any, row: Row) -> str | int:
+    """A class's name or its number. A table's cell holds a number as text."""
+    if isinstance(value, ClassName):
+        return str(value)
+    if isinstance(value, ClassNumber) and 0 <= value < len(value.names):
+        return value.names[value]
+    if isinstance(value, bool):
+        return str(value).lower()
+    if is_empty(value):
+        raise row.error("its label is empty", "give the row a label, or remove it")
+    if isinstance(value, str):
+        text = value.strip()
+        if not _NUMBER.fullmatch(text):
+            return text.lower() if text.lower() in ("true", "false") else text
+        value = float(text)
+    if not isinstance(value, int | float):
+        raise row.error(f"its label is {shown(value)}, not one class", "give each row one name, or one number")
+    if not abs(value) < _MOST_CLASSES or value != int(value):
+        fix = "give each row the name or the number of its class; for other targets, use data._target_"
+        raise row.error(f"its label is {shown(value)}, which is no class", fix)
+    return int(value)
+
+
+def labels_in(values: Iterable[tuple[Row, Any]]) -> dict[str, Any]:
+    """As JSON: the distinct labels, and all the names that their column declares."""
+    seen: set[str | int] = set()
+    declared: list[str] = []
+    for row, value in values:
+        seen.add(label_of(value, row))
+        declared = value.names if isinstance(value, ClassNumber) else declared
+        if len(seen) > _MOST_CLASSES:
+            raise row.error(f"there are more than {_MOST_CLASSES:,} labels", "name another with data.columns.label")
+    return {"seen": sorted(seen, key=_in_natural_order), "declared": list(declared)}
+
+
+def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str]) -> list[str]:
+    """From `labels_in` of each source. `own` are those of the model's head, which is kept if it can be."""
+    seen = sorted({label for each in found for label in each["seen"]}, key=_in_natural_order)
+    declared = list(dict.fromkeys(name for each in found for name in each["declared"]))
+    if own and None not in map(Classes(own).find, seen):
+        return list(own)
+    if declared:
+        return list(dict.fromkeys([*declared, *(label for label in seen if isinstance(label, str))]))
+    numbers = [label for label in seen if isinstance(label, int) and label >= 0]
+    if numbers and len(numbers) == len(seen):
+        return [str(number) for number in range(max(*numbers, 1) + 1)]
+    return list(dict.fromkeys(map(str, seen)))
+
+
+class Classes:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._numbers = {name: number for number, name in enumerate(names)}
+        folded = Counter(name.casefold() for name in names)
+        self._folded = {name.casefold(): at for name, at in self._numbers.items() if folded[name.casefold()] == 1}
+        self._are_numbered = not any(_NUMBER.fullmatch(name) for name in names)
+        self._used: set[int] = set()
+
+    def find(self, label: str | int) -> int | None:
+        """A name goes first, so that among the classes 1 to 5, the label 1 is the first."""
+        if (number := self._numbers.get(str(label), self._folded.get(str(label).casefold()))) is not None:
+            return number
+        return label if isinstance(label, int) and self._are_numbered and 0 <= label < len(self._names) else None
+
+    def number(self, value: Any, row: Row) -> int:
+        label = label_of(value, row)
+        if (number := self.find(label)) is None:
+            cause = (
+                f"its label {label!r} is not among the model's {len(self._names):,} classes: {listed(self._names, 10)}"
+            )
+            raise row.error(cause, "correct it, or name all classes with model.labels=[A,B,...]")
+        self._used.add(number)
+        return number
+
+    def notes(self) -> Iterator[str]:
+        """After the last row."""
+        if unused := [name for number, name in enumerate(self._names) if number not in self._used]:
+            yield f"{len(unused):,} of the model's {len(self._names):,} classes have no row: {listed(unused)}; {_OTHERS}"
+        if alike := [name for name in self._names if name.casefold() not in self._folded]:
+            yield f"classes that differ only in letter case are kept apart: {listed(alike)}"
+
+
+def _in_natural_order(label: str | int) -> tuple[list[Any], str]:
+    if isinstance(label, int):
+        return ["", label, ""], ""
+    pieces = re.split(r"(\d{1,18})", label)
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], label
