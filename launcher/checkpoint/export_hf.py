@@ -84,8 +84,9 @@ def _describe(
 
 def _save_inputs(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> None:
     """How the run made the model's inputs."""
-    if metadata.config.get("model", {}).get("task") not in tasks.TEXT_ONLY:
-        save_settings(metadata.config.get("data", {}).get("processor") or {}, folder, warn)
+    data = metadata.config.get("data", {})
+    if metadata.config.get("model", {}).get("task") not in tasks.TEXT_ONLY and not data.get("_target_"):
+        save_settings(data.get("processor") or {}, folder, warn)
     chat = chat_of(metadata, warn)
     if chat:
         save_template(chat["template"], tokenizer, folder)

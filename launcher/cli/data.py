@@ -17,7 +17,9 @@ from launcher.data.preview import Sample, figures, first_samples
 from launcher.errors import Problem, RequestError
 from launcher.run.console import log_to_console
 
-_MOST_NUMBERS = 12
+_MOST_NUMBERS, _MOST_TARGETS = 12, 100
+# An image takes hundreds of one token.
+_REPEATED = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{3,}")
 # A row could otherwise move the cursor, or hide a part of itself.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -81,18 +83,27 @@ def _as_document(sample: Sample) -> dict[str, Any]:
         document["side"] = sample.side
     if sample.columns:
         document["columns"] = sample.columns
+    if sample.rows:
+        document["inputs"] = sample.inputs()
     return document
 
 
 def _print_sample(sample: Sample) -> None:
     labelled = sum(label >= 0 for label in sample.labels)
     title = f"Pair {sample.number}, {sample.side}" if sample.side else f"Sample {sample.number}"
-    shown = Text(f"{title}: {len(sample.input_ids):,} tokens, {labelled:,} of them [[learnt]]\n")
+    counts = f": {len(sample.input_ids):,} tokens, {labelled:,} of them [[learnt]]" if sample.targets is None else ""
+    shown = Text(f"{title}{counts}\n")
     for text, is_learnt in sample.stretches():
         if is_learnt:
             shown.append(f"[[{_printable(text)}]]", "green")
         else:
-            shown.append(_printable(text), "dim")
+            shown.append(_printable(_REPEATED.sub(_counted, text) if sample.rows else text), "dim")
+    if sample.targets is not None:
+        targets = listed([f"[[{_printable(target)}]]" for target in sample.targets], _MOST_TARGETS)
+        shown.append(f"\n{targets}" if sample.input_ids else targets, "green")
+    for row in sample.inputs():
+        shapes = ", ".join(f"{name} {shape}" for name, shape in row["shapes"].items())
+        shown.append(f"\n{_printable(row['row'])}: {shapes}")
     for name, values in sample.columns.items():
         numbers = [f"{value:.4g}" for value in (values if isinstance(values, list) else [values])]
         shown.append(f"\n{name}: {listed(numbers, _MOST_NUMBERS)}")
@@ -108,6 +119,10 @@ def _print_figures(dataset: Dataset, sources: list[dict[str, Any]], prefix: str)
             print(f"  tokens learnt in an epoch: {source['learnt_tokens']:,}")
         for hint in report.hints:
             print(f"  {hint}")
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}(x{len(run[0]) // len(run[1])})"
 
 
 def _printable(text: str) -> str:

@@ -206,9 +206,12 @@ class Dataset:
             epochs, indices = np.divmod(places[slots], len(source))
             if self._seed is not None:
                 indices = order.shuffled(indices, epochs, len(source), f"{self._seed}/{number}")
-            for slot, index, epoch in zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True):
-                if self._endless or not epoch:
-                    found[slot] = source.documents(index, epoch)
+            drawn = zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True)
+            wanted = {slot: (index, epoch) for slot, index, epoch in drawn if self._endless or not epoch}
+            if hasattr(source, "decode_together"):  # It has workers.
+                source.decode_together(list(wanted.values()))
+            for slot, (index, epoch) in wanted.items():
+                found[slot] = source.documents(index, epoch)
         return found
 
 

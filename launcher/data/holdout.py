@@ -40,7 +40,14 @@ class SourcePart:
         return self._stretches if self.is_held_out else self._total - self._stretches
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
-        return self.whole.documents(self._held_out(sample) if self.is_held_out else self._trained(sample), epoch)
+        return self.whole.documents(self._in_whole(sample), epoch)
+
+    def decode_together(self, places: list[tuple[int, int]]) -> None:
+        if hasattr(self.whole, "decode_together"):
+            self.whole.decode_together([(self._in_whole(sample), epoch) for sample, epoch in places])
+
+    def _in_whole(self, sample: int) -> int:
+        return self._held_out(sample) if self.is_held_out else self._trained(sample)
 
     def _held_out(self, stretch: int) -> int:
         start, stop = (edge * self._total // self._stretches for edge in (stretch, stretch + 1))
@@ -59,4 +66,6 @@ def trained_parts(sources: list[DataSource], fraction: float) -> list[DataSource
 
 def held_out_parts(trained: Sequence[DataSource], fraction: float) -> list[DataSource]:
     """What `trained_parts` left out."""
-    return [SourcePart(part.whole, fraction, is_held_out=True) for part in trained if isinstance(part, SourcePart)]
+    wholes = [part.whole for part in trained if isinstance(part, SourcePart)]
+    fixed = [whole.for_validation() if hasattr(whole, "for_validation") else whole for whole in wholes]
+    return [SourcePart(whole, fraction, is_held_out=True) for whole in fixed]

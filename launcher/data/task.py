@@ -37,15 +37,20 @@ def task_of(config: Config) -> str:
 
 
 def with_task(config: Config) -> Config:
-    """The config with `model.task` set, unless it is a causal LM's."""
+    """The config with `model.task` set, unless it is a causal LM's, and with the classes that its files have."""
+    from launcher.data.processed.survey import with_classes  # Late, since the readers of files ask for the task.
+
     task = task_of(config)
-    return config if task in (tasks.CAUSAL_LM, config.model.task) else changed(config, {"model.task": task})
+    config = config if task in (tasks.CAUSAL_LM, config.model.task) else changed(config, {"model.task": task})
+    return with_classes(config)
 
 
 def holds_other_inputs(config: Config, task: str) -> bool:
     """Whether the rows are those of `task`, and more than the text or the tokens that a causal LM reads."""
+    from launcher.data.processed.survey import files_are_of  # Late, since the readers of files ask for the task.
+
     if not config.data._target_:
-        return False
+        return files_are_of(task, config)
     rows, objective = UserRows(config), objective_class(config.objective)
     if objective.rows_per_example > 1 or config.data.column or config.data.columns:
         return False

@@ -9,7 +9,7 @@ from dataclasses import replace
 from launcher.cluster.launch import Launch
 from launcher.cluster.sites import jobs_using
 from launcher.cluster.sites.base import Site
-from launcher.config.changes import changed
+from launcher.config.changes import changed, value_of
 from launcher.errors import collect, refuse
 from launcher.plugin import plugins_for
 from launcher.run.checked_data import data_now
@@ -57,7 +57,8 @@ def check(request: Request, site: Site) -> Launch:
         with collect(problems):
             blueprint = preflight(config, topology)
             if not problems:
-                task = {"model.task": blueprint.config.task} if blueprint.config.task != config.model.task else {}
+                found = {"model.task": blueprint.config.task, "model.config": blueprint.config.config}
+                task = {key: value for key, value in found.items() if value != value_of(config, key)}
                 launch = launch.learning(commit | task | learn_steps(config, blueprint.vocab_size))
                 launch = launch.learning(check_fit(launch, blueprint))
                 launch = replace(

@@ -6,10 +6,7 @@ import pytest
 
 from launcher.config import Config
 from launcher.config.schema.data import DataConfig
-from launcher.config.tasks import CLASSIFIERS
-from launcher.data import Dataset, open_dataset
-from launcher.data.processed.opening import open_processed
-from launcher.data.processed.survey import find_classes
+from launcher.data import Dataset, open_dataset, open_validation
 from launcher.errors import RequestError
 from tests.data.chats import PLAIN, byte_tokenizer, stretches
 
@@ -129,13 +126,13 @@ def processor_of(tmp_path_factory):
 
 @pytest.fixture
 def processed(work, processor_of):
-    """The rows of a path as a task reads them, with the classes that a launch would find."""
+    """The training stream of a task, or with `held_out` its validation set."""
 
-    def run(task, family, path, key="data.path", seed=0, labels=(), own=(), **data):
+    def run(task, family, path, seed=0, model=None, held_out=False, **data):
         config = work.config(path, tokenizer=None, seed=seed, **{"seq_len": 400} | data)
-        config.model.path, config.model.task, config.model.labels = str(processor_of(family)), task, list(labels)
-        if task in CLASSIFIERS and not labels:
-            config.model.labels = find_classes(config, [(config.data, key)], own)
-        return open_processed(config, config.data, key, 400)
+        config.model.path, config.model.task = str(processor_of(family) if isinstance(family, str) else family), task
+        config.model.config = model or {}
+        dataset = open_dataset(config, 400)
+        return open_validation(config, 400, dataset) if held_out else dataset
 
     return run

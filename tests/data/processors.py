@@ -5,11 +5,13 @@ import json
 from importlib.resources import files
 
 import numpy as np
+import torch
 import transformers
 from PIL import Image
 
 from tests.data.chats import byte_tokenizer
 
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 WORDS = ["the", "owl", "hunt", "##s", "at", "night", "bee", "make", "honey", "a", "ayr", "is", "far", "."]
 
 
@@ -36,11 +38,35 @@ def recording(seconds, rate=16000, channels=1, format_="WAV", hertz=440):
     return buffer.getvalue()
 
 
+def drawn(dataset, epoch=0):
+    """The model's keyword arguments for each row of an epoch."""
+    return [row for rows in dataset.take(epoch * len(dataset), len(dataset)).inputs for row in rows]
+
+
+def notes(dataset):
+    return list(dataset.reports[0].warnings)
+
+
+def save_model(folder, kind, config, **more):
+    """With the dropout that configs have by default switched off."""
+    config.update({key: 0.0 for key, value in config.to_dict().items() if "dropout" in key and value} | more)
+    torch.manual_seed(0)
+    kind(config).save_pretrained(folder)
+
+
 def save_idefics3(folder):
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     marks = ["<|im_start|>", "<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *grid]
     images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
-    transformers.Idefics3Processor(images, byte_tokenizer(marks), 4, template("smolvlm")).save_pretrained(folder)
+    processor = transformers.Idefics3Processor(images, byte_tokenizer(marks), 4, template("smolvlm"))
+    processor.save_pretrained(folder)
+    config = transformers.Idefics3Config(
+        text_config={"model_type": "llama", "vocab_size": 320, **TINY},
+        vision_config={"image_size": 16, "patch_size": 4, **TINY},
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
+    )
+    save_model(folder, transformers.Idefics3ForConditionalGeneration, config)
 
 
 def save_gemma3(folder):
@@ -53,6 +79,7 @@ def save_gemma3(folder):
     )
     images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
     transformers.Gemma3Processor(images, tokenizer, template("gemma3"), 4).save_pretrained(folder)
+    transformers.Gemma3Config(image_token_index=tokenizer.image_token_id).save_pretrained(folder)
 
 
 def save_llava(folder):
@@ -63,6 +90,7 @@ def save_llava(folder):
     settings = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     processor = transformers.LlavaProcessor(images, tokenizer, chat_template=template("llava_next"), **settings)
     processor.save_pretrained(folder)
+    transformers.LlavaConfig(image_token_index=processor.image_token_id).save_pretrained(folder)
 
 
 def save_qwen3_vl(folder):
@@ -71,6 +99,7 @@ def save_qwen3_vl(folder):
     tokenizer = byte_tokenizer(marks, eos="<|im_end|>")
     tokenizer.chat_template = template("qwen3_vl")
     tokenizer.save_pretrained(folder)
+    transformers.Qwen3VLConfig(image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>")).save_pretrained(folder)
     settings = {"size": {"longest_edge": 4096, "shortest_edge": 64}, "patch_size": 4, "merge_size": 2}
     settings |= {"processor_class": "Qwen3VLProcessor"}
     for file, kind in [
@@ -83,10 +112,13 @@ def save_qwen3_vl(folder):
 def save_bert(folder):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
     transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    save_model(folder, transformers.BertForMaskedLM, transformers.BertConfig(vocab_size=len(words), **TINY))
 
 
 def save_vit(folder):
     transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    config = transformers.ViTConfig(image_size=16, patch_size=8, id2label=dict(enumerate("xyz")), **TINY)
+    save_model(folder, transformers.ViTForImageClassification, config)
 
 
 def save_t5(folder):
@@ -107,4 +139,7 @@ def save_whisper(folder):
     (folder / "generation_config.json").write_text(json.dumps({"lang_to_id": {"<|en|>": vocabulary["<|en|>"]}}))
 
 
-SAVERS = {name.removeprefix("save_"): save for name, save in list(globals().items()) if name.startswith("save_")}
+SAVERS = {
+    save.__name__.removeprefix("save_"): save
+    for save in (save_idefics3, save_gemma3, save_llava, save_qwen3_vl, save_bert, save_vit, save_t5, save_whisper)
+}

@@ -10,10 +10,10 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from launcher.compat.transformers_processors import without_videos
-from launcher.data.processed.survey import holds_images
+from launcher.data.task import task_of
 from launcher.errors import RequestError, RunError
 from tests.data.chats import assistant, stretches, user
-from tests.data.processors import encoded, picture
+from tests.data.processors import drawn, encoded, notes, picture
 
 ENDINGS = {"idefics3": "<end_of_utterance>", "gemma3": "<end_of_turn>", "llava": "</s>", "qwen3_vl": "<|im_end|>"}
 
@@ -58,7 +58,7 @@ def own_processor(folder):
 
 
 def learnt(rows, index):
-    return stretches(rows.item(index, 0)["labels"].tolist(), rows.encoder.processor.loaded.decode)
+    return stretches(drawn(rows)[index]["labels"].tolist(), rows.sources[0].encoder.processor.loaded.decode)
 
 
 def assert_same(item, expected):
@@ -70,11 +70,12 @@ def assert_same(item, expected):
 @pytest.mark.parametrize("family", ENDINGS)
 def test_a_sample_is_what_the_processor_gives_with_labels_on_the_replies(chats, processor_of, family):
     rows, processor = chats([{"messages": turns} for turns in CHATS], family), own_processor(processor_of(family))
-    assert rows.report.warnings == []
-    for index, (turns, item) in enumerate(zip(CHATS, rows.items([(index, 0) for index in range(5)]), strict=True)):
+    assert notes(rows) == []
+    for index, (turns, item) in enumerate(zip(CHATS, drawn(rows), strict=True)):
         theirs = processor.apply_chat_template(turns, tokenize=True, return_dict=True, return_tensors="pt")
         labels = item.pop("labels")
-        is_per_token = {name: name.endswith(("ids", "attention_mask")) and "pixel" not in name for name in theirs}
+        assert theirs.pop("attention_mask").all()
+        is_per_token = {name: name.endswith("ids") for name in theirs}
         assert_same(item, {name: value[0] if is_per_token[name] else value for name, value in theirs.items()})
         assert ("pixel_values" in item) == (index != 1)
         assert (labels == item["input_ids"])[labels != -100].all()
@@ -91,10 +92,10 @@ def test_an_images_tokens_are_not_learnt_with_the_prompts(chats, family):
 
 
 def test_a_processor_that_does_not_say_where_its_images_are(chats, processor_of, monkeypatch):
-    kind, expected = type(own_processor(processor_of("llava"))), chats([asking(image("a.png"))], "llava").item(0, 0)
+    kind, expected = type(own_processor(processor_of("llava"))), drawn(chats([asking(image("a.png"))], "llava"))[0]
     own = kind.__call__
     monkeypatch.setattr(kind, "__call__", lambda *args, return_text_replacement_offsets=0, **more: own(*args, **more))
-    assert_same(chats([asking(image("a.png"))], "llava", seq_len=399).item(0, 0), expected)
+    assert_same(drawn(chats([asking(image("a.png"))], "llava", seq_len=399))[0], expected)
     with pytest.raises(RequestError, match=r"line 1: some of what is learnt comes before an image"):
         chats([{"messages": CHATS[3]}], "llava")
     assert learnt(chats([{"messages": CHATS[3]}], "llava", learn="last"), 0) == ["E.</s>"]
@@ -121,10 +122,10 @@ def test_each_way_of_naming_an_image_gives_the_same_sample(chats, work):
             {"question": "What?", "answer": "A.", "image": "a.png"},
         ]
     )
-    assert (len(rows), rows.report.warnings) == (10, [])
+    assert (len(rows), notes(rows)) == (10, [])
     for index in range(1, 10):
-        assert_same(rows.item(index, 0), rows.item(0, 0))
-    assert_same(chats(work.write("t.csv", "image,question,answer\na.png,What?,A.\n")).item(0, 0), rows.item(0, 0))
+        assert_same(drawn(rows)[index], drawn(rows)[0])
+    assert_same(drawn(chats(work.write("t.csv", "image,question,answer\na.png,What?,A.\n")))[0], drawn(rows)[0])
 
 
 def test_images_in_parquet_as_datasets_writes_them(chats, work):
@@ -135,7 +136,7 @@ def test_images_in_parquet_as_datasets_writes_them(chats, work):
     found, expected = chats("rows.parquet"), chats([asking(image("a.png")), asking()])
     assert found.fingerprint == expected.fingerprint
     for index in range(2):
-        assert_same(found.item(index, 0), expected.item(index, 0))
+        assert_same(drawn(found)[index], drawn(expected)[index])
 
 
 def test_paths_start_at_the_file_or_at_media_dir_and_a_folders_other_images_are_named(chats, work):
@@ -146,7 +147,7 @@ def test_paths_start_at_the_file_or_at_media_dir_and_a_folders_other_images_are_
     for name in ("a.png", "b.png"):
         work.write(f"set/{name}", (work.folder / name).read_bytes())
     assert chats("set").fingerprint == elsewhere.fingerprint
-    assert chats("set").report.warnings == ["1 file not read (of no known format; a glob reads any): b.png"]
+    assert notes(chats("set")) == ["1 file not read (of no known format; a glob reads any): b.png"]
 
 
 @pytest.mark.parametrize(
@@ -186,14 +187,14 @@ def test_an_image_that_the_template_leaves_out_is_refused(chats):
 
 def test_truncation_may_cut_text_but_never_an_image(chats):
     load = partial(chats, [asking(), asking(image("a.png"))], "gemma3")
-    whole = load().item(1, 0)
+    whole = drawn(load())[1]
     # After the image's own tokens come the one that closes it, and the line ends.
     end = int(np.flatnonzero(whole["token_type_ids"])[-1]) + 3
     cut = load(seq_len=end)
     assert_same(
-        cut.item(1, 0), {name: value if name == "pixel_values" else value[:end] for name, value in whole.items()}
+        drawn(cut)[1], {name: value if name == "pixel_values" else value[:end] for name, value in whole.items()}
     )
-    assert [note.split(" (")[0] for note in cut.report.warnings] == [
+    assert [note.split(" (")[0] for note in notes(cut)] == [
         f"rows longer than data.seq_len={end} are truncated",
         "rows have nothing to learn from",
     ]
@@ -206,9 +207,9 @@ def test_a_changed_image_ends_a_run_and_is_other_data_to_the_next(chats, work):
     before = chats([asking(image("a.png"))])
     work.write("a.png", encoded(picture(seed=5)) + b" ")
     with pytest.raises(RunError, match=r"line 1: .*a.png was changed while it was in use"):
-        before.item(0, 0)
+        drawn(before)[0]
     after = chats("chats.jsonl")
-    assert after.fingerprint != before.fingerprint and "pixel_values" in after.item(0, 0)
+    assert after.fingerprint != before.fingerprint and "pixel_values" in drawn(after)[0]
     (work.folder / "a.png").unlink()
     with pytest.raises(RequestError, match="line 1: there is no file"):
         chats("chats.jsonl")
@@ -217,20 +218,37 @@ def test_a_changed_image_ends_a_run_and_is_other_data_to_the_next(chats, work):
 def test_the_processors_settings_are_used_or_refused(chats):
     rows = [asking(image("a.png"))]
     split, whole = chats(rows), chats(rows, processor={"do_image_splitting": False})
-    assert [each.item(0, 0)["pixel_values"].shape[1] for each in (split, whole)] == [5, 1]
+    assert [drawn(each)[0]["pixel_values"].shape[1] for each in (split, whole)] == [5, 1]
     with pytest.raises(RequestError, match=r"data.processor.do_image_spliting: .*\n.*do_image_splitting"):
         chats(rows, processor={"do_image_spliting": False})
     with pytest.raises(RequestError, match="uses False, whatever its files say"):
         chats(rows, "gemma3", processor={"do_pan_and_scan": True})
 
 
-def test_one_image_anywhere_makes_a_file_one_of_images(work):
+def test_one_image_anywhere_makes_a_file_one_of_images(work, processor_of):
     def holds(rows, **data):
         config = work.config(work.write("c.jsonl", rows), kind="chat", **data)
-        return holds_images(config, [(config.data, "data.path")])
+        config.model.path = str(processor_of("idefics3"))
+        return task_of(config) == "image_text_to_text"
 
     plain, beside = [asking()] * 300, asking() | {"image": "a.png"}
     assert not holds([*plain, asking() | {"images": []}])
     assert holds([*plain, asking(image("a.png"))])
     assert holds([*plain, {"messages": json.dumps(CHATS[0])}])
     assert holds([*plain, beside]) and not holds([*plain, beside], columns={"images": None})
+
+
+def test_packed_rows_are_the_unpacked_ones_in_their_order(chats):
+    rows = [{"messages": turns} for turns in CHATS]
+    alone, packed = chats(rows), chats(rows, pack=True, seq_len=150)
+    assert 1 < len(packed) < len(alone)
+    for row, expected in zip(drawn(packed), drawn(alone), strict=True):
+        assert_same(row, expected)
+
+
+def test_a_mixture_of_chats_with_images_and_plain_text(chats, work, processed):
+    expected = drawn(chats([asking(image("a.png"))]))[0]
+    mixture = [{"path": work.write("t.txt", "Owls")}, {"path": "chats.jsonl", "kind": "chat"}]
+    plain, with_image = drawn(processed(None, "idefics3", None, mixture=mixture))
+    assert_same(with_image, expected)
+    assert (plain.tokens, plain.has_images) == (len("Owls\n") + 1, False)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import threading
 from functools import partial
 
@@ -14,25 +15,33 @@ from transformers.image_utils import load_image
 
 from launcher.data.processed import classifiers
 from launcher.errors import RequestError
-from tests.data.processors import encoded, picture, recording
+from tests.data.processors import drawn, encoded, notes, picture, recording
 
 ENGLISH = {"language": "en", "task": "transcribe"}
 
 
 def epoch(rows, number=0):
-    items = rows.items([(index, number) for index in range(len(rows))])
-    return [{name: values.tolist() for name, values in item.items()} for item in items]
+    return [{name: values.tolist() for name, values in row.items()} for row in drawn(rows, number)]
 
 
 def classes(rows):
-    return rows.encoder.config.model.labels, [item["labels"] for item in epoch(rows)]
+    return rows.sources[0].encoder.names, [item["labels"] for item in epoch(rows)]
+
+
+def naming(*names):
+    return {"id2label": dict(enumerate(names))}
 
 
 @pytest.fixture
-def labelled(work, processed):
-    def run(labels, /, **settings):
-        path = work.write("rows.jsonl", [{"text": "the owl", "label": label} for label in labels])
-        return processed("sequence_classification", "bert", path, **settings)
+def labelled(work, processed, processor_of):
+    def run(labels, own=(), **settings):
+        """`own` are the classes of a head that the model comes with."""
+        if not isinstance(labels, str):
+            labels = work.write("rows.jsonl", [{"text": "the owl", "label": label} for label in labels])
+        saved = {"architectures": ["BertForSequenceClassification"], **naming(*own)} if own else {}
+        folder = shutil.copytree(processor_of("bert"), work.folder / "model", dirs_exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | saved))
+        return processed("sequence_classification", folder, labels, **settings)
 
     return run
 
@@ -43,7 +52,7 @@ def test_texts_and_pairs_are_tokenised_and_truncated_as_the_tokenizer_does(work,
     rows = processed("sequence_classification", "bert", path, seq_len=8)
     cut = tokenizer(long, "a bee", truncation=True, max_length=8)
     assert epoch(rows) == [dict(tokenizer("the bee"), labels=1), dict(cut, labels=0)]
-    assert rows.report.warnings == [
+    assert notes(rows) == [
         "the column 'id' is not used (2 rows, first at t.csv, line 2)",
         "rows longer than data.seq_len=8 are truncated (1 row, first at t.csv, line 3)",
     ]
@@ -68,16 +77,18 @@ def test_the_classes_are_the_models_if_they_fit_and_else_the_datas(labelled, lab
     assert classes(labelled(labels, own=own)) == (names, numbers)
 
 
-def test_classes_keep_the_names_and_numbers_of_a_parquet_file(processed):
+def test_classes_keep_the_names_and_numbers_of_a_parquet_file(labelled):
     import datasets
 
     rows = datasets.Dataset.from_dict({"text": ["owl", "bee"], "label": [0, 2]})
     rows.cast_column("label", datasets.ClassLabel(names=["z", "y", "x"])).to_parquet("rows.parquet")
-    found = processed("sequence_classification", "bert", "rows.parquet")
+    found = labelled("rows.parquet")
     assert classes(found) == (["z", "y", "x"], [0, 2])
-    assert found.report.warnings == ["1 of the model's 3 classes have no row: y; model.labels=[A,B,...] names others"]
+    assert notes(found) == [
+        "1 of the model's 3 classes have no row: y; 'model.config.id2label={0:A,1:B}' names the classes"
+    ]
     # A head with the same classes in another order keeps its own numbers.
-    assert classes(processed("sequence_classification", "bert", "rows.parquet", own=["x", "z"]))[1] == [1, 0]
+    assert classes(labelled("rows.parquet", own=["x", "z"]))[1] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -87,9 +98,11 @@ def test_classes_keep_the_names_and_numbers_of_a_parquet_file(processed):
         ([0, 0.5], {}, "line 2: its label is 0.5, which is no class"),
         ([0, [0, 1]], {}, r"line 2: its label is \[0, 1\], not one class"),
         (["a", "a"], {}, "all rows have the label 'a'"),
-        (["a", "c"], {"labels": ["a", "b"]}, "line 2: its label 'c' is not among the model's 2 classes: a, b"),
-        ([0, 2], {"labels": ["a", "b"]}, "line 2: its label 2 is not among"),
+        (["a", "c"], {"model": naming("a", "b")}, "line 2: its label 'c' is not among the model's 2 classes: a, b"),
+        ([0, 2], {"model": naming("a", "b")}, "line 2: its label 2 is not among"),
         ([0, 1], {"columns": {"label": "stars"}}, r"line 1: no column 'stars'.*\n.*data.columns.label=NAME"),
+        (["a", "b"], {"model": {"num_labels": 3}}, "num_labels: is 3, and the data has 2 classes: a, b"),
+        ([0.5, "a"], {"model": {"num_labels": 1}}, "line 2: its label is 'a', and a model with one output"),
         ([0, 1], {"kind": "chat"}, "does not read data=chat"),
     ],
 )
@@ -98,9 +111,23 @@ def test_a_bad_label_is_refused(labelled, labels, settings, message):
         labelled(labels, **settings)
 
 
-def test_keys_of_other_tasks_are_named_as_unused(labelled):
-    notes = labelled([0, 1], augment=["flip"], learn="all").report.warnings
-    assert [note.split(",")[0] for note in notes] == ["data.augment is not used", "data.learn is not used"]
+def test_a_model_with_one_output_learns_a_score(labelled):
+    assert classes(labelled([0.5, "-2", 3], model={"num_labels": 1}))[1] == [0.5, -2, 3]
+
+
+def test_keys_of_other_tasks_are_named_as_unused(labelled, work):
+    found = notes(labelled([0, 1], augment=["flip"], learn="all")) + notes(work.open(mask_probability=0.5))
+    assert [note.partition(" is not used")[0] for note in found] == [
+        "data.augment",
+        "data.learn",
+        "data.mask_probability",
+    ]
+
+
+def test_validation_rows_that_are_trained_on_are_counted(labelled, work):
+    path = work.write("v.jsonl", [{"text": "a bee", "label": 0}, {"text": "the owl", "label": 1}])
+    held_out = labelled([0, 1], validation_path=path, held_out=True)
+    assert notes(held_out) == ["1 of 2 validation rows also in the training data; the first is v.jsonl, line 2"]
 
 
 def test_each_words_first_token_has_its_label(work, processed, processor_of):
@@ -127,9 +154,10 @@ def test_masks_follow_berts_shares_and_depend_on_the_seed_and_the_sample_alone(w
     assert (shown == tokenizer.mask_token_id).mean() == pytest.approx(0.8, abs=0.03)
     assert (shown == labels[labels != -100]).mean() == pytest.approx(0.1, abs=0.03)
 
-    assert rows.item(7, 0)["labels"].tolist() == items[7]["labels"]
+    assert rows.take(7, 1).labels[0].tolist() == items[7]["labels"]
     assert epoch(rows, 1) != items != epoch(load(seed=1))
-    assert epoch(load(key="data.validation_path")) == epoch(load(key="data.validation_path", seed=1))
+    for held_out in ({"validation_path": "t.txt"}, {"validation_fraction": 0.1}):
+        assert epoch(load(held_out=True, **held_out)) == epoch(load(held_out=True, seed=1, **held_out))
     assert load(mask_probability=0.3).fingerprint != rows.fingerprint
 
 
@@ -156,12 +184,14 @@ def test_a_folder_of_images_by_class(pictures, work, processor_of):
     assert classes(rows) == (["9", "10"], [1, 0, 0])
     for item, name in zip(epoch(rows), ["10/a.png", "9/b.JPG", "9/more/c.png"], strict=True):
         assert item["pixel_values"] == processor(load_image(f"set/train/{name}"))["pixel_values"][0].tolist()
-    assert rows.report.warnings == [
+    assert notes(rows) == [
         "1 file not read (not of the split 'train'): val/9/d.png",
         "1 file not read (not named as an image): train/9/Thumbs.db",
         "1 file not read (in no class's folder): train/loose.png",
     ]
-    held_out = pictures("set", key="data.validation_path", split="validation", labels=["10", "9"])
+    held_out = pictures("set", validation_path="set", held_out=True, model=naming("10", "9"))
+    with pytest.raises(RequestError, match="has no split 'validation' apart from the training files"):
+        pictures("set/train", validation_path="set/train", held_out=True)
     assert classes(held_out)[1] == [1]
     with pytest.raises(RequestError, match="no folder of the split 'test', only train, val"):
         pictures("set", split="test")
@@ -173,7 +203,7 @@ def test_images_listed_in_a_table_or_held_in_one(pictures, work):
     expected = epoch(pictures("set"))
     names, labels = ["10/a.png", "9/b.JPG", "9/more/c.png"], ["b", "a", "a"]
     work.write("set/train/metadata.jsonl", [{"file_name": n, "label": c} for n, c in zip(names, labels, strict=True)])
-    assert epoch(pictures("set/train")) == expected and pictures("set/train").report.warnings == []
+    assert epoch(pictures("set/train")) == expected and notes(pictures("set/train")) == []
     images = [{"bytes": (work.folder / "set/train" / name).read_bytes(), "path": name} for name in names]
     table = datasets.Dataset.from_dict({"image": images, "label": labels}).cast_column("image", datasets.Image())
     table.to_parquet("rows.parquet")
@@ -191,7 +221,7 @@ def test_images_of_any_mode_are_upright_and_in_rgb_as_when_they_are_served(pictu
     rows, processor = pictures("modes"), AutoImageProcessor.from_pretrained(processor_of("vit"))
     for item, name in zip(epoch(rows), names, strict=True):
         assert item["pixel_values"] == processor(load_image(name))["pixel_values"][0].tolist()
-    (note,) = rows.report.warnings
+    (note,) = notes(rows)
     assert note.startswith("an image's transparency is left out (1 row, first at modes/2/a.png)")
 
 
@@ -200,10 +230,11 @@ def test_augmentation_depends_on_the_seed_and_the_sample_alone(pictures, process
     first = epoch(rows)
     assert first == epoch(pictures("set", augment=["crop", "flip"], workers=1))
     assert plain != first != epoch(rows, 1) and first != epoch(pictures("set", augment=["crop", "flip"], seed=1))
-    assert epoch(rows.for_validation()) == plain
+    assert epoch(pictures("set", augment=["crop"], validation_path="set/train", held_out=True)) == plain
+    assert epoch(pictures("set", augment=["crop"], validation_fraction=0.3, held_out=True))[0] in plain
     flipping, processor = pictures("set", augment=["flip"]), AutoImageProcessor.from_pretrained(processor_of("vit"))
     mirrored = processor(ImageOps.mirror(load_image("set/train/10/a.png")))["pixel_values"][0].tolist()
-    seen = {json.dumps(flipping.item(0, number)["pixel_values"].tolist()) for number in range(12)}
+    seen = {json.dumps(epoch(flipping, number)[0]["pixel_values"]) for number in range(12)}
     assert seen == {json.dumps(mirrored), json.dumps(plain[0]["pixel_values"])}
 
 

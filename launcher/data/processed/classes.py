@@ -2,21 +2,35 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from launcher.data.columns import is_empty
 from launcher.data.findings import listed
 from launcher.data.rows import Row, shown
 from launcher.data.tables import ClassNumber
+from launcher.errors import Problem, RequestError
 
+NAME_CLASSES = "'model.config.id2label={0:A,1:B}' names the classes"
 _MOST_CLASSES = 100_000
-_OTHERS = "model.labels=[A,B,...] names others"
+_LARGEST_SCORE = 3e38
 _NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 
 class ClassName(str):
     """A label that is a name even if it spells a number, as a folder's does."""
+
+
+def class_names(values: Mapping[str, Any]) -> list[str]:
+    """From the values of a model's config."""
+    count, given = values.get("num_labels"), values.get("id2label")
+    if not given or count not in (None, len(given)):
+        return [f"LABEL_{number}" for number in range(count or 2)]
+    names = {str(number): str(name) for number, name in given.items()} if isinstance(given, Mapping) else {}
+    if set(names) != set(map(str, range(len(given)))):
+        raise RequestError(Problem("model.config.id2label", "its keys are not the numbers from 0 up", NAME_CLASSES))
+    return [names[str(number)] for number in range(len(names))]
 
 
 def label_of(value: Any, row: Row) -> str | int:
@@ -37,7 +51,7 @@ def label_of(value: Any, row: Row) -> str | int:
     if not isinstance(value, int | float):
         raise row.error(f"its label is {shown(value)}, not one class", "give each row one name, or one number")
     if not abs(value) < _MOST_CLASSES or value != int(value):
-        fix = "give each row the name or the number of its class; for other targets, use data._target_"
+        fix = "give each row the name or the number of its class, or learn a score with model.config.num_labels=1"
         raise row.error(f"its label is {shown(value)}, which is no class", fix)
     return int(value)
 
@@ -54,7 +68,7 @@ def labels_in(values: Iterable[tuple[Row, Any]]) -> dict[str, Any]:
     return {"seen": sorted(seen, key=_in_natural_order), "declared": list(declared)}
 
 
-def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str]) -> list[str]:
+def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str], least: int) -> list[str]:
     """From `labels_in` of each source. `own` are those of the model's head, which is kept if it can be."""
     seen = sorted({label for each in found for label in each["seen"]}, key=_in_natural_order)
     declared = list(dict.fromkeys(name for each in found for name in each["declared"]))
@@ -64,7 +78,7 @@ def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str]) -> list[
         return list(dict.fromkeys([*declared, *(label for label in seen if isinstance(label, str))]))
     numbers = [label for label in seen if isinstance(label, int) and label >= 0]
     if numbers and len(numbers) == len(seen):
-        return [str(number) for number in range(max(*numbers, 1) + 1)]
+        return [str(number) for number in range(max(max(numbers) + 1, least))]
     return list(dict.fromkeys(map(str, seen)))
 
 
@@ -83,22 +97,35 @@ class Classes:
             return number
         return label if isinstance(label, int) and self._are_numbered and 0 <= label < len(self._names) else None
 
-    def number(self, value: Any, row: Row) -> int:
+    def number(self, value: Any, row: Row) -> int | float:
+        """A model with one output learns a score."""
+        if len(self._names) == 1:
+            self._used.add(0)
+            return _score(value, row)
         label = label_of(value, row)
         if (number := self.find(label)) is None:
             cause = (
                 f"its label {label!r} is not among the model's {len(self._names):,} classes: {listed(self._names, 10)}"
             )
-            raise row.error(cause, "correct it, or name all classes with model.labels=[A,B,...]")
+            raise row.error(cause, f"correct it; {NAME_CLASSES}")
         self._used.add(number)
         return number
 
     def notes(self) -> Iterator[str]:
         """After the last row."""
         if unused := [name for number, name in enumerate(self._names) if number not in self._used]:
-            yield f"{len(unused):,} of the model's {len(self._names):,} classes have no row: {listed(unused)}; {_OTHERS}"
-        if alike := [name for name in self._names if name.casefold() not in self._folded]:
+            count = f"{len(unused):,} of the model's {len(self._names):,} classes"
+            yield f"{count} have no row: {listed(unused)}; {NAME_CLASSES}"
+        used = {self._names[number] for number in self._used}
+        if alike := sorted(name for name in used if name.casefold() not in self._folded):
             yield f"classes that differ only in letter case are kept apart: {listed(alike)}"
+
+
+def _score(value: Any, row: Row) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if abs(score := float(value)) < _LARGEST_SCORE:
+            return score
+    raise row.error(f"its label is {shown(value)}, and a model with one output learns a number", NAME_CLASSES)
 
 
 def _in_natural_order(label: str | int) -> tuple[list[Any], str]:

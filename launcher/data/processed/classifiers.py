@@ -13,20 +13,29 @@ from launcher.config.schema.data import SourceConfig
 from launcher.data.columns import Fields, is_empty
 from launcher.data.dataset import IGNORED
 from launcher.data.encoders import checked_text
+from launcher.data.findings import listed
 from launcher.data.processed.attachments import attachment_of
-from launcher.data.processed.classes import Classes
+from launcher.data.processed.classes import Classes, class_names
 from launcher.data.processed.encoder import Item, TaskEncoder, required, text_of
 from launcher.data.processed.images import augmented, decode_image
 from launcher.data.processed.records import Record
 from launcher.data.rows import shown
+from launcher.models.tasks import described
 
 _LABEL = ("label", "labels", "class", "category")
 
 
 class ClassEncoder(TaskEncoder):
-    def __init__(self, config: Config, source: SourceConfig, vocab_size: int) -> None:
-        super().__init__(config, source, vocab_size)
-        self.classes = Classes(config.model.labels)
+    def __init__(self, config: Config, source: SourceConfig) -> None:
+        super().__init__(config, source)
+        self.names = class_names(described(config.model))
+        self.classes = Classes(self.names)
+
+    def identity(self) -> object:
+        return [super().identity(), self.names]
+
+    def hints(self) -> list[str]:
+        return [f"the classes, from 0: {listed(self.names, 10)}"] if len(self.names) > 1 else []
 
     @staticmethod
     def labels(fields: Fields) -> list[Any]:
@@ -92,7 +101,7 @@ class LabelledImages(ClassEncoder):
         return [super().drawing(), sorted(self.config.data.augment)]
 
     def identity(self) -> object:
-        return [type(self).__name__, self.columns.chosen, self.config.model.labels]
+        return [type(self).__name__, self.columns.chosen, self.names]
 
     def read(self, fields: Fields, folder: Path) -> Record:
         row, image = fields.row, required(fields, "image")
@@ -108,7 +117,7 @@ class LabelledImages(ClassEncoder):
             image = augmented(image, self.config.data.augment, random)
         processed = self.processor.whole(images=[image], return_tensors="pt")
         item = {name: values[0].numpy() for name, values in processed.items()}
-        return item | {"labels": np.array(record.values["labels"], np.int64)}
+        return item | {"labels": np.array(record.values["labels"])}
 
 
 def _list_of(fields: Fields, part: str) -> list[Any]:

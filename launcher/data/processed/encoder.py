@@ -34,8 +34,14 @@ class TaskEncoder:
     attached = ""
     """What its rows' files are, if they have any."""
 
-    def __init__(self, config: Config, source: SourceConfig, vocab_size: int) -> None:
-        self.config, self.source, self.vocab_size = config, source, vocab_size
+    def __init__(self, config: Config, source: SourceConfig) -> None:
+        from launcher.models.architecture import load_architecture  # Late: cached text needs no torch.
+
+        self.config, self.source = config, source
+        self.architecture = load_architecture(config.model)
+        sides = (self.architecture.get_text_config(**{side: True}) for side in ("encoder", "decoder"))
+        self.vocab_size = max(getattr(side, "vocab_size", 0) or 0 for side in sides) or 2**31
+        """From the config, since the model is built only once there is a row to trace it on."""
         self.seq_len = config.data.seq_len
         self.findings = Findings()
         self.columns = Columns(self.usual, source, self.findings)
@@ -43,7 +49,7 @@ class TaskEncoder:
 
     def identity(self) -> object:
         """All that the records depend on, apart from the rows."""
-        settings = [self.columns.chosen, self.seq_len, self.config.data.long_rows, self.config.model.labels]
+        settings = [self.columns.chosen, self.seq_len, self.config.data.long_rows]
         return [type(self).__name__, settings, self.processor.identity(), self.vocab_size]
 
     def drawing(self) -> object:
@@ -74,12 +80,15 @@ class TaskEncoder:
         """What only all the training rows together can show."""
         return ()
 
+    def hints(self) -> list[str]:
+        return []
+
     def chat(self) -> Chat | None:
         return None
 
     def item(self, record: Record, random: RandomState, is_training: bool) -> Item:
         """Several threads call this at once."""
-        item = {name: np.array(values, np.int64) for name, values in record.values.items()}
+        item = {name: np.array(values) for name, values in record.values.items()}
         return item | {"attention_mask": np.ones_like(item["input_ids"])}
 
     def tokenised(self, record: Record, **texts: Any) -> Any:

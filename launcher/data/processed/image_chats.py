@@ -56,9 +56,9 @@ class ImageChats(TaskEncoder):
     usual = CHAT_COLUMNS
     parts, keys, attached = ("tokenizer", "image_processor"), ("long_rows", "workers", "media_dir", *CHAT_KEYS), "image"
 
-    def __init__(self, config: Config, source: SourceConfig, vocab_size: int) -> None:
-        super().__init__(config, source, vocab_size)
-        self._as_text = _ChatsAsText(self.processor, source, vocab_size)
+    def __init__(self, config: Config, source: SourceConfig) -> None:
+        super().__init__(config, source)
+        self._as_text = _ChatsAsText(self.processor, source, self.vocab_size)
         self.findings = self._as_text.findings
         self._expansions: dict[tuple[tuple[int, int], ...], list[str]] = {}
         """What stands for each image of a row, by their sizes. It spares most rows the processor before launch."""

@@ -14,7 +14,7 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", "
 # Not all that pillow knows: it hands some formats to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 # torchvision's RandomResizedCrop.
-_AREAS, _RATIOS, _CROP_TRIES = (0.08, 1.0), (3 / 4, 4 / 3), 10
+_AREAS, _WIDEST, _CROP_TRIES = (0.08, 1.0), 4 / 3, 10
 
 
 def decode_image(attachment: Attachment, record: Record) -> Any:
@@ -48,14 +48,14 @@ def augmented(image: Any, kinds: Sequence[str], random: RandomState) -> Any:
     from PIL import ImageOps
 
     if "crop" in kinds:
-        image = image.crop(_random_box(*image.size, random))
+        image = image.crop(_random_box(image.width, image.height, random))
     return ImageOps.mirror(image) if "flip" in kinds and random.random_sample() < 0.5 else image
 
 
 def _random_box(width: int, height: int, random: RandomState) -> tuple[int, int, int, int]:
     for _ in range(_CROP_TRIES):
         area = width * height * random.uniform(*_AREAS)
-        ratio = math.exp(random.uniform(*map(math.log, _RATIOS)))
+        ratio = math.exp(random.uniform(-1, 1) * math.log(_WIDEST))
         across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < across <= width and 0 < down <= height:
             left, top = random.randint(width - across + 1), random.randint(height - down + 1)

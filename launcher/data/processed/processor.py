@@ -14,6 +14,7 @@ from launcher.models import hub
 from launcher.models.processors import PROCESSOR_FILES, load_processor, parts_of
 
 _FIX = "set model.tokenizer to a hub id or a folder that has the processor's files"
+_ALONE = {"tokenizer": "AutoTokenizer", "image_processor": "AutoImageProcessor"}
 _EXTRAS = {"image_processor": ("images", ["PIL"]), "feature_extractor": ("audio", ["soundfile", "soxr"])}
 
 
@@ -54,9 +55,9 @@ class Processor(Tokenizer):
 
     @cached_property
     def whole(self) -> Any:
-        alone = {("tokenizer",): "AutoTokenizer", ("image_processor",): "AutoImageProcessor"}
+        auto = _ALONE[self._parts[0]] if len(self._parts) == 1 else "AutoProcessor"
         try:
-            whole = load_processor(self.folder, alone.get(self._parts, "AutoProcessor"), self._settings, self._trusted)
+            whole = load_processor(self.folder, auto, self._settings, self._trusted)
         except RequestError:
             raise
         except Exception as error:  # Each backend has errors of its own.

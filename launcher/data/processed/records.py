@@ -1,6 +1,7 @@
 """Checked rows on disk, each with the images or recordings that it names or holds."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -56,19 +57,22 @@ def stamp_of(path: str) -> str:
 
 
 def write_records(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
-    """Stream `records` into `folder`, and return the facts that `Records` takes."""
+    """Stream `records` into `folder`, and return the facts that `Records` takes.
+
+    Their `example` is the shortest record, of those with an attachment if there are any.
+    """
     content, stamps = xxhash.xxh3_128(), xxhash.xxh3_128()
     with ExitStack() as stack:
-        names = ("records", "offsets", "lengths", "bytes", "paths")
+        names = ("records", "offsets", "lengths", "digests", "bytes", "paths")
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         files["offsets"].write(bytes(8))
-        attachments = 0
-        for record in records:
+        attachments, example, least = 0, 0, (True, math.inf)
+        for index, record in enumerate(records):
             values, places = json.dumps(record.values, separators=(",", ":")), []
-            content.update(values.encode())
+            own = xxhash.xxh3_64(values.encode())
             for path, data, stamp in record.attachments:
                 checksum = xxhash.xxh3_64_hexdigest(data)
-                content.update(checksum.encode())
+                own.update(checksum.encode())
                 places.append([path, files["bytes"].tell(), len(data), checksum])
                 if path is None:
                     files["bytes"].write(data)
@@ -76,10 +80,15 @@ def write_records(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
                     files["paths"].write(json.dumps(path).encode() + b"\n")
                     stamps.update(stamp.encode())
             attachments += len(places)
+            content.update(own.digest())
+            files["digests"].write(own.digest())
+            if (size := (not places, record.length)) < least:
+                example, least = index, size
             files["records"].write(f"[{json.dumps(record.where)},{values},{json.dumps(places)}]".encode())
             files["offsets"].write(files["records"].tell().to_bytes(8, "little"))
             files["lengths"].write(record.length.to_bytes(4, "little"))
-    return {"fingerprint": content.hexdigest(), "stamps": stamps.hexdigest(), "attachments": attachments}
+    facts = {"fingerprint": content.hexdigest(), "stamps": stamps.hexdigest()}
+    return facts | {"attachments": attachments, "example": example}
 
 
 class Records:
@@ -94,6 +103,9 @@ class Records:
 
     def lengths(self) -> Ints:
         return DiskArray.of_file(self._folder / "lengths", "<i4").read(0, len(self))
+
+    def digests(self) -> Ints:
+        return DiskArray.of_file(self._folder / "digests", "<i8").read(0, len(self))
 
     def paths(self) -> Iterator[str]:
         with (self._folder / "paths").open("rb") as file:

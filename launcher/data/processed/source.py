@@ -1,141 +1,52 @@
-"""One source of processed rows: checked once into the cache, and decoded again for each step."""
+"""Processed rows as a source of samples."""
 
 import copy
-import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from launcher.data.cache import cache_root, cached, digest
-from launcher.data.dataset import Chat, SourceReport
-from launcher.data.findings import listed
-from launcher.data.processed.attachments import with_data
-from launcher.data.processed.encoder import Item, TaskEncoder
-from launcher.data.processed.records import Record, Records, write_records
-from launcher.data.processed.row_files import RowFiles
-from launcher.errors import Problem, RequestError, collect, refuse
+from launcher.data.dataset import SourceReport
+from launcher.data.keywords import KeywordSource
+from launcher.data.processed.rows import ProcessedRows
+from launcher.models.named_inputs import NamedInputs
 from launcher.tables import plural
 
-_MOST_CHECKING_THREADS = 16
-# Checking stops at this many bad files, so that one start names several and a wrong folder does not fill the screen.
-_MOST_PROBLEMS = 10
 
+class ProcessedSource(KeywordSource):
+    _rows: ProcessedRows
 
-class ProcessedRows:
-    """Samples by index, each as the model's keyword arguments. One depends on its row, the seed and the epoch alone."""
+    def __init__(self, rows: ProcessedRows, unused: Sequence[str] = ()) -> None:
+        """`unused` are notes on the keys that it does not read."""
+        self.encoder = encoder = rows.encoder
+        config = encoder.config
+        lengths = rows.records.lengths().tolist() if config.data.pack else None
+        super().__init__(rows, config, str(config.model.task), lengths)
+        self.records, self.fingerprint, self.chat = rows.records, rows.fingerprint, rows.chat
+        sizes = [plural(len(rows), "row"), f"{plural(len(self), 'sample')} an epoch"]
+        if encoder.attached:
+            sizes.insert(1, plural(rows.records.facts["attachments"], encoder.attached))
+        self.report = SourceReport(rows.name, ", ".join(sizes), [*rows.notes, *unused], encoder.hints())
 
-    def __init__(self, encoder: TaskEncoder, files: RowFiles, key: str) -> None:
-        self.encoder, self._files, self._key = encoder, files, key
-        self._seed: int | None = encoder.config.train.seed
-        self.records = self._open()
-        facts = self.records.facts
-        self.chat = Chat(**facts["chat"]) if facts["chat"] else None
-        notes = [*files.notes(set(self.records.paths())), *facts["notes"]]
-        if key != "data.validation_path":
-            notes += facts["training_notes"]
-        if not len(self):
-            cause = "; ".join([f"{files.name} has no rows to train on", *facts["notes"]])
-            raise RequestError(Problem(key, cause, "raise data.seq_len" if facts["dropped"] else "name other data"))
-        attached = f", {plural(facts['attachments'], encoder.attached)}" if encoder.attached else ""
-        labels = encoder.config.model.labels if key != "data.validation_path" else []
-        hints = [f"the classes, from 0: {listed(labels, 10)}"] if labels else []
-        self.report = SourceReport(files.name, f"{plural(len(self), 'sample')} an epoch{attached}", notes, hints)
+    def example(self) -> NamedInputs:
+        return self.row(self.records.facts["example"], 0)
 
-    @property
-    def fingerprint(self) -> str:
-        return digest([self.records.facts["fingerprint"], self.encoder.drawing()])
+    def decode_together(self, places: Sequence[tuple[int, int]]) -> None:
+        """Before `documents` is called with each sample and epoch."""
+        if self._starts is not None:
+            places = [(row, epoch) for sample, epoch in places for row in range(*self._starts[sample : sample + 2])]
+        self._rows.decode_together(places)
 
     def for_validation(self) -> Self:
-        """Without augmentation, and with the same masks under every seed."""
         fixed = copy.copy(self)
-        fixed._seed = None  # noqa: SLF001
+        fixed._rows = self._rows.for_validation()  # noqa: SLF001
         return fixed
 
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def item(self, index: int, epoch: int) -> Item:
-        # Unlike NumPy's newer generators, this one gives the same numbers in every version.
-        random = np.random.RandomState(int(digest([self._seed, epoch, index])[:8], 16))
-        record = self.records.read(index)
-        try:
-            return self.encoder.item(record, random, is_training=self._seed is not None)
-        except (ValueError, TypeError, KeyError) as error:
-            raise record.error(f"the processor fails on it: {error}", "check the row, and data.processor") from error
-
-    def items(self, places: Sequence[tuple[int, int]]) -> list[Item]:
-        """For each index and epoch. Decoders and resizing let go of the GIL, so threads work side by side."""
-        workers = min(self.encoder.config.data.workers, len(places))
-        if workers < 2 or not self.encoder.attached:
-            return [self.item(*place) for place in places]
-        self.encoder.processor.load()
-        with ThreadPoolExecutor(workers, "decoder") as pool:
-            return list(pool.map(lambda place: self.item(*place), places))
-
-    def _open(self) -> Records:
-        root = cache_root(self.encoder.config.data.cache_dir)
-        self._identity = self._files.identity()
-        key = [self._identity, self.encoder.identity()]
-        records = Records(*cached(root, key, self._write))
-        # Which files the rows name is known only once they have been read.
-        if (stamps := records.stamps_now()) != records.facts["stamps"]:
-            return Records(*cached(root, [key, stamps], self._write))
-        return records
-
-    def _write(self, folder: Path) -> dict[str, Any]:
-        encoder, dropped = self.encoder, 0
-
-        def kept(records: Iterable[Record]) -> Iterator[Record]:
-            nonlocal dropped
-            for record in records:
-                for what, advice in record.notes:
-                    encoder.findings.add(what, record.where, advice)
-                if record.is_dropped:
-                    dropped += 1
-                else:
-                    yield record
-
-        encoder.processor.load()
-        with closing(self._files.rows(encoder.header(), encoder.findings)) as rows:
-            records = encoder.records(rows)
-            facts = write_records(folder, kept(self._measured(records) if encoder.attached else records))
-        encoder.finish()
-        if self._files.identity() != self._identity:
-            cause = f"{self._files.name} changed while it was being read"
-            raise RequestError(Problem(self._key, cause, "wait until it is completely written, and start again"))
-        chat = encoder.chat()
-        facts |= {"notes": encoder.findings.lines(), "training_notes": list(encoder.notes())}
-        return facts | {"chat": chat and asdict(chat), "dropped": dropped}
-
-    def _measured(self, records: Iterable[Record]) -> Iterator[Record]:
-        """In their order, with each attachment read and decoded."""
-
-        def measure(record: Record) -> Record:
-            record.attachments = [with_data(attachment, record) for attachment in record.attachments]
-            self.encoder.measure(record)
-            return record
-
-        problems: list[Problem] = []
-        pending: deque[Future[Record]] = deque()
-
-        def oldest() -> Iterator[Record]:
-            with collect(problems):
-                yield pending.popleft().result()
-            if len(problems) >= _MOST_PROBLEMS:
-                refuse(problems)
-
-        threads = min(os.cpu_count() or 1, _MOST_CHECKING_THREADS)
-        with ThreadPoolExecutor(threads, "checker") as pool:
-            for record in records:
-                pending.append(pool.submit(measure, record))
-                if len(pending) > 2 * threads:
-                    yield from oldest()
-            while pending:
-                yield from oldest()
-        refuse(problems)
+    def note_shared_rows(self, training: Sequence[Self]) -> None:
+        is_shared = np.zeros(len(self.records), bool)
+        for source in training:
+            is_shared |= np.isin(self.records.digests(), source.records.digests())
+        if is_shared.any():
+            count = f"{is_shared.sum():,} of {plural(len(is_shared), 'validation row')}"
+            first = self.records.read(int(is_shared.argmax())).where
+            self.report = self.report.with_warning(f"{count} also in the training data; the first is {first}")

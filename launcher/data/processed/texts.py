@@ -15,7 +15,6 @@ from launcher.data.processed.encoder import Item, PlacedRow, TaskEncoder, text_o
 from launcher.data.processed.records import Record
 from launcher.data.readers import stretches
 from launcher.errors import Problem, RequestError
-from launcher.models.architecture import load_architecture
 
 # Of the chosen tokens, BERT masks 80%, replaces 10% and leaves 10% (arxiv.org/abs/1810.04805).
 _MASKED, _REPLACED = 0.8, 0.1
@@ -95,9 +94,9 @@ class TargetEncoder(TaskEncoder):
         # The model puts its start token before the labels itself, so it would be there twice.
         return labels[1:] if len(labels) > 1 and labels[0] == self._start else labels
 
-    @cached_property
+    @property
     def _start(self) -> int | None:
-        return getattr(load_architecture(self.config.model), "decoder_start_token_id", None)
+        return getattr(self.architecture, "decoder_start_token_id", None)
 
 
 class TextsWithTargets(TargetEncoder):
