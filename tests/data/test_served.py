@@ -1,6 +1,7 @@
 """From files through `launch data`, a run and its export, to transformers' own way of serving it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def overrides(work, processor_of):
 def trained(*overrides):
     assert main([*overrides, "run.dir=run", "cluster.device=cpu", "train.steps=2", "train.global_batch=2"]) == 0
     assert main(["export", "run", "out"]) == 0
-    return metrics("run")
+    return metrics(Path("run"))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,9 @@ def trained(*overrides):
     ],
 )
 def test_launch_data_shows_what_is_learnt(overrides, capsys, request_, text, learnt):
-    assert main(["data", "--json", *overrides(*request_)]) == 0
+    request = overrides(*request_)
+    capsys.readouterr()  # Saving the tiny model prints.
+    assert main(["data", "--json", *request]) == 0
     first = json.loads(capsys.readouterr().out)["samples"][0]
     assert first["learnt"] == learnt and text in (None, first["text"])
     assert first["inputs"][0]["row"].startswith(request_[1])
@@ -87,6 +90,7 @@ def test_an_export_has_the_processor_as_it_was_set(overrides, processor_of):
     assert stops[0] == processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>")
 
 
+@pytest.mark.slow
 def test_a_classifiers_export_names_the_folders_classes(overrides, capsys):
     steps = trained(*overrides("vit", "set", "data.validation_fraction=0.5", "data.augment=[crop]", "parallel.dp=2"))
     assert "val_accuracy" in steps[-1] and "tokenizer" not in capsys.readouterr().err
@@ -102,9 +106,9 @@ def test_classes_survive_a_resume_on_another_layout(overrides, work):
     request += ["train.global_batch=2", "lr_schedule=constant"]
     assert main([*request, "run.dir=whole", "train.steps=4"]) == 0
     assert main([*request, "run.dir=run", "train.steps=2", "parallel.dp=2"]) == 0
-    assert main(["--config-dir", "run", "--config-name", "config", "train.steps=4", "parallel.dp=1"]) == 0
-    assert [step["loss"] for step in metrics("run")] == pytest.approx(
-        [step["loss"] for step in metrics("whole")], rel=1e-4
+    assert main(["--config-path", str(work.folder / "run"), "train.steps=4", "parallel.dp=1"]) == 0
+    assert [step["loss"] for step in metrics(Path("run"))] == pytest.approx(
+        [step["loss"] for step in metrics(Path("whole"))], rel=1e-4
     )
     assert main(["export", "run", "out"]) == 0
     assert list(transformers.AutoConfig.from_pretrained("out").id2label.values()) == ["1:30", "no", "null", "true"]
