@@ -18,6 +18,13 @@ _KEPT_IN_FP32 = {
 grouped_linear = _grouped_linear
 
 
+def collect_like(original: Any, stand_in: Any) -> None:
+    """Give a stand-in the hooks by which a model collects the hidden states of its layers."""
+    for hook in original._forward_hooks.values():
+        if getattr(hook, "__module__", "") == "transformers.utils.output_capturing":
+            stand_in.register_forward_hook(hook)
+
+
 def attention_implementation(config: Any) -> str:
     return config._attn_implementation
 
@@ -47,6 +54,14 @@ def set_experts_implementation(module: Any, name: str) -> None:
 
 def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_and_up)
+
+
+class DefaultGate:
+    """Gives experts that transformers has not decorated the gate that `apply_gate` asks them for."""
+
+    def _apply_gate(self: Any, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return self.act_fn(gate) * up
 
 
 def apply_post_expert_norm(experts: Any, results: Tensor, expert_ids: Tensor) -> Tensor:

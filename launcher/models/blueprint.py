@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,16 +14,20 @@ from launcher.compat.transformers import set_experts_implementation
 from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
+from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
+from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
-from launcher.models.analysis.parts import find_parts
+from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
+from launcher.models.analysis.parts import Parts, find_parts, last_stack
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
+from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.stacks import without_effect
-from launcher.models.analysis.trace import is_experts, trace_model
+from launcher.models.analysis.together import RowProbe
+from launcher.models.analysis.trace import Trace, is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
+from launcher.models.dense_experts import route_dense_experts
 from launcher.models.initialisation import InitRecorder
 from launcher.models.inputs import ModelInputs
 from launcher.models.labels import find_labels
@@ -34,6 +37,8 @@ from launcher.models.patterns import PlanPatterns
 from launcher.models.starting_adapter import StartingAdapter
 from launcher.shards import Box
 from launcher.shards.model_plan import ModelPlan, parents
+
+_NOT_LEFT_TO_RIGHT = "that is built for models that read a row of tokens from left to right, and this one does not"
 
 
 class Blueprint:
@@ -65,8 +70,7 @@ class Blueprint:
             self.patterns = PlanPatterns(config.plan, self.model, self.hf_config.model_type)
             self.inputs = None if task in tasks.TEXT_ONLY else ModelInputs(self.model, task, example)
             """How rows become the model's arguments. None if they are tokens alone."""
-            given = self.inputs.of(self.inputs.example) if self.inputs else None
-            self.trace = trace_model(self.model, given, reads_tokens=task in tasks.NEXT_TOKEN)
+            self.trace = self.trace_again()
         except RequestError:
             raise
         except Exception as error:
@@ -92,7 +96,7 @@ class Blueprint:
             self.inputs.words = words
             self.inputs.classes = outputs if self.labels is None or self.labels.is_a_class else None
 
-        unreached = without_effect(self.model, self.trace) if self.inputs else []
+        unreached = without_effect(self.model, self.trace, self.parts.idle) if self.inputs else []
         self.starting_adapter = start = StartingAdapter(config.lora.path) if config.lora.path else None
         self.lora = start.settings(config.lora) if start else config.lora
         """The config's settings, with those that the starting adapter brings."""
@@ -109,7 +113,7 @@ class Blueprint:
         # Text never reaches the other towers of a composite model, and weight decay would wear them away.
         self.idle = self.parts.idle if has_towers(self.hf_config) else ()
         if self.inputs and isinstance(self.model, PreTrainedModel):
-            self.idle = (*self.parts.idle, *unreached)
+            self.idle = tuple(unreached)
         if trains:
             freeze(self.model, config, self.idle, has_adapters=bool(self.lora.r))
         else:
@@ -135,6 +139,25 @@ class Blueprint:
             calls, in_text = self.trace.attention, set(self.parts.stacks[-1])
             self.trace.attention = {name: call for name, call in calls.items() if in_text.intersection(parents(name))}
 
+    def trace_again(self) -> Trace:
+        given = self.inputs.of(self.inputs.example) if self.inputs else None
+        return trace_model(self.model, given, reads_tokens=self.task in tasks.NEXT_TOKEN)
+
+    @property
+    def text_parts(self) -> Parts:
+        """The parts with only the last stack of layers: a decoder's, without its tower or its encoder."""
+        return last_stack(self.parts, self.trace)
+
+    @property
+    def tokens_in_trace(self) -> int | None:
+        """Those that the last layer was given. None where the rows are not as long as `data.seq_len` says."""
+        if self.trace.reads_tokens:
+            return self.trace.logits.shape[1]
+        if self.inputs is None or self.task in (tasks.CUSTOM, tasks.IMAGE_CLASSIFICATION):
+            return None
+        example = self.inputs.example
+        return len(example["labels"]) if self.task in tasks.ENCODER_DECODERS else example.tokens or None
+
     @property
     def classifier(self) -> list[str]:
         """The parameters that turn a model's body into a classifier."""
@@ -157,8 +180,7 @@ class Blueprint:
     @cached_property
     def needs_padding_mask(self) -> bool:
         """Whether a token of an image-text model may look to its right, where the padding is."""
-        calls = self.trace.attention.values()
-        return any(call.mask is None for call in calls) or self.has_odd_mask(self.trace.logits.shape[1] + 1)
+        return not self.trace.attention or bool(self.trace.attention.keys() - self.plain_attention.keys())
 
     def initial_values(self, name: str, box: Box) -> Tensor:
         if self.starting_adapter and name in self.starting_adapter:
@@ -193,7 +215,7 @@ class Blueprint:
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        return Behaviour(self.model, self.trace, replace(self.parts, layers=self.parts.stacks[-1]), self.vocab_size)
+        return Behaviour(self.model, self.trace, self.text_parts, self.vocab_size)
 
     @cached_property
     def looks_ahead(self) -> str | None:
@@ -201,30 +223,40 @@ class Blueprint:
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
-        """Why a token's output may depend on more than its position and what attention shows it."""
-        return (
-            _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else "the model does not read tokens"
-        )
+        """Why a token's output may depend on more than its position and what attention and mixers show it."""
+        if not self.trace.reads_tokens:
+            return _NOT_LEFT_TO_RIGHT
+        reason = _tried(lambda: self.behaviour.mixes_tokens_itself(self.plain_attention, self.plan.mixers))
+        return reason or (_tried(self._mixes_images) if self.inputs else None)
+
+    def _mixes_images(self) -> str | None:
+        assert self.inputs is not None
+        if not self.text_model:
+            return "its text model is no module of its own, at which to cut the rows once the images are in"
+        with self.behaviour.without_masks(self.plan.mixers):
+            return RowProbe(self.model, self.trace, self.parts, self.inputs).differs_when_cut(self.text_model)
+
+    @cached_property
+    def plain_attention(self) -> dict[str, AttentionKind]:
+        """The attention modules that our own kernels can compute."""
+        return plain_attention(self.model, self.trace)
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
         """Why the ranks of a split block cannot each keep some of the tokens between blocks."""
         if self.plan.region is None:
-            return self.parts.not_a_chain if self.trace.reads_tokens else "the model does not read tokens"
+            return self.text_parts.not_a_chain if self.trace.reads_tokens else _NOT_LEFT_TO_RIGHT
         return self.behaviour.mixes_tokens_between(self.plan.blocks, self.plan.region)
 
     @cached_property
     def fixed_rope_length(self) -> float:
         return fixed_rope_length(self.model)
 
-    def has_odd_mask(self, seq_len: int) -> bool:
-        return has_odd_mask(self.trace, seq_len)
-
     def unsplittable_by(self, ranks: int) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
         if ranks > 2 and ranks not in self._unsplittable:
             probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one.sections, ranks))
+            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
             self._unsplittable[ranks] = next(failing, None)
         return self._unsplittable.get(ranks)
 
@@ -240,15 +272,11 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
-    if (
-        made is None
-        and config.path
-        and config.pretrained
-        and not config._target_
-        and config.task not in tasks.TEXT_ONLY
-    ):
+    loads = made is None and config.path and config.pretrained and not config._target_
+    if loads and config.task not in tasks.TEXT_ONLY:
         # As `from_pretrained` leaves it, whatever its class froze when it was built, such as Whisper's positions.
         model.requires_grad_()
+    route_dense_experts(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))
