@@ -65,6 +65,7 @@ def test_texts_and_pairs_are_tokenised_and_truncated_as_the_tokenizer_does(work,
         (["owl", "bee", " owl"], [], ["bee", "owl"], [1, 0, 1]),
         (["c10", "c9"], [], ["c9", "c10"], [1, 0]),
         ([2, "0", 1.0], [], ["0", "1", "2"], [2, 0, 1]),
+        (["caf\u00e9", "cafe\u0301", "bar"], [], ["bar", "caf\u00e9"], [1, 1, 0]),
         ([-1, 1], [], ["-1", "1"], [0, 1]),
         ([True, "FALSE"], [], ["false", "true"], [1, 0]),
         (["good", "bad"], ["GOOD", "BAD"], ["GOOD", "BAD"], [0, 1]),
@@ -97,6 +98,7 @@ def test_classes_keep_the_names_and_numbers_of_a_parquet_file(labelled):
         ([0, None], {}, "line 2: its label is empty"),
         ([0, 0.5], {}, "line 2: its label is 0.5, which is no class"),
         ([0, [0, 1]], {}, r"line 2: its label is \[0, 1\], not one class"),
+        ([0, 1, "n/a"], {}, r"numbers and names, such as 0 \(rows.jsonl, line 1\) and 'n/a' \(rows.jsonl, line 3\)"),
         (["a", "a"], {}, "all rows have the label 'a'"),
         (["a", "c"], {"model": naming("a", "b")}, "line 2: its label 'c' is not among the model's 2 classes: a, b"),
         ([0, 2], {"model": naming("a", "b")}, "line 2: its label 2 is not among"),
@@ -109,6 +111,11 @@ def test_classes_keep_the_names_and_numbers_of_a_parquet_file(labelled):
 def test_a_bad_label_is_refused(labelled, labels, settings, message):
     with pytest.raises(RequestError, match=message):
         labelled(labels, **settings)
+
+
+def test_classes_that_may_be_misspelt_are_named(labelled):
+    found = notes(labelled(["good", "bad", "Good", "good."]))
+    assert found == ["classes that are spelt almost alike are kept apart: Good, good, good."]
 
 
 def test_a_model_with_one_output_learns_a_score(labelled):

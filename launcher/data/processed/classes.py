@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 from launcher.data.columns import is_empty
 from launcher.data.findings import listed
@@ -36,7 +37,7 @@ def class_names(values: Mapping[str, Any]) -> list[str]:
 def label_of(value: Any, row: Row) -> str | int:
     """A class's name or its number. A table's cell holds a number as text."""
     if isinstance(value, ClassName):
-        return str(value)
+        return normalize("NFC", value)
     if isinstance(value, ClassNumber) and 0 <= value < len(value.names):
         return value.names[value]
     if isinstance(value, bool):
@@ -44,7 +45,7 @@ def label_of(value: Any, row: Row) -> str | int:
     if is_empty(value):
         raise row.error("its label is empty", "give the row a label, or remove it")
     if isinstance(value, str):
-        text = value.strip()
+        text = normalize("NFC", value.strip())
         if not _NUMBER.fullmatch(text):
             return text.lower() if text.lower() in ("true", "false") else text
         value = float(text)
@@ -57,15 +58,18 @@ def label_of(value: Any, row: Row) -> str | int:
 
 
 def labels_in(values: Iterable[tuple[Row, Any]]) -> dict[str, Any]:
-    """As JSON: the distinct labels, and all the names that their column declares."""
+    """As JSON: the distinct labels, all the names that their column declares, and the first number and first name."""
     seen: set[str | int] = set()
+    firsts: dict[bool, str] = {}
     declared: list[str] = []
     for row, value in values:
-        seen.add(label_of(value, row))
+        seen.add(label := label_of(value, row))
+        if isinstance(label, str) not in firsts:
+            firsts[isinstance(label, str)] = f"{label!r} ({row.where})"
         declared = value.names if isinstance(value, ClassNumber) else declared
         if len(seen) > _MOST_CLASSES:
             raise row.error(f"there are more than {_MOST_CLASSES:,} labels", "name another with data.columns.label")
-    return {"seen": sorted(seen, key=_in_natural_order), "declared": list(declared)}
+    return {"seen": sorted(seen, key=_in_natural_order), "declared": list(declared), "firsts": list(firsts.values())}
 
 
 def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str], least: int) -> list[str]:
@@ -76,6 +80,9 @@ def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str], least: i
         return list(own)
     if declared:
         return list(dict.fromkeys([*declared, *(label for label in seen if isinstance(label, str))]))
+    if mixed := next((each["firsts"] for each in found if len(each["firsts"]) > 1), None):
+        cause = f"the labels are numbers and names, such as {mixed[0]} and {mixed[1]}"
+        raise RequestError(Problem("data", cause, f"correct or remove such rows; if both are meant, {NAME_CLASSES}"))
     numbers = [label for label in seen if isinstance(label, int) and label >= 0]
     if numbers and len(numbers) == len(seen):
         return [str(number) for number in range(max(max(numbers) + 1, least))]
@@ -85,8 +92,8 @@ def choose_classes(found: Sequence[dict[str, Any]], own: Sequence[str], least: i
 class Classes:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._numbers = {name: number for number, name in enumerate(names)}
-        folded = Counter(name.casefold() for name in names)
+        self._numbers = {normalize("NFC", name): number for number, name in enumerate(names)}
+        folded = Counter(name.casefold() for name in self._numbers)
         self._folded = {name.casefold(): at for name, at in self._numbers.items() if folded[name.casefold()] == 1}
         self._are_numbered = not any(_NUMBER.fullmatch(name) for name in names)
         self._used: set[int] = set()
@@ -116,9 +123,14 @@ class Classes:
         if unused := [name for number, name in enumerate(self._names) if number not in self._used]:
             count = f"{len(unused):,} of the model's {len(self._names):,} classes"
             yield f"{count} have no row: {listed(unused)}; {NAME_CLASSES}"
-        used = {self._names[number] for number in self._used}
-        if alike := sorted(name for name in used if name.casefold() not in self._folded):
-            yield f"classes that differ only in letter case are kept apart: {listed(alike)}"
+        plain = {self._names[number]: _plainly(self._names[number]) for number in sorted(self._used)}
+        counts = Counter(plain.values())
+        if alike := [name for name, spelling in plain.items() if counts[spelling] > 1]:
+            yield f"classes that are spelt almost alike are kept apart: {listed(alike)}"
+
+
+def _plainly(name: str) -> str:
+    return normalize("NFKC", name).casefold().strip(" .,;!'\"*")
 
 
 def _score(value: Any, row: Row) -> float:
