@@ -19,6 +19,14 @@ def template(name):
     return (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def image(path):
+    return {"type": "image", "path": path}
+
+
 def picture(width=32, height=32, seed=0):
     return Image.fromarray(np.random.RandomState(seed).randint(256, size=(height, width, 3), dtype=np.uint8))
 

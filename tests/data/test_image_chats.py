@@ -13,17 +13,9 @@ from launcher.compat.transformers_processors import without_videos
 from launcher.data.task import task_of
 from launcher.errors import RequestError, RunError
 from tests.data.chats import assistant, stretches, user
-from tests.data.processors import drawn, encoded, notes, picture
+from tests.data.processors import drawn, encoded, image, notes, picture, text
 
 ENDINGS = {"idefics3": "<end_of_utterance>", "gemma3": "<end_of_turn>", "llava": "</s>", "qwen3_vl": "<|im_end|>"}
-
-
-def text(words):
-    return {"type": "text", "text": words}
-
-
-def image(path):
-    return {"type": "image", "path": path}
 
 
 def asking(*parts):

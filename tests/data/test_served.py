@@ -10,18 +10,20 @@ import transformers
 
 from launcher.cli.main import main
 from tests.data.chats import assistant, user
-from tests.data.processors import encoded, picture
+from tests.data.processors import encoded, image, picture, text
 from tests.jobs.runs import metrics
 
-QUESTION = [{"type": "image", "path": "set/owl/0.png"}, {"type": "text", "text": "Who?"}]
+CHATS = [
+    [user([image("set/owl/0.png"), text("Who?")]), assistant([text("Owl.")])],
+    [user([text("Hi")]), assistant([text("Yes?")])],
+]
 
 
 @pytest.fixture
 def overrides(work, processor_of):
     for number, name in enumerate(["owl", "bee", "owl", "bee"]):
         work.write(f"set/{name}/{number}.png", encoded(picture(24, 32, number)))
-    chats = [[user(QUESTION), assistant("Owl.")], [user("Hi"), assistant("Yes?")]]
-    work.write("chats.jsonl", [{"messages": turns} for turns in chats])
+    work.write("chats.jsonl", [{"messages": turns} for turns in CHATS])
     work.write("texts.csv", "text,label\nthe owl,no\nbees make honey,yes\n")
     work.write("words.jsonl", [{"tokens": ["Ayr", "hunts"], "ner_tags": ["LOC", "O"]}])
 
@@ -38,7 +40,7 @@ def trained(*overrides):
 
 
 @pytest.mark.parametrize(
-    ("request_", "text", "learnt"),
+    ("request_", "shown", "learnt"),
     [
         (("bert", "texts.csv", "model.task=sequence_classification"), "[CLS] the owl [SEP]", ["no"]),
         (("bert", "words.jsonl", "model.task=token_classification"), "[CLS] ayr hunts [SEP]", ["ayr: LOC", "hunt: O"]),
@@ -46,12 +48,12 @@ def trained(*overrides):
         (("vit", "set"), "", ["bee"]),
     ],
 )
-def test_launch_data_shows_what_is_learnt(overrides, capsys, request_, text, learnt):
+def test_launch_data_shows_what_is_learnt(overrides, capsys, request_, shown, learnt):
     request = overrides(*request_)
     capsys.readouterr()  # Saving the tiny model prints.
     assert main(["data", "--json", *request]) == 0
     first = json.loads(capsys.readouterr().out)["samples"][0]
-    assert first["learnt"] == learnt and text in (None, first["text"])
+    assert first["learnt"] == learnt and shown in (None, first["text"])
     assert first["inputs"][0]["row"].startswith(request_[1])
 
 
@@ -78,7 +80,7 @@ def test_an_export_has_the_processor_as_it_was_set(overrides, processor_of):
     processor = transformers.AutoProcessor.from_pretrained("out")
     model = transformers.AutoModelForImageTextToText.from_pretrained(processor_of("idefics3"))
     sums = []
-    for turns in ([user(QUESTION), assistant("Owl.")], [user("Hi"), assistant("Yes?")]):
+    for turns in CHATS:
         inputs = processor.apply_chat_template(turns, tokenize=True, return_dict=True, return_tensors="pt")
         # A space, four characters and the stop, before the last line end.
         labels = torch.full_like(inputs["input_ids"], -100)
