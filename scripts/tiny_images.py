@@ -19,7 +19,7 @@ from launcher.training.blueprints import blueprint_of
 from launcher.training.preflight import model_problems
 from launcher.training.row_checks import check_rows, checked_rows
 from launcher.verification.trial import Trial
-from scripts.tiny_models import VOCAB, WIDTH, published_model, tiny_values
+from scripts.tiny_models import VOCAB, WIDTH, published_model
 
 IMAGE = VOCAB - 3
 Row = dict[str, Tensor]

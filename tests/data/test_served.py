@@ -74,6 +74,13 @@ def test_a_missing_image_ends_the_launch_with_its_row(overrides, work, capsys):
     assert not (work.folder / "run").exists()
 
 
+def test_one_row_beyond_the_models_positions_ends_the_launch(overrides, work, capsys):
+    rows = [{"text": "owl " * (600 if number == 101 else 3), "label": number % 2} for number in range(1000)]
+    request = overrides("bert", work.write("long.jsonl", rows), "model.task=sequence_classification")
+    assert main([*request, "data.seq_len=1024", "run.dir=run", "cluster.device=cpu"]) == 2
+    assert "long.jsonl, line 102: " in capsys.readouterr().err
+
+
 def test_an_export_has_the_processor_as_it_was_set(overrides, processor_of):
     """The loss of the first step is the starting model's own, on what the exported processor makes of the rows."""
     steps = trained(*overrides("idefics3", "chats.jsonl", "data=chat", "data.processor.do_image_splitting=false"))

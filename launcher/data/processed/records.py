@@ -1,7 +1,6 @@
 """Checked rows on disk, each with the images or recordings that it names or holds."""
 
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -57,16 +56,13 @@ def stamp_of(path: str) -> str:
 
 
 def write_records(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
-    """Stream `records` into `folder`, and return the facts that `Records` takes.
-
-    Their `example` is the shortest record, of those with an attachment if there are any.
-    """
+    """Stream `records` into `folder`, and return the facts that `Records` takes."""
     content, stamps = xxhash.xxh3_128(), xxhash.xxh3_128()
     with ExitStack() as stack:
         names = ("records", "offsets", "lengths", "digests", "bytes", "paths")
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         files["offsets"].write(bytes(8))
-        attachments, example, least = 0, 0, (True, math.inf)
+        attachments, extremes = 0, dict[str, tuple[Any, int]]()
         for index, record in enumerate(records):
             values, places = json.dumps(record.values, separators=(",", ":")), []
             own = xxhash.xxh3_64(values.encode())
@@ -82,13 +78,24 @@ def write_records(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
             attachments += len(places)
             content.update(own.digest())
             files["digests"].write(own.digest())
-            if (size := (not places, record.length)) < least:
-                example, least = index, size
+            for name, rank in _ranks(record).items():
+                extremes[name] = min(extremes.get(name, (rank, index)), (rank, index))
             files["records"].write(f"[{json.dumps(record.where)},{values},{json.dumps(places)}]".encode())
             files["offsets"].write(files["records"].tell().to_bytes(8, "little"))
             files["lengths"].write(record.length.to_bytes(4, "little"))
     facts = {"fingerprint": content.hexdigest(), "stamps": stamps.hexdigest()}
-    return facts | {"attachments": attachments, "example": example}
+    return facts | {"attachments": attachments, "extremes": {name: index for name, (_, index) in extremes.items()}}
+
+
+def _ranks(record: Record) -> dict[str, Any]:
+    """The least of each is a record that the model is tried on before launch. It is traced on the `example`."""
+    labels = record.values.get("labels")
+    return {
+        "example": (not record.attachments, record.length),
+        "shortest": record.length,
+        "longest": -record.length,
+        "most labels": -len(labels) if isinstance(labels, list) else 0,
+    }
 
 
 class Records:

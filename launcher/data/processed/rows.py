@@ -58,7 +58,7 @@ class ProcessedRows(SeededRows):
 
     def spread(self, most: int) -> list[int]:
         """Every row was checked on its way into the cache, so only a few are decoded at each start."""
-        return sorted({0, self.records.facts["example"], len(self) - 1})
+        return sorted({0, *self.records.facts["extremes"].values(), len(self) - 1})
 
     @contextmanager
     def drawing(self, index: int, epoch: int, fix: str) -> Iterator[Row]:

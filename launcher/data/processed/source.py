@@ -29,7 +29,7 @@ class ProcessedSource(KeywordSource):
         self.report = SourceReport(rows.name, ", ".join(sizes), [*rows.notes, *unused], encoder.hints())
 
     def example(self) -> NamedInputs:
-        return self.row(self.records.facts["example"], 0)
+        return self.row(self.records.facts["extremes"]["example"], 0)
 
     def decode_together(self, places: Sequence[tuple[int, int]]) -> None:
         """Before `documents` is called with each sample and epoch."""
