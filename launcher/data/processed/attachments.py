@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from launcher.data.processed.records import Attachment, Record, stamp_of
+from launcher.data.processed.records import Attachment, RowRecord, stamp_of
 from launcher.data.rows import Row, shown
 
 _KEYS = ("bytes", "image", "image_url", "audio", "path", "url")
@@ -52,7 +52,7 @@ def attachment_of(value: Any, row: Row, folder: Path) -> Attachment:
     return Attachment(str(path.absolute()))
 
 
-def with_data(attachment: Attachment, record: Record) -> Attachment:
+def with_data(attachment: Attachment, record: RowRecord) -> Attachment:
     if attachment.path is None:
         return attachment
     path, stamp = Path(attachment.path), stamp_of(attachment.path)

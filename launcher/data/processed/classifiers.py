@@ -18,7 +18,7 @@ from launcher.data.processed.attachments import attachment_of
 from launcher.data.processed.classes import Classes, class_names
 from launcher.data.processed.encoder import Item, TaskEncoder, required, text_of
 from launcher.data.processed.images import augmented, decode_image
-from launcher.data.processed.records import Record
+from launcher.data.processed.records import RowRecord
 from launcher.data.rows import shown
 from launcher.models.tasks import described
 
@@ -52,8 +52,8 @@ class LabelledTexts(ClassEncoder):
         "label": _LABEL,
     }
 
-    def read(self, fields: Fields, folder: Path) -> Record:
-        record, text = Record(fields.row.where, {}), text_of(fields, "text")
+    def read(self, fields: Fields, folder: Path) -> RowRecord:
+        record, text = RowRecord(fields.row.where, {}), text_of(fields, "text")
         pair = None if is_empty(fields.peek("text_pair")) else text_of(fields, "text_pair")
         label = self.classes.number(required(fields, "label"), fields.row)
         record.values = dict(self.tokenised(record, text=text, text_pair=pair)) | {"labels": label}
@@ -69,8 +69,8 @@ class TaggedWords(ClassEncoder):
     def labels(fields: Fields) -> list[Any]:
         return [tag for tag in _list_of(fields, "label") if tag != IGNORED]
 
-    def read(self, fields: Fields, folder: Path) -> Record:
-        row, record = fields.row, Record(fields.row.where, {})
+    def read(self, fields: Fields, folder: Path) -> RowRecord:
+        row, record = fields.row, RowRecord(fields.row.where, {})
         words = [checked_text(word, row, "a word") for word in _list_of(fields, "words")]
         tags = [tag if tag == IGNORED else self.classes.number(tag, row) for tag in _list_of(fields, "label")]
         if len(words) != len(tags):
@@ -103,15 +103,15 @@ class LabelledImages(ClassEncoder):
     def identity(self) -> object:
         return [type(self).__name__, self.columns.chosen, self.names]
 
-    def read(self, fields: Fields, folder: Path) -> Record:
+    def read(self, fields: Fields, folder: Path) -> RowRecord:
         row, image = fields.row, required(fields, "image")
         label = self.classes.number(required(fields, "label"), row)
-        return Record(row.where, {"labels": label}, [attachment_of(image, row, folder)])
+        return RowRecord(row.where, {"labels": label}, [attachment_of(image, row, folder)])
 
-    def measure(self, record: Record) -> None:
+    def measure(self, record: RowRecord) -> None:
         decode_image(record.attachments[0], record)
 
-    def item(self, record: Record, random: RandomState, is_training: bool) -> Item:
+    def item(self, record: RowRecord, random: RandomState, is_training: bool) -> Item:
         image = decode_image(record.attachments[0], record)
         if is_training:
             image = augmented(image, self.config.data.augment, random)

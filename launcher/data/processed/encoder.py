@@ -14,7 +14,7 @@ from launcher.data.dataset import Chat
 from launcher.data.encoders import check_tokenizer_fits, checked_text
 from launcher.data.findings import Findings
 from launcher.data.processed.processor import Processor
-from launcher.data.processed.records import Record
+from launcher.data.processed.records import RowRecord
 from launcher.data.rows import Row, shown
 from launcher.errors import RequestError
 
@@ -60,17 +60,17 @@ class TaskEncoder:
         """A table's header has one of these."""
         return header_of(self.columns)
 
-    def records(self, rows: Iterable[PlacedRow]) -> Iterator[Record]:
+    def records(self, rows: Iterable[PlacedRow]) -> Iterator[RowRecord]:
         for row, folder in rows:
             fields = self.columns.of(row)
             record = self.read(fields, folder)
             fields.note_unused()
             yield record
 
-    def read(self, fields: Fields, folder: Path) -> Record:
+    def read(self, fields: Fields, folder: Path) -> RowRecord:
         raise NotImplementedError
 
-    def measure(self, record: Record) -> None:
+    def measure(self, record: RowRecord) -> None:
         """Finish a record whose attachments have been read. Several threads call this at once."""
 
     def finish(self) -> None:
@@ -86,12 +86,12 @@ class TaskEncoder:
     def chat(self) -> Chat | None:
         return None
 
-    def item(self, record: Record, random: RandomState, is_training: bool) -> Item:
+    def item(self, record: RowRecord, random: RandomState, is_training: bool) -> Item:
         """Several threads call this at once."""
         item = {name: np.array(values) for name, values in record.values.items()}
         return item | {"attention_mask": np.ones_like(item["input_ids"])}
 
-    def tokenised(self, record: Record, **texts: Any) -> Any:
+    def tokenised(self, record: RowRecord, **texts: Any) -> Any:
         """With the tokenizer's own special tokens, which a truncated text keeps."""
         tokenizer = self.processor.loaded
         encoded = tokenizer(**texts, return_attention_mask=False, verbose=False)
@@ -101,12 +101,12 @@ class TaskEncoder:
         self.check_fits(encoded["input_ids"], record)
         return encoded
 
-    def note_long(self, record: Record) -> None:
+    def note_long(self, record: RowRecord) -> None:
         record.is_dropped = self.config.data.long_rows == "drop"
         fate = "left out" if record.is_dropped else "truncated"
         record.notes.append((f"rows longer than data.seq_len={self.seq_len} are {fate}", ""))
 
-    def check_fits(self, input_ids: Any, record: Record) -> None:
+    def check_fits(self, input_ids: Any, record: RowRecord) -> None:
         check_tokenizer_fits(np.asarray(input_ids), self.vocab_size, Row(record.where, None), self.processor)
 
 

@@ -20,7 +20,7 @@ from launcher.data.processed.attachments import attachment_of
 from launcher.data.processed.encoder import Item, PlacedRow, TaskEncoder
 from launcher.data.processed.image_turns import ImageTurnReader
 from launcher.data.processed.images import decode_image
-from launcher.data.processed.records import Record
+from launcher.data.processed.records import RowRecord
 from launcher.data.sources import CHAT_KEYS
 from launcher.data.turns import IMAGE
 from launcher.errors import first_line
@@ -39,7 +39,7 @@ class _LabelledChat(NamedTuple):
 class _ChatsAsText(ChatEncoder):
     _reader_class = ImageTurnReader
 
-    def records(self, rows: Iterable[PlacedRow]) -> Iterator[Record]:
+    def records(self, rows: Iterable[PlacedRow]) -> Iterator[RowRecord]:
         for row, folder in rows:
             conversation = self._reader.read(row)
             if conversation is None:
@@ -49,7 +49,7 @@ class _ChatsAsText(ChatEncoder):
                 continue
             images = [image for turn in conversation.turns for image in turn.get(IMAGE, ())]
             attachments = [attachment_of(image, row, folder) for image in images]
-            yield Record(row.where, {"chat": self._through_template(conversation)}, attachments)
+            yield RowRecord(row.where, {"chat": self._through_template(conversation)}, attachments)
 
 
 class ImageChats(TaskEncoder):
@@ -70,7 +70,7 @@ class ImageChats(TaskEncoder):
     def header(self) -> tuple[str, ...]:
         return self._as_text.columns
 
-    def records(self, rows: Iterable[PlacedRow]) -> Iterator[Record]:
+    def records(self, rows: Iterable[PlacedRow]) -> Iterator[RowRecord]:
         return self._as_text.records(rows)
 
     def finish(self) -> None:
@@ -79,7 +79,7 @@ class ImageChats(TaskEncoder):
     def chat(self) -> Chat | None:
         return self._as_text.chat()
 
-    def measure(self, record: Record) -> None:
+    def measure(self, record: RowRecord) -> None:
         chat: MaskedChat = record.values["chat"]
         images = [decode_image(attachment, record) for attachment in record.attachments]
         self._check_placeholders(chat.text, record)
@@ -96,7 +96,7 @@ class ImageChats(TaskEncoder):
             record.notes.append(("rows have nothing to learn from", ""))
         record.values = {"text": chat.text, "input_ids": input_ids.tolist(), "labels": labels.tolist()}
 
-    def item(self, record: Record, random: RandomState, is_training: bool) -> Item:
+    def item(self, record: RowRecord, random: RandomState, is_training: bool) -> Item:
         images = [decode_image(attachment, record) for attachment in record.attachments]
         processed = self._process(record.values["text"], images, record)
         whole, kept = processed["input_ids"].shape[1], len(record.values["input_ids"])
@@ -110,7 +110,7 @@ class ImageChats(TaskEncoder):
             item[name] = (tensor[0, :kept] if is_per_token else tensor).numpy()
         return item
 
-    def _check_placeholders(self, text: str, record: Record) -> None:
+    def _check_placeholders(self, text: str, record: RowRecord) -> None:
         processor, images = self.processor.whole, len(record.attachments)
         others = [getattr(processor, f"{kind}_token", None) for kind in ("video", "audio")]
         for token in filter(None, [*others, getattr(self.processor.loaded, "image_token", None)]):
@@ -130,7 +130,7 @@ class ImageChats(TaskEncoder):
     def _placeholder(self) -> str:
         return str(getattr(self.processor.whole, "image_token", None) or "")
 
-    def _labelled(self, chat: MaskedChat, images: list[Any], record: Record) -> _LabelledChat:
+    def _labelled(self, chat: MaskedChat, images: list[Any], record: RowRecord) -> _LabelledChat:
         sizes = tuple(image.size for image in images)
         if sizes in self._expansions:
             return self._expanded(chat, self._expansions[sizes])
@@ -174,7 +174,7 @@ class ImageChats(TaskEncoder):
         first = self.processor.loaded.bos_token
         return {"add_special_tokens": False} if first and text.startswith(first) else {}
 
-    def _process(self, text: str, images: list[Any], record: Record, **more: Any) -> Any:
+    def _process(self, text: str, images: list[Any], record: RowRecord, **more: Any) -> Any:
         options = self._options(text) | more
         try:
             return self.processor.whole(text=text, images=[images] if images else None, return_tensors="pt", **options)
@@ -183,7 +183,7 @@ class ImageChats(TaskEncoder):
             raise record.error(cause, "check its images and data.processor, or remove the row") from error
 
 
-def _by_common_ending(chat: MaskedChat, input_ids: Ints, record: Record) -> _LabelledChat:
+def _by_common_ending(chat: MaskedChat, input_ids: Ints, record: RowRecord) -> _LabelledChat:
     """For a processor that does not say what it wrote for an image. It leaves what follows the last one as it was."""
     shared = len(commonprefix([chat.input_ids[::-1].tolist(), input_ids[::-1].tolist()]))  # noqa: RUF071 (these are tokens)
     before, images_end = len(chat.input_ids) - shared, len(input_ids) - shared

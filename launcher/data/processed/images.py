@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.random import RandomState
 
-from launcher.data.processed.records import Attachment, Record
+from launcher.data.processed.records import Attachment, RowRecord
 from launcher.errors import first_line
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
@@ -17,7 +17,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG200
 _AREAS, _WIDEST, _CROP_TRIES = (0.08, 1.0), 4 / 3, 10
 
 
-def decode_image(attachment: Attachment, record: Record) -> Any:
+def decode_image(attachment: Attachment, record: RowRecord) -> Any:
     """Upright and in RGB, as transformers' `load_image` gives it to a served model."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 

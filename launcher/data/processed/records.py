@@ -29,7 +29,7 @@ class Attachment(NamedTuple):
 
 
 @dataclass
-class Record:
+class RowRecord:
     where: str
     values: dict[str, Any]
     """JSON, once the record is measured. `input_ids` or `labels` holds its tokens."""
@@ -55,7 +55,7 @@ def stamp_of(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns};"
 
 
-def write_records(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
+def write_records(folder: Path, records: Iterable[RowRecord]) -> dict[str, Any]:
     """Stream `records` into `folder`, and return the facts that `Records` takes."""
     content, stamps = xxhash.xxh3_128(), xxhash.xxh3_128()
     with ExitStack() as stack:
@@ -87,7 +87,7 @@ def write_records(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
     return facts | {"attachments": attachments, "extremes": {name: index for name, (_, index) in extremes.items()}}
 
 
-def _ranks(record: Record) -> dict[str, Any]:
+def _ranks(record: RowRecord) -> dict[str, Any]:
     """The least of each is a record that the model is tried on before launch. It is traced on the `example`."""
     labels = record.values.get("labels")
     return {
@@ -125,11 +125,11 @@ class Records:
             stamps.update(stamp_of(path).encode())
         return stamps.hexdigest()
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> RowRecord:
         edges = self._read("offsets", 8 * index, 16)
         start, stop = int.from_bytes(edges[:8], "little"), int.from_bytes(edges[8:], "little")
         where, values, places = json.loads(self._read("records", start, stop - start))
-        return Record(where, values, [self._attachment(where, *place) for place in places])
+        return RowRecord(where, values, [self._attachment(where, *place) for place in places])
 
     def _attachment(self, where: str, path: str | None, offset: int, size: int, checksum: str) -> Attachment:
         try:

@@ -16,7 +16,7 @@ from launcher.data.cache import cache_root, cached, digest
 from launcher.data.dataset import Chat
 from launcher.data.processed.attachments import with_data
 from launcher.data.processed.encoder import TaskEncoder
-from launcher.data.processed.records import Record, Records, write_records
+from launcher.data.processed.records import Records, RowRecord, write_records
 from launcher.data.processed.row_files import RowFiles
 from launcher.data.rows import Row
 from launcher.data.user_rows import SeededRows
@@ -94,7 +94,7 @@ class ProcessedRows(SeededRows):
     def _write(self, folder: Path) -> dict[str, Any]:
         encoder, dropped = self.encoder, 0
 
-        def kept(records: Iterable[Record]) -> Iterator[Record]:
+        def kept(records: Iterable[RowRecord]) -> Iterator[RowRecord]:
             nonlocal dropped
             for record in records:
                 for what, advice in record.notes:
@@ -116,18 +116,18 @@ class ProcessedRows(SeededRows):
         facts |= {"notes": encoder.findings.lines(), "training_notes": list(encoder.notes())}
         return facts | {"chat": chat and asdict(chat), "dropped": dropped}
 
-    def _measured(self, records: Iterable[Record]) -> Iterator[Record]:
+    def _measured(self, records: Iterable[RowRecord]) -> Iterator[RowRecord]:
         """In their order, with each attachment read and decoded."""
 
-        def measure(record: Record) -> Record:
+        def measure(record: RowRecord) -> RowRecord:
             record.attachments = [with_data(attachment, record) for attachment in record.attachments]
             self.encoder.measure(record)
             return record
 
         problems: list[Problem] = []
-        pending: deque[Future[Record]] = deque()
+        pending: deque[Future[RowRecord]] = deque()
 
-        def oldest() -> Iterator[Record]:
+        def oldest() -> Iterator[RowRecord]:
             with collect(problems):
                 yield pending.popleft().result()
             if len(problems) >= _MOST_PROBLEMS:

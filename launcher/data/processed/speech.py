@@ -12,7 +12,7 @@ from launcher.data.arrays import Floats
 from launcher.data.columns import Fields
 from launcher.data.processed.attachments import attachment_of
 from launcher.data.processed.encoder import Item, PlacedRow, required, text_of
-from launcher.data.processed.records import Record
+from launcher.data.processed.records import RowRecord
 from launcher.data.processed.texts import TargetEncoder
 from launcher.errors import Problem, RequestError, first_line
 
@@ -28,16 +28,16 @@ class Transcripts(TargetEncoder):
     }
     parts, keys, attached = ("tokenizer", "feature_extractor"), ("long_rows", "workers", "media_dir"), "recording"
 
-    def records(self, rows: Iterable[PlacedRow]) -> Iterator[Record]:
+    def records(self, rows: Iterable[PlacedRow]) -> Iterator[RowRecord]:
         self._check_prompt()
         return super().records(rows)
 
-    def read(self, fields: Fields, folder: Path) -> Record:
-        record = Record(fields.row.where, {}, [attachment_of(required(fields, "audio"), fields.row, folder)])
+    def read(self, fields: Fields, folder: Path) -> RowRecord:
+        record = RowRecord(fields.row.where, {}, [attachment_of(required(fields, "audio"), fields.row, folder)])
         record.values["labels"] = self.target(text_of(fields, "text"), record)
         return record
 
-    def measure(self, record: Record) -> None:
+    def measure(self, record: RowRecord) -> None:
         extractor, (samples, rate) = self.processor.whole.feature_extractor, _decoded(record)
         seconds, most = len(samples) / rate, getattr(extractor, "n_samples", np.inf) / extractor.sampling_rate
         if seconds > most and self.config.data.long_rows == "drop":
@@ -47,7 +47,7 @@ class Transcripts(TargetEncoder):
             cause = f"{record.attachments[0].name} lasts {seconds:.2f} s, and the model hears only the first {most:g} s"
             raise record.error(cause, "split it with its transcript, or leave such rows out with data.long_rows=drop")
 
-    def item(self, record: Record, random: RandomState, is_training: bool) -> Item:
+    def item(self, record: RowRecord, random: RandomState, is_training: bool) -> Item:
         import soxr
 
         extractor, (samples, rate) = self.processor.whole.feature_extractor, _decoded(record)
@@ -67,7 +67,7 @@ class Transcripts(TargetEncoder):
             raise RequestError(Problem("data.processor", cause, fix))
 
 
-def _decoded(record: Record) -> tuple[Floats, int]:
+def _decoded(record: RowRecord) -> tuple[Floats, int]:
     """The mean of its channels, and their samples a second."""
     import soundfile
 

@@ -12,7 +12,7 @@ from launcher.data.columns import Fields
 from launcher.data.dataset import IGNORED
 from launcher.data.encoders import checked_text
 from launcher.data.processed.encoder import Item, PlacedRow, TaskEncoder, text_of
-from launcher.data.processed.records import Record
+from launcher.data.processed.records import RowRecord
 from launcher.data.readers import stretches
 from launcher.errors import Problem, RequestError
 
@@ -29,7 +29,7 @@ class MaskedTexts(TaskEncoder):
     def drawing(self) -> object:
         return [super().drawing(), self.config.data.mask_probability]
 
-    def records(self, rows: Iterable[PlacedRow]) -> Iterator[Record]:
+    def records(self, rows: Iterable[PlacedRow]) -> Iterator[RowRecord]:
         opening, closing = self._frame()
         room = self.seq_len - len(opening) - len(closing)
         held: list[int] = []
@@ -42,12 +42,12 @@ class MaskedTexts(TaskEncoder):
                 held += self.processor.encode([stretch])[0].tolist()
                 whole = len(held) if is_last and row.ends else len(held) // room * room
                 for start in range(0, whole, room):
-                    record = Record(row.where, {"input_ids": [*opening, *held[start : start + room], *closing]})
+                    record = RowRecord(row.where, {"input_ids": [*opening, *held[start : start + room], *closing]})
                     self.check_fits(record.values["input_ids"], record)
                     yield record
                 held = held[whole:]
 
-    def item(self, record: Record, random: RandomState, is_training: bool) -> Item:
+    def item(self, record: RowRecord, random: RandomState, is_training: bool) -> Item:
         item, tokenizer = super().item(record, random, is_training), self.processor.loaded
         input_ids = item["input_ids"]
         plain = np.flatnonzero(~np.isin(input_ids, self._special))
@@ -89,7 +89,7 @@ class TargetEncoder(TaskEncoder):
     def identity(self) -> object:
         return [super().identity(), self._start]
 
-    def target(self, text: str, record: Record) -> list[int]:
+    def target(self, text: str, record: RowRecord) -> list[int]:
         labels = self.tokenised(record, text_target=text)["input_ids"]
         # The model puts its start token before the labels itself, so it would be there twice.
         return labels[1:] if len(labels) > 1 and labels[0] == self._start else labels
@@ -105,8 +105,8 @@ class TextsWithTargets(TargetEncoder):
         "target": ("target", "tgt", "output", "completion", "answer", "summary", "highlights"),
     }
 
-    def read(self, fields: Fields, folder: Path) -> Record:
-        record = Record(fields.row.where, {})
+    def read(self, fields: Fields, folder: Path) -> RowRecord:
+        record = RowRecord(fields.row.where, {})
         input_ids = self.tokenised(record, text=text_of(fields, "source"))["input_ids"]
         if not input_ids:
             raise record.error("its source has no tokens", "give the row a source, or remove it")
