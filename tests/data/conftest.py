@@ -1,11 +1,12 @@
 import json
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 
 from launcher.config import Config
 from launcher.config.schema.data import DataConfig
-from launcher.data import Dataset, open_dataset
+from launcher.data import Dataset, open_dataset, open_validation
 from launcher.errors import RequestError
 from tests.data.chats import PLAIN, byte_tokenizer, stretches
 
@@ -105,5 +106,33 @@ def read(work, marked_tokenizer):
         text = tokenizer.decode(sample.input_ids[0, : sample.lengths[0]])
         learnt = stretches(sample.labels[0].tolist(), tokenizer.decode)
         return Read(text, learnt, list(dataset.reports[0].warnings), dataset)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def processor_of(tmp_path_factory):
+    """A family's name -> a folder with its tiny processor."""
+    from tests.data.processors import SAVERS
+
+    @cache
+    def folder_of(family):
+        folder = tmp_path_factory.mktemp(family)
+        SAVERS[family](folder)
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture
+def processed(work, processor_of):
+    """The training stream of a task, or with `held_out` its validation set."""
+
+    def run(task, family, path, seed=0, model=None, held_out=False, **data):
+        config = work.config(path, tokenizer=None, seed=seed, **{"seq_len": 400} | data)
+        config.model.path, config.model.task = str(processor_of(family) if isinstance(family, str) else family), task
+        config.model.config = model or {}
+        dataset = open_dataset(config, 400)
+        return open_validation(config, 400, dataset) if held_out else dataset
 
     return run
