@@ -22,4 +22,7 @@ def _apart_from_this_machine(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
                 patch.delenv(name)
+        # With no config, Slurm's commands would look for a controller on the network.
+        (no_cluster := tmp_path_factory.mktemp("slurm") / "slurm.conf").touch()
+        patch.setenv("SLURM_CONF", str(no_cluster))
         yield

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shlex
 import sys
 from argparse import ArgumentParser
@@ -60,16 +59,12 @@ def _one(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | 
     with app.running(), hydra_job(app.composed, prepare_launch):
         site, launch = prepare_launch(Request(config, problems, ["bench", *overrides]))
         site.run(launch)
-    if config.cluster.dry_run or (site.is_one_of_many and not _is_first_copy()):
+    if config.cluster.dry_run or not site.is_first():
         return None
     if read_status(launch.folder).state == "queued":
         _log.info("the results will be in %s", launch.folder / BENCH_FILE)
         return None
     return _read(launch.folder)
-
-
-def _is_first_copy() -> bool:
-    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
 def _sweep(app: App, problems: list[Problem], overrides: Sequence[str]) -> Json | None:

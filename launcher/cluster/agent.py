@@ -46,6 +46,8 @@ class NodeTask:
     describe: Callable[[int, int], str] = lambda rank, world: f"rank {rank}"
     logs_restarts: bool = True
     """Whether this node logs restarts even if it is not the first."""
+    rotate: int = 0
+    """How many devices along each rank is moved."""
 
 
 def run_node(task: NodeTask, rendezvous: Rendezvous) -> dict[int, Any]:
@@ -100,8 +102,9 @@ class _Round:
         specs = []
         for local in range(task.ranks):
             rank = rendezvous.index * task.ranks + local
-            env = {**shared, "RANK": str(rank), "LOCAL_RANK": str(local)}
-            specs.append(RankSpec(rank, self._world, local, task.ranks, address, prefix, task.startup_timeout, env))
+            seat = (local + task.rotate) % task.ranks
+            env = {**shared, "RANK": str(rank), "LOCAL_RANK": str(seat)}
+            specs.append(RankSpec(rank, self._world, seat, task.ranks, address, prefix, task.startup_timeout, env))
         self._processes.start(specs, cloudpickle.dumps((task.entry, task.args)), task.log_dir)
 
     def _environment(self) -> dict[str, str]:
@@ -142,7 +145,7 @@ class _Round:
         if processes.running or processes.failures:
             self._end_failed_round(report)
         report.stopped |= processes.stopped_early
-        report.leaving = rendezvous.stop_signal()
+        report.leaving, report.signalled = rendezvous.stop_signal(), processes.signalled
         return report
 
     def _end_failed_round(self, report: RoundReport) -> None:
@@ -173,6 +176,7 @@ class _Round:
             if (carry_on and signals) or (not signals and any(report.growing for report in reports)):
                 self._say("a node left; going on without it" if signals else "a node joined; starting again with it")
                 return history
+            signals += [report.signalled for report in reports if report.signalled]
             raise Stopped(next(iter(signals), signal.SIGTERM), not any(report.cut_short for report in reports))
         if not diagnosis.retry or (signals and not carry_on):
             raise diagnosis.error

@@ -15,6 +15,7 @@ from typing import Any
 
 from launcher.cluster.allocator import allocator_variables
 from launcher.cluster.heap import heap_variables
+from launcher.cluster.open_files import allow_open_files
 from launcher.cluster.signals import STOP_SIGNALS
 from launcher.compat.stdlib import forkserver_pid
 
@@ -24,6 +25,7 @@ _hiding_main = threading.Lock()
 
 def warm_up() -> None:
     """Start the forkserver unless it runs. Returns at once, while it imports torch and transformers."""
+    allow_open_files()
     _CONTEXT.set_forkserver_preload(["launcher.cluster.preload"])
     variables = heap_variables()
     os.environ.update(allocator_variables())

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.cluster.launch import Launch
+from launcher.cluster.open_files import most_open_files
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import freeze
 from launcher.config.changes import value_of
@@ -18,6 +19,7 @@ from launcher.run.status import record_outcome, update_status
 from launcher.topology import placement_warnings
 
 _log = logging.getLogger(__name__)
+_OTHER_FILES = 64
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def freeze_launch(launch: Launch) -> Iterator[None]:
     earlier = {path: path.read_bytes() for path in paths if path.is_file()}
     trained_at = _trained_at(folder)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
-    update_status(folder, state="new", error=None, resume=launch.resume, slurm_job=None, idle_requeues=0)
+    update_status(folder, state="new", error=None, resume=launch.resume, site={})
     length = {key: value_of(launch.asked, key) for key in LENGTH_KEYS} if uncounted_key(launch.asked) else None
     update_status(folder, revision=launch.asked.model.revision, length=length)
     freeze(launch.config, folder / CONFIG)
@@ -71,6 +73,9 @@ def track_run(launch: Launch) -> Iterator[None]:
     _log.info("%s %s%s%s, in %s", doing, topology.degrees, ranks, nodes, folder)
     for warning in placement_warnings(topology, launch.ranks_per_node):
         _log.warning("%s", warning)
+    if topology.world + config.cluster.nodes + _OTHER_FILES > most_open_files():
+        cause = f"the store needs a socket for each of {topology.world} ranks, and may open {most_open_files()} files"
+        _log.warning("%s: have the hard limit (`ulimit -Hn`) raised", cause)
     with record_outcome(folder), show_progress(folder, known_steps(config)):
         yield
     if config.checkpoint.enabled and not config.bench.enabled and (checkpoint := newest_checkpoint(folder)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import ipaddress
 import math
+import os
 import socket
 import struct
 import time
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from launcher.cluster.open_files import allow_open_files
 from launcher.cluster.signals import StopRequest
 from launcher.errors import Problem, RequestError, RunError
 
@@ -47,6 +49,7 @@ def serve(host: str, port: int = 0) -> TCPStore:
     """A store that listens on `host` alone. Given no socket, torch would listen on every interface."""
     from torch.distributed import TCPStore
 
+    allow_open_files()
     family, bound = _resolve(host)
     if is_loopback(bound) and host not in ("localhost", bound):
         bound = ""  # Debian maps a machine's own name to loopback, where other nodes cannot reach it.
@@ -94,6 +97,11 @@ def _limit_replies(port: int, seconds: float) -> None:
         if connection.raddr and connection.raddr.port == port:
             with suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as link:
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+
+
+def host_name() -> str:
+    """This node's name, as a scheduler's list of nodes to avoid would take it."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def is_loopback(ip: str) -> bool:

@@ -33,6 +33,7 @@ def run_agent(launch: Launch, rendezvous: Rendezvous, logs_restarts: bool = True
         config.checkpoint.enabled,
         lambda rank, world: launch.topology(world).describe(rank),
         logs_restarts,
+        config.cluster.rotate,
     )
     return bool(run_node(task, rendezvous))
 

@@ -55,6 +55,8 @@ class Processes:
     """`stopped_early` is set once the ranks have agreed to stop before their last step."""
 
     stopped_early: bool = False
+    signalled: int = 0
+    """The signal for which a rank asked them to."""
     _ranks: list[_Rank] = field(default_factory=list)
     _scratch: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
 
@@ -114,6 +116,7 @@ class Processes:
             logging.getLogger(name).log(level, "%s", message)
         elif topic == "stopping":
             self.stopped_early = True
+            self.signalled = self.signalled or content or 0
         elif topic == "failed":
             rank.failure = content
             content.step = rank.step

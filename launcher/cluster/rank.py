@@ -22,17 +22,18 @@ import cloudpickle
 import psutil
 
 from launcher.cluster.failures import from_exception
+from launcher.cluster.open_files import allow_open_files
 from launcher.cluster.signals import STOP_SIGNALS, heeded_signals
 from launcher.placement import Placement
 
-# A process with no handler ignores SIGURG. The usual choices are taken: SIGUSR1 by NCCL, and SIGUSR2 by Slurm.
+# A process with no handler ignores SIGURG. The usual choices, SIGUSR1 and SIGUSR2, ask for a stop.
 STACK_SIGNAL = signal.SIGURG
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 _agent: Connection | None = None
 _telling = threading.RLock()
 _stack_log: TextIO | None = None
-_stop_requested = False
+_stop_signal = 0
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,18 @@ def stacks_when_late(log: Path) -> Iterator[None]:
 
 
 def stop_requested() -> bool:
-    return _stop_requested
+    return bool(_stop_signal)
+
+
+def stop_signal() -> int:
+    """The first stop signal that this rank got, or 0."""
+    return _stop_signal
 
 
 def listen_for_stop() -> None:
-    def note(*_: object) -> None:
-        global _stop_requested
-        _stop_requested = True
+    def note(number: int, _frame: object) -> None:
+        global _stop_signal
+        _stop_signal = _stop_signal or number
 
     for number in heeded_signals():
         signal.signal(number, note)
@@ -121,6 +127,7 @@ def main(spec: RankSpec, call: bytes, agent: Connection, output: tuple[Connectio
     faulthandler.register(STACK_SIGNAL, os.open(scratch / f"{spec.rank}.stack", os.O_WRONLY | os.O_CREAT))
     threading.Thread(target=_die_with_agent, daemon=True).start()
     listen_for_stop()
+    allow_open_files()
     _set_up_logging(spec.rank)
     share_cores(spec.local_world)
     try:

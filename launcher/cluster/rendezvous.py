@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import logging
-import socket
 import threading
 import time
 import uuid
@@ -18,7 +17,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from launcher.cluster.failures import Failure
-from launcher.cluster.network import StoreLost, address_towards, store_errors
+from launcher.cluster.network import StoreLost, address_towards, host_name, store_errors
 from launcher.cluster.signals import StopRequest
 from launcher.errors import RunError, Stopped
 
@@ -60,6 +59,8 @@ class RoundReport:
     """Its ranks agreed to stop before the last step."""
     leaving: int = 0
     """The signal that tells this node to go."""
+    signalled: int = 0
+    """The signal that made one of its ranks ask the others to stop."""
     growing: bool = False
     """It stopped its ranks to let more nodes in."""
     cut_short: bool = False
@@ -91,7 +92,7 @@ class Rendezvous:
         self.index = 0
         self._stop = stop
         self._hosts = hosts
-        self._me = {"id": uuid.uuid4().hex, "order": order, "host": socket.gethostname()}
+        self._me = {"id": uuid.uuid4().hex, "order": order, "host": host_name()}
         self._me["ip"] = address_towards([store.host])
         self._beats: dict[str, tuple[int, float]] = {}
         self._gone = threading.Event()

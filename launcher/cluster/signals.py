@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from launcher.errors import Stopped
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+# NCCL has left SIGUSR1 alone since 2022, unless NCCL_PROXY_DUMP_SIGNAL names it.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
 @dataclass

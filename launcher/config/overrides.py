@@ -12,6 +12,9 @@ from hydra.errors import HydraException
 from launcher.config.keys import canonical, choose_from, schema_keys
 from launcher.errors import Problem, RequestError, first_line, refuse
 
+# Slurm's options whose own values have commas. A sweep takes these whole, and varies them with `choice(...)`.
+_TAKE_LISTS = ("mail-type", "exclude", "nodelist", "export", "dependency", "licenses", "clusters", "container-mounts")
+
 
 def rewrite(override: str, loader: ConfigLoader, chosen: Collection[str], *, sweeping: bool, bare: bool) -> str:
     """`override` with the `+` that Hydra wants and its text quoted.
@@ -29,6 +32,9 @@ def rewrite(override: str, loader: ConfigLoader, chosen: Collection[str], *, swe
     key = schema_keys().get(name)
     if key and key.is_text:
         value = _as_text(name, value, sweeping)
+    elif option := re.fullmatch(r"cluster\.(?:sbatch|srun)\.([^.]+)", name):
+        is_one_value = "[" in value or option[1].replace("_", "-") in _TAKE_LISTS
+        value = _as_text(name, value, sweeping and (not is_one_value or value.startswith("choice(")))
     parsed = parse(f"{name}={value}")
     if parsed.is_sweep_override() and not sweeping:
         fix = f"sweep with `launch -m`, or write a list as {name}=[{value}]"

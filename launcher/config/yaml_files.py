@@ -113,8 +113,9 @@ def _retag(node: yaml.Node, path: Path, free: bool) -> None:
         seen.add(name)
         if not free and name.rpartition(".")[2] in texts and isinstance(value, yaml.ScalarNode):
             value.tag = value.tag if value.tag == _TAG + "null" else _TAG + "str"
-        if name.rpartition(".")[2] == "sbatch" and isinstance(value, yaml.MappingNode):
-            for _, option in value.value:
+        if not free and (slurm := re.search(r"(?:^|\.)(?:sbatch|srun)(\.[^.]+)?$", name)):
+            options = [option for _, option in value.value] if isinstance(value, yaml.MappingNode) else []
+            for option in [value] if slurm[1] else options:
                 if isinstance(option, yaml.ScalarNode) and option.tag != _TAG + "null":
                     option.tag = _TAG + "str"
         _retag(value, path, free or name in frees)

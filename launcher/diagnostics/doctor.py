@@ -17,6 +17,9 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
+from launcher.cluster.open_files import most_open_files
+from launcher.cluster.sites import schedulers
+from launcher.cluster.sites.base import Scheduler
 from launcher.config import Config
 from launcher.errors import RequestError
 from launcher.hardware import count_cores, host_memory, list_gpus
@@ -42,11 +45,6 @@ _NCCL_DEFAULTS = {
     "NCCL_BUFFSIZE": "simple_buffsize",
     "NCCL_LL_BUFFSIZE": "ll_buffsize",
     "NCCL_LL128_BUFFSIZE": "ll128_buffsize",
-}
-# sbatch lets these win over the batch script's own lines.
-_SBATCH_VARIABLES = {
-    **{f"SBATCH_{key.upper()}": key for key in ("partition", "account", "qos", "constraint", "gpus_per_node")},
-    **{"SBATCH_TIMELIMIT": "time", "SBATCH_MEM_PER_NODE": "mem", "SBATCH_SIGNAL": "grace", "SBATCH_WAIT": "wait"},
 }
 _SLOWING = {
     "NCCL_P2P_DISABLE": "keeps NCCL off NVLink",
@@ -78,7 +76,7 @@ def examine(config: Config) -> Iterator[tuple[str, Diagnosis]]:
         "interfaces": _interfaces,
         "shared memory": _shared_memory,
         "limits": _limits,
-        "slurm": _slurm,
+        **{scheduler.name: partial(_of_scheduler, scheduler) for scheduler in schedulers()},
         **{name: partial(_of_plugin, plugin) for name, plugin in _plugins().items()},
         "environment": lambda _: environment_findings(os.environ),
     }
@@ -195,30 +193,20 @@ def _shared_memory(config: Config) -> Iterator[Diagnosis]:
 
 
 def _limits(config: Config) -> Iterator[Diagnosis]:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _LEAST_FILES:
-        fix = f"run `ulimit -n {min(hard, 65536) if hard > 0 else 65536}` first"
-        text = f"only {soft} open files, and a rank keeps a socket to each peer of each group"
-        yield _warning(text, fix if not 0 <= hard < _LEAST_FILES else "raise nofile in /etc/security/limits.conf")
+    if (files := most_open_files()) < _LEAST_FILES:  # A launch raises the soft limit itself.
+        text = f"only {files} open files, and a rank keeps a socket to each peer of each group"
+        yield _warning(text, "raise the hard limit nofile in /etc/security/limits.conf")
     else:
-        yield _ok(f"{'unlimited' if soft < 0 else f'{soft:,}'} open files")
+        yield _ok(f"{files:,} open files")
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if locked != resource.RLIM_INFINITY and any(Path("/sys/class/infiniband").glob("*")):
         text = f"only {format_size(locked)} can be locked, and RDMA locks its buffers"
         yield _warning(text, "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1")
 
 
-def _slurm(config: Config) -> Iterator[Diagnosis]:
-    missing = [name for name in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(name)]
-    if not missing:
-        job = os.environ.get("SLURM_JOB_ID")
-        inside = f"; inside job {job}, whose nodes a launch will use" if job else ""
-        yield _ok(f"{shutil.which('sbatch')}{inside}")
-    elif config.cluster.name == "slurm" or len(missing) < 4:
-        status = "error" if config.cluster.name == "slurm" else "warning"
-        yield Diagnosis(status, f"{', '.join(missing)} not on PATH", "run on a login node, or `module load slurm`")
-    else:
-        yield _ok("not installed; only cluster=slurm needs it")
+def _of_scheduler(scheduler: type[Scheduler], config: Config) -> Iterator[Diagnosis]:
+    for status, text, fix in scheduler.diagnose(config):
+        yield Diagnosis(status, text, fix or None)
 
 
 def _plugins() -> dict[str, type[Plugin]]:
@@ -240,8 +228,6 @@ def environment_findings(environ: Mapping[str, str]) -> Iterator[Diagnosis]:
             findings.append((name, f"overrides {setting} of every group", "and use nccl.default or nccl.GROUP"))
         elif setting := _NCCL_DEFAULTS.get(name):
             findings.append((name, f"applies to every group that sets no {setting}", f"and use nccl.GROUP.{setting}"))
-        elif key := _SBATCH_VARIABLES.get(name):
-            findings.append((name, f"overrides cluster.{key} of every Slurm job", f"and use cluster.{key}"))
         elif name in _SLOWING and value not in ("", "0"):
             findings.append((name, _SLOWING[name], "unless you are debugging"))
         elif name == "OMP_NUM_THREADS":

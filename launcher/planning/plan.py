@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from launcher.cluster.sites import as_if_queued
 from launcher.config import Config
 from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
@@ -74,8 +75,8 @@ def ranks_on_a_node(world: int, hardware: Hardware) -> int:
 
 def layout_problems(config: Config, degrees: Degrees, model: Model, hardware: Hardware) -> list[Problem]:
     """Why a launch would refuse this layout."""
-    if hardware.device == "cuda":  # The checks must not look for the GPUs on this machine.
-        config = changed(config, {"cluster.name": "slurm"})
+    if hardware.device == "cuda":
+        config = as_if_queued(config)
     problems = [*batch_problems(config, degrees.data_parallel_size), *model_problems(config, degrees, model.blueprint)]
     problems += objective_problems(model.objective, config, degrees, model.blueprint)
     if model.teacher:

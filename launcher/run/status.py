@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,12 @@ class Status:
     error: str | None = None
     resume: str | None = None
     """The command that continues the run."""
-    slurm_job: str | None = None
-    idle_requeues: int = 0
-    """Requeues in a row that gained no step."""
     revision: str | None = None
     """`model.revision` as it was asked for. The frozen config has the commit."""
     length: dict[str, Any] | None = None
     """The keys of the run's length as they were asked for, where that was not in steps. The frozen config has those."""
+    site: dict[str, Any] = field(default_factory=dict)
+    """The file's other keys, in which the site keeps what it must know of its job."""
 
 
 def read_status(folder: Path) -> Status:
@@ -33,11 +32,13 @@ def read_status(folder: Path) -> Status:
         found = json.loads((folder / STATUS).read_text())
     except (OSError, ValueError):
         return Status()
-    return Status(**{field.name: found[field.name] for field in fields(Status) if field.name in found})
+    known = {one.name: found.pop(one.name) for one in fields(Status) if one.name in found and one.name != "site"}
+    return Status(**known, site=found)
 
 
 def update_status(folder: Path, **changes: Any) -> None:
-    write_json(folder / STATUS, asdict(read_status(folder)) | changes)
+    status = asdict(read_status(folder)) | changes
+    write_json(folder / STATUS, status.pop("site") | status)
 
 
 @contextmanager

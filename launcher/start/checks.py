@@ -63,6 +63,7 @@ def check(request: Request, site: Site) -> Launch:
                     launch, data=data_now(config, blueprint.vocab_size), model_plan=blueprint.plan.to_json()
                 )
     refuse(problems)
+    refuse(site.shortages(launch))
     if not config.bench.enabled:
         for plugin in plugins_for(launch.config, launch.topology().degrees):
             for warning in plugin.warnings():

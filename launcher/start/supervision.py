@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from launcher.cluster.rank import stop_requested, tell
+from launcher.cluster.rank import stop_requested, stop_signal, tell
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
@@ -46,7 +46,7 @@ class Supervision(Callback):
         last = trainer.step >= trainer.config.train.steps
         if "stop" in trainer.raised and not last:
             trainer.stopping = self.stopped_early = True
-            tell("stopping")
+            tell("stopping", stop_signal())
         limit = self.patience if last or trainer.stopping else self._timeout
         if limit != self._groups_timeout:
             trainer.groups.set_timeout(timedelta(seconds=limit))

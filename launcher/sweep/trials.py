@@ -10,7 +10,6 @@ from typing import Any
 from launcher.cluster.launch import Launch
 from launcher.cluster.sites import find_site
 from launcher.cluster.sites.base import Scheduler, Site
-from launcher.cluster.slurm.allocation import current_allocation
 from launcher.comm.device import device_type
 from launcher.config import Config
 from launcher.config.changes import as_overrides, changed
@@ -54,7 +53,7 @@ class TimedTrial:
 
 def trial_problems(config: Config) -> Iterator[Problem]:
     """Why trials would not run on the nodes that the search is for."""
-    if isinstance(find_site(config), Scheduler) or current_allocation():
+    if find_site(config).reaches_other_nodes:
         return
     fix = "add cluster=slurm to time them there, or leave tune.trials out"
     if config.cluster.nodes > 1:

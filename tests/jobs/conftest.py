@@ -13,7 +13,7 @@ from tests.jobs.slurm_cluster import PROGRAMS, private_cluster, slurm_says
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Nodes that share this machine would each take all its cores.
-    for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_")) and name != "SLURM_CONF"]:
         monkeypatch.delenv(name)
 
 
@@ -35,11 +35,15 @@ def commands(tmp_path):
                 process.kill()
 
 
-@pytest.fixture(scope="module")
-def cluster():
+def needs_slurm():
     if os.geteuid() != 0 or not all(map(shutil.which, PROGRAMS)):
         needs = "these tests need root and Slurm: apt-get install slurmctld slurmd slurm-client munge"
         (pytest.fail if os.environ.get("LAUNCHER_TEST_SLURM") == "required" else pytest.skip)(needs)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    needs_slurm()
     with private_cluster() as conf:
         yield conf
 

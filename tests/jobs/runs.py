@@ -98,7 +98,7 @@ def paused(run):
     rank = ranks_of(run)[0]
     rank.suspend()
     try:
-        yield
+        yield rank.resume
     finally:
         with suppress(psutil.NoSuchProcess):
             rank.resume()

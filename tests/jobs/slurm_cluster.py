@@ -14,7 +14,7 @@ from tests.jobs.runs import until
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
 
 _CONF = """\
-ClusterName=test
+ClusterName={name}
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
@@ -31,14 +31,25 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 GresTypes=gpu
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 RealMemory=8000 Gres=gpu:2
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 RealMemory=8000 Gres=gpu:2
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 RealMemory=16000 Gres=gpu:h100:2
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 RealMemory=16000 Gres=gpu:h100:2
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
 PartitionName=010 Nodes=n1,n2 State=UP
+"""
+FRIENDLY = "SelectTypeParameters=CR_CPU\n"
+# What large sites do, with limits that are small enough to reach.
+STRICT = """\
+PrivateData=nodes,jobs
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+MaxArraySize=2
+MessageTimeout=3
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=urgent Nodes=n1,n2 PriorityTier=9 State=UP
 """
 
 
@@ -52,15 +63,16 @@ def free_ports(count):
 
 
 @contextmanager
-def private_cluster():
+def private_cluster(settings=FRIENDLY, name="test"):
     """Yields the path for SLURM_CONF."""
-    with tempfile.TemporaryDirectory(prefix="slurm-") as name, ExitStack() as daemons:
-        home = Path(name)
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder, ExitStack() as daemons:
+        home = Path(folder)
+        home.chmod(0o755)
         conf = home / "slurm.conf"
-        conf.write_text(_CONF.format(home=home, ports=free_ports(3)))
+        conf.write_text(_CONF.format(home=home, ports=free_ports(3), name=name) + settings)
         for index, device in enumerate(("/dev/null", "/dev/zero")):
             (home / f"gpu{index}").symlink_to(device)
-        (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-1]\n")
+        (home / "gres.conf").write_text(f"Name=gpu Type=h100 File={home}/gpu[0-1]\n")
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "munge.key").chmod(0o600)
         env = {**os.environ, "SLURM_CONF": str(conf)}

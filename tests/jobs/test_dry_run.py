@@ -5,7 +5,7 @@ import re
 import pytest
 
 from launcher.cli.main import main
-from launcher.cluster.slurm.script import time_limit_seconds
+from launcher.cluster.slurm.resources import time_limit_seconds
 
 
 def directives(script):

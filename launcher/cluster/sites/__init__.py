@@ -10,6 +10,7 @@ from launcher.cluster.sites.peers import Peers
 from launcher.cluster.sites.slurm_allocation import SlurmAllocation
 from launcher.cluster.sites.slurm_queue import SlurmQueue
 from launcher.config import Config
+from launcher.config.changes import changed
 from launcher.errors import Problem
 
 SITES: list[type[Site]] = [Torchrun, SrunTasks, Peers, SlurmQueue, SlurmAllocation, ThisMachine]
@@ -17,20 +18,25 @@ SITES: list[type[Site]] = [Torchrun, SrunTasks, Peers, SlurmQueue, SlurmAllocati
 
 def find_site(asked: Config, argv: Sequence[str] = ()) -> Site:
     """The first that applies. A dry run asks the schedulers first, so that it prints its script wherever it is."""
-    kinds = [*_schedulers(), *SITES] if asked.cluster.dry_run else SITES
+    kinds = [*schedulers(), *SITES] if asked.cluster.dry_run else SITES
     sites = (kind(asked, argv) for kind in kinds)
     return next(site for site in sites if site.applies())
 
 
 def jobs_using(folder: Path) -> list[Problem]:
     """An earlier command may have queued a job for the folder, whichever site this one uses."""
-    return [problem for scheduler in _schedulers() for problem in scheduler.jobs_using(folder)]
+    return [problem for scheduler in schedulers() for problem in scheduler.jobs_using(folder)]
 
 
 def wait_for_jobs(folders: Sequence[Path]) -> None:
-    for scheduler in _schedulers():
+    for scheduler in schedulers():
         scheduler.wait_for(folders)
 
 
-def _schedulers() -> list[type[Scheduler]]:
+def as_if_queued(config: Config) -> Config:
+    """For checks that must not look for the run's devices on this machine."""
+    return changed(config, {"cluster.name": schedulers()[0].name}) if config.cluster.name == "local" else config
+
+
+def schedulers() -> list[type[Scheduler]]:
     return [kind for kind in SITES if issubclass(kind, Scheduler)]

@@ -1,12 +1,17 @@
 """What a way of starting ranks must do."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from launcher.cluster.launch import Launch, Learnt, ranks_per_node
+from launcher.cluster.slurm.allocation import current_allocation
+from launcher.cluster.slurm.shortages import node_shortages
 from launcher.config import Config
 from launcher.errors import Problem
+
+_log = logging.getLogger(__name__)
 
 
 class Site(ABC):
@@ -14,6 +19,8 @@ class Site(ABC):
 
     is_one_of_many = False
     """Whether the same command runs elsewhere too, as another node or rank of this run."""
+    reaches_other_nodes = False
+    """Whether this one command starts ranks on other machines."""
 
     def __init__(self, asked: Config, argv: Sequence[str]) -> None:
         self.asked = asked
@@ -25,6 +32,10 @@ class Site(ABC):
 
     def has_devices(self) -> bool:
         """Whether this machine has the devices that the ranks will have, which a login node does not."""
+        return True
+
+    def is_first(self) -> bool:
+        """Whether this is the copy of the command that prints results. It is known once they agree."""
         return True
 
     def learn(self) -> Learnt:
@@ -42,6 +53,16 @@ class Site(ABC):
         """Why the run cannot start here."""
         if config.cluster.dry_run and not self.is_one_of_many:
             yield Problem("cluster.dry_run", "only a Slurm job has a script", "add cluster=slurm")
+        for key in ("srun", "python"):
+            if getattr(config.cluster, key) and not self.reaches_other_nodes:
+                _log.warning("cluster.%s is not used, since this command starts no Slurm step", key)
+        if config.cluster.rotate and self.is_one_of_many:
+            yield Problem("cluster.rotate", "another program has placed these ranks or nodes", "leave it out")
+
+    def shortages(self, launch: Launch) -> Iterator[Problem]:
+        """What the nodes lack for a launch that has passed the other checks, such as host memory."""
+        if current_allocation():
+            yield from node_shortages(launch)
 
     def agree(self, check: Callable[[], Launch], problems: Sequence[Problem]) -> Launch:
         """The leader calls `check`. A follower takes the leader's terms, unless its own config has `problems`."""
@@ -54,6 +75,10 @@ class Site(ABC):
 
 class Scheduler(Site):
     """A site that queues runs, which may begin after this command has ended."""
+
+    name: str
+    """Its value of `cluster.name`."""
+    reaches_other_nodes = True
 
     def has_devices(self) -> bool:
         return False
@@ -72,3 +97,8 @@ class Scheduler(Site):
     @abstractmethod
     def jobs_using(folder: Path) -> Iterator[Problem]:
         """A problem for another job that writes to this folder, or will."""
+
+    @classmethod
+    def diagnose(cls, config: Config) -> Iterator[tuple[str, str, str]]:
+        """For `launch doctor`: `ok`, `warning` or `error`, what was found, and the fix."""
+        return iter(())

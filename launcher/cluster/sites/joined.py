@@ -23,10 +23,11 @@ from launcher.cluster.launch import Launch, Learnt
 from launcher.cluster.lifecycle import open_run
 from launcher.cluster.network import LOOPBACK, address_towards, interface_of, reach, serve
 from launcher.cluster.node import await_published, publishing_problems, run_rank, terms_of, unshared_folder
-from launcher.cluster.rank import LOG_FORMAT, listen_for_stop, share_cores, stacks_when_late
+from launcher.cluster.open_files import allow_open_files
+from launcher.cluster.rank import LOG_FORMAT, listen_for_stop, share_cores, stacks_when_late, stop_signal
 from launcher.cluster.signals import StopRequest
 from launcher.cluster.sites.base import Site
-from launcher.cluster.slurm.allocation import current_step
+from launcher.cluster.slurm.allocation import Step, current_step
 from launcher.errors import Problem, RequestError, RunError, Stopped, refuse
 from launcher.placement import Placement
 from launcher.run.folder import CONFIG
@@ -52,6 +53,9 @@ class _StartedRank(Site):
     def started_ranks(self) -> int:
         return self._placement.local_world
 
+    def is_first(self) -> bool:
+        return self._placement.rank == 0
+
     def learn(self) -> Learnt:
         placement = self._placement
         learnt: Learnt = {"cluster.nodes": placement.world // placement.local_world, "cluster.min_nodes": None}
@@ -63,6 +67,7 @@ class _StartedRank(Site):
 
     def agree(self, check: Callable[[], Launch], problems: Sequence[Problem]) -> Launch:
         os.environ.update(allocator_variables())  # Before torch is imported, since this process is a rank.
+        allow_open_files()
         placement, first_node = self._connect()
         if placement.world % placement.local_world:
             cause = f"{placement.world} ranks are spread unevenly, {placement.local_world} of them on this node"
@@ -104,7 +109,16 @@ class Torchrun(_StartedRank):
     """Also an operator that sets the same variables."""
 
     def applies(self) -> bool:
+        if (step := self._copied_step()) and step.tasks == step.nodes:
+            return False  # As one rank, a node's only task would leave its other GPUs idle.
         return all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+    @staticmethod
+    def _copied_step() -> Step | None:
+        """The Slurm step, if the variables are only copies of its own, as enroot's hook for PyTorch makes them."""
+        env, step = os.environ, current_step()
+        is_copy = step and (env.get("RANK"), env.get("WORLD_SIZE")) == (str(step.task), str(step.tasks))
+        return step if is_copy and "LOCAL_WORLD_SIZE" not in env else None
 
     def _connect(self) -> tuple[Placement, str]:
         from torch.distributed import rendezvous
@@ -112,6 +126,8 @@ class Torchrun(_StartedRank):
         env = os.environ
         store, rank, world = next(rendezvous("env://", timeout=timedelta(seconds=self.asked.cluster.startup_timeout)))
         local_rank, local_world = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        if step := self._copied_step():
+            local_rank, local_world = step.local_task, step.tasks // step.nodes
         return Placement(rank, world, local_rank, local_world, store), env["MASTER_ADDR"]
 
 
@@ -149,7 +165,8 @@ def _train(launch: Launch, placement: Placement) -> None:
         how = "waited in vain for" if failure.kind == "timeout" else "was cut off by"
         raise RunError(f"{describe(placement.rank)} {how} another rank, whose log tells why") from None
     if stopped_early:
-        raise Stopped(signal.SIGTERM, saved=True) if placement.rank == 0 else SystemExit(128 + signal.SIGTERM)
+        number = stop_signal() or signal.SIGTERM
+        raise Stopped(number, saved=True) if placement.rank == 0 else SystemExit(128 + number)
 
 
 def _log_to(path: Path) -> None:

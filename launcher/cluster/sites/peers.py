@@ -66,6 +66,9 @@ class Peers(Site):
     def _step(self) -> Step | None:
         return current_step() if self.asked.cluster.rendezvous is None else None
 
+    def is_first(self) -> bool:
+        return self._step is None or self._step.task == 0
+
     def learn(self) -> Learnt:
         return {"cluster.nodes": self._step.nodes} if self._step else {}
 

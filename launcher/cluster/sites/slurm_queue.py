@@ -1,50 +1,63 @@
 """Queue runs with Slurm, and follow them."""
 
 import logging
-import shlex
-import sys
+import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from launcher.cluster.launch import Launch
-from launcher.cluster.lifecycle import freeze_launch
+from launcher.cluster.host import memory_problems
+from launcher.cluster.launch import Launch, Learnt
 from launcher.cluster.sites.base import Scheduler
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.allocation import current_allocation
-from launcher.cluster.slurm.script import batch_script, resources, script_problems
+from launcher.cluster.slurm.options import from_variables, given
+from launcher.cluster.slurm.queue import SlurmJob
+from launcher.cluster.slurm.record import recorded_job
+from launcher.cluster.slurm.resources import gpus_asked, memory_asked
+from launcher.cluster.slurm.script import script_problems
+from launcher.cluster.slurm.submission import check_job, jobs_in, submit_all
 from launcher.config import Config
 from launcher.config.length import known_steps
 from launcher.errors import Problem, RunError, collect
 from launcher.run.folder import folder_of
 from launcher.run.progress import show_progress
 from launcher.run.status import read_status, update_status
+from launcher.topology.nodes import fills_devices
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 _LONGEST_PAUSE = 30.0
-_ACTIVE = ("queued", "running")
+_COMMANDS = ("sbatch", "srun", "squeue", "scontrol")
 
 
 class SlurmQueue(Scheduler):
     """`cluster=slurm`, outside an allocation."""
 
+    name = "slurm"
+
     def applies(self) -> bool:
         cluster = self.asked.cluster
-        return cluster.name == "slurm" and (cluster.dry_run or not current_allocation())
+        return cluster.name == self.name and (cluster.dry_run or not current_allocation())
+
+    def learn(self) -> Learnt:
+        cluster = self.asked.cluster
+        if cluster.gpus_per_node or not fills_devices(self.asked) or any(script_problems(cluster, "")):
+            return {}
+        return {"cluster.gpus_per_node": gpus} if (gpus := gpus_asked(cluster)) else {}
 
     def problems(self, config: Config) -> Iterator[Problem]:
-        cluster = config.cluster
-        problems = list(script_problems(cluster, str(folder_of(config))))
-        asks_for_gpus = cluster.gpus_per_node or any("gpu" in str(option) for option in cluster.sbatch.items())
-        if cluster.device == "cuda" and not asks_for_gpus:
-            cause = "cluster.device is cuda, and no GPU is asked for"
-            problems.append(Problem("cluster.gpus_per_node", cause, "set it"))
-        if not problems and not cluster.dry_run:
+        problems = list(script_problems(config.cluster, str(folder_of(config))))
+        if not problems and not config.cluster.dry_run:
             with collect(problems):
-                queue.check(_script([Launch(config, {}, self.ranks_per_node(config))], None))
+                check_job(config.cluster, self.ranks_per_node(config))
         yield from problems
+
+    def shortages(self, launch: Launch) -> Iterator[Problem]:
+        cluster = launch.config.cluster
+        cpus = str(given(cluster).get("cpus-per-task", ""))
+        return memory_problems(launch, memory_asked(cluster, int(cpus) if cpus.isdigit() else 0), "the job asks for")
 
     def run(self, launch: Launch) -> None:
         self.submit([launch])
@@ -57,81 +70,59 @@ class SlurmQueue(Scheduler):
 
     @staticmethod
     def submit(launches: Sequence[Launch], sweep: Path | None = None) -> None:
-        """One job, or for a sweep an array. Points that ask for different resources get an array each."""
-        alike: dict[str, list[Launch]] = {}
-        for launch in launches:
-            cluster = launch.config.cluster
-            alike.setdefault(repr((resources(cluster, launch.ranks_per_node), cluster.setup)), []).append(launch)
-        for group in alike.values():
-            if group[0].config.cluster.dry_run:
-                print(_script(group, sweep))
-            else:
-                _submit_job(group, sweep)
+        submit_all(launches, sweep)
 
     @staticmethod
     def wait_for(folders: Sequence[Path]) -> None:
-        jobs = {(read_status(folder).slurm_job or "").partition("_")[0] for folder in folders} - {""}
-        began = asked = time.monotonic()
+        jobs = {job.whole for folder in folders if (job := recorded_job(read_status(folder)))}
+        pause, ask_at, was_over = _POLL_SECONDS, 0.0, False
         try:
             while jobs:
                 time.sleep(_POLL_SECONDS)
                 # Status files are cheap to read. All users share the controller, so it is asked ever more rarely.
-                running = any(read_status(folder).state in _ACTIVE for folder in folders)
-                if not running or time.monotonic() - asked > min(_LONGEST_PAUSE, (asked - began) / 10):
-                    asked = time.monotonic()
-                    jobs = set(filter(queue.is_active, jobs))
+                is_over = not any(read_status(folder).state in ("queued", "running") for folder in folders)
+                if is_over and not was_over:
+                    pause, ask_at = _POLL_SECONDS, 0.0
+                was_over = is_over
+                if time.monotonic() > ask_at:
+                    jobs = set(filter(_may_be_active, jobs))
+                    pause = min(1.5 * pause, _LONGEST_PAUSE)
+                    ask_at = time.monotonic() + pause - _POLL_SECONDS
         except KeyboardInterrupt:
-            _log.info("no longer waiting; the job goes on until `%s`", shlex.join(["scancel", *sorted(jobs)]))
+            commands = "; ".join(sorted(job.cancel_command for job in jobs))
+            _log.info("no longer waiting; the job goes on until `%s`", commands)
             raise
         for folder in folders:
             status = read_status(folder)
-            if status.state not in ("done", "failed") and status.slurm_job:
-                error = f"Slurm job {status.slurm_job} ended as {queue.state(status.slurm_job)} before the run did"
+            if status.state not in ("done", "failed") and (job := recorded_job(status)):
+                error = f"Slurm job {job.id} ended as {queue.state(job)} before the run did"
                 update_status(folder, state="stopped" if status.state == "stopped" else "failed", error=error)
 
     @staticmethod
     def jobs_using(folder: Path) -> Iterator[Problem]:
-        status, ours = read_status(folder), current_allocation()
-        job = status.slurm_job if status.state in _ACTIVE else None
-        if job and job != (ours and ours.job) and queue.is_active(job):
-            yield Problem("run.dir", f"Slurm job {job} uses {folder}", f"wait for it, or end it with `scancel {job}`")
+        allocation = current_allocation()
+        return jobs_in(folder, allocation.job.id if allocation else None)
+
+    @classmethod
+    def diagnose(cls, config: Config) -> Iterator[tuple[str, str, str]]:
+        missing, is_needed = [name for name in _COMMANDS if not shutil.which(name)], config.cluster.name == cls.name
+        if not missing:
+            job = os.environ.get("SLURM_JOB_ID")
+            inside = f"; inside job {job}, whose nodes a launch will use" if job else ""
+            yield "ok", f"{shutil.which('sbatch')}{inside}", ""
+        elif is_needed or len(missing) < len(_COMMANDS):
+            fix = "run on a login node, or `module load slurm`"
+            yield "error" if is_needed else "warning", f"{', '.join(missing)} not on PATH", fix
+        else:
+            yield "ok", "not installed; only cluster=slurm needs it", ""
+        if inherited := " ".join(f"--{option}={value}" for option, value in from_variables().items()):
+            text = f"SBATCH_* variables give {inherited} to every job whose config does not say otherwise"
+            yield "warning", text, "unset them, and use the cluster keys"
 
 
-def _submit_job(launches: Sequence[Launch], sweep: Path | None) -> None:
-    script = _script(launches, sweep)
-    logs = (sweep or launches[0].folder) / "logs"
-    logs.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as starts:
-        for launch in launches:
-            starts.enter_context(freeze_launch(launch))
-            starts.enter_context(_queued(launch.folder))
-        job = queue.submit(script)
-    (logs / f"slurm_{job}.sh").write_text(script)
-    for index, launch in enumerate(launches):
-        if read_status(launch.folder).slurm_job is None:  # A job that has begun has written its id itself.
-            update_status(launch.folder, slurm_job=f"{job}_{index}" if sweep else job)
-    log = logs / (f"slurm_{job}_*.log" if sweep else f"slurm_{job}.log")
-    array = f", an array of {len(launches)}" if sweep else ""
-    print(f"Submitted Slurm job {job}{array}\n  log:  {log}\n  stop: scancel {job}", flush=True)
-
-
-@contextmanager
-def _queued(folder: Path) -> Iterator[None]:
-    """Around `sbatch`. The status is set first, since the job may begin before `sbatch` returns."""
-    update_status(folder, state="queued")
+def _may_be_active(job: SlurmJob) -> bool:
     try:
-        yield
-    except BaseException as error:
-        if read_status(folder).state == "queued":
-            update_status(folder, state="failed", error=f"sbatch gave no job id: {error!r}")
-        raise
-
-
-def _script(launches: Sequence[Launch], sweep: Path | None) -> str:
-    first = launches[0]
-    options = {"job-name": first.config.model.name, **resources(first.config.cluster, first.ranks_per_node)}
-    log = sweep / "logs/slurm_%A_%a.log" if sweep else first.folder / "logs/slurm_%j.log"
-    commands = [[sys.executable, "-P", "-m", "launcher.jobs.batch", str(launch.folder)] for launch in launches]
-    if sweep:
-        commands = [[*command, str(sweep)] for command in commands]
-    return batch_script(first.config.cluster, options, log, commands)
+        return queue.is_active(job)
+    except RunError as error:
+        _log.warning("%s; still waiting", error)
+        return True

@@ -1,24 +1,34 @@
 """The Slurm allocation and job step that this process is in, if any."""
 
 import os
-import subprocess
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass
 
-from launcher.cluster.slurm.queue import node_addresses
+from launcher.cluster.network import LOOPBACK
+from launcher.cluster.slurm import queue
+from launcher.cluster.slurm.nodes import expand, node_address
+from launcher.cluster.slurm.options import count_gpus, count_gres
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script's step and salloc's shell from here.
-# They describe the tasks of the user's allocation, and srun would apply them to our one task a node.
-_TASK_SHAPE = ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "NTASKS_PER_GPU", "CPUS_PER_TASK", "TRES_PER_TASK", "CPU_BIND")
 
 
 @dataclass(frozen=True)
 class Allocation:
-    job: str
+    job: queue.SlurmJob
     nodes: int
     node_list: str
     on_a_node: bool
     """False in the shell that `salloc` opens on a login node."""
+
+    def gpus_per_node(self) -> int:
+        """However they were asked for. 0 if there are none."""
+        env = os.environ
+        return (
+            gpus_of_tasks()
+            or count_gpus(env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", ""))
+            or count_gpus(env.get("SLURM_GPUS", "")) // self.nodes
+            or count_gres(queue.gpus_per_node(self.job))
+        )
 
 
 @dataclass(frozen=True)
@@ -30,10 +40,14 @@ class Step:
     local_task: int
     nodes: int
 
+    @property
+    def port(self) -> int:
+        """It is below those that the kernel hands out, and differs between jobs."""
+        return 20_000 + (int(os.environ["SLURM_JOB_ID"]) * 31 + int(os.environ["SLURM_STEP_ID"])) % 10_000
+
     def address(self) -> tuple[str, int]:
-        """Where the tasks meet. The port is below those that the kernel hands out, and differs between jobs."""
-        number = int(os.environ["SLURM_JOB_ID"]) * 31 + int(os.environ["SLURM_STEP_ID"])
-        return node_addresses(os.environ["SLURM_STEP_NODELIST"])[0], 20_000 + number % 10_000
+        """Where the tasks meet."""
+        return LOOPBACK if self.nodes == 1 else node_address(expand(os.environ["SLURM_STEP_NODELIST"])[0]), self.port
 
 
 def current_allocation() -> Allocation | None:
@@ -43,22 +57,31 @@ def current_allocation() -> Allocation | None:
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in env:  # The last task's own id is also the whole array's.
         job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return Allocation(job, int(env["SLURM_JOB_NUM_NODES"]), env["SLURM_JOB_NODELIST"], "SLURMD_NODENAME" in env)
+    nodes = int(env["SLURM_JOB_NUM_NODES"])
+    return Allocation(queue.SlurmJob(job), nodes, env["SLURM_JOB_NODELIST"], "SLURMD_NODENAME" in env)
 
 
 def current_step() -> Step | None:
     env = os.environ
     if int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) >= _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in env:
         return None
+    if "SLURM_JOB_ID" not in env:  # It was taken away, in order to queue a new job from here.
+        return None
     return Step(*(int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_NUM_NODES")))
 
 
-def start_on_nodes(command: Sequence[str], nodes: int, elastic: bool) -> subprocess.Popen[bytes]:
-    """Run `command` once on each of `nodes` nodes, with all that the allocation has there."""
-    dropped = tuple(f"{tool}_{name}" for tool in ("SLURM", "SRUN") for name in _TASK_SHAPE)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none"]
-    on_loss = ["--no-kill", "--kill-on-bad-exit=0"] if elastic else ["--kill-on-bad-exit=1"]
-    srun = ["srun", *shape, *on_loss, "--wait=0", "--export=ALL", "--mpi=none", *command]
-    # In a session of its own, since srun answers a terminal's Ctrl-C by killing its tasks.
-    return subprocess.Popen(srun, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+def gpus_of_tasks() -> int:
+    """The GPUs that every node has, in an allocation that was made with `--gpus-per-task`. Otherwise 0."""
+    env = os.environ
+    each = count_gpus(env.get("SLURM_GPUS_PER_TASK", "")) or count_gres(env.get("SLURM_TRES_PER_TASK", ""))
+    tasks = re.findall(r"(?:^|,)(\d+)", env.get("SLURM_TASKS_PER_NODE", ""))  # As in `8(x3),4`.
+    return each * min(map(int, tasks), default=1)
+
+
+def memory_on_node() -> int | None:
+    """The bytes that the job has on this node, if Slurm counts them."""
+    env = os.environ
+    for name, count in (("NODE", "1"), ("CPU", env.get("SLURM_CPUS_ON_NODE")), ("GPU", env.get("SLURM_GPUS_ON_NODE"))):
+        if count and (megabytes := env.get(f"SLURM_MEM_PER_{name}", "")).isdigit():
+            return int(megabytes) * int(count) * 2**20 or None
+    return None

@@ -45,19 +45,25 @@ class ClusterConfig:
     gpus_per_node: int | None = number(None, least=0)
     """GPUs to ask Slurm for on each node."""
     cpus_per_node: int | None = number(None, least=1)
-    """CPUs to ask Slurm for on each node. Default: two a GPU, or without GPUs one a rank."""
+    """CPUs to ask Slurm for on each node. Default: eight a GPU, or as few as two if it must; else one a rank."""
     mem: str | None = None
-    """Host memory to ask Slurm for on each node, such as `480G`."""
+    """Host memory to ask Slurm for on each node, such as `480G`. Default: twice what the run is likely to need."""
     setup: list[str] = field(default_factory=list)
     """Shell lines that the batch script runs first, such as `module load cuda`."""
     sbatch: dict[str, Any] = field(default_factory=dict)
     """Any other sbatch option, such as `cluster.sbatch.mail-type=END`. `true` is a bare flag."""
+    srun: dict[str, Any] = field(default_factory=dict)
+    """Options of the Slurm step that runs the ranks, such as `cluster.srun.container-image=IMAGE`."""
+    python: str | None = None
+    """The interpreter on Slurm's compute nodes, or a command that ends in it. Default: the one that runs `launch`."""
     array_parallelism: int | None = number(None, least=1)
     """How many points of a sweep Slurm may run at once. Default: all."""
     wait: bool = False
     """Follow the Slurm job and exit with its status."""
     dry_run: bool = False
     """Print the batch script and submit nothing."""
+    rotate: int = number(0, least=0)
+    """Move each rank so many GPUs along, and under Slurm so many nodes, to see whether a fault follows the hardware."""
 
 
 @dataclass
@@ -67,6 +73,6 @@ class RunConfig:
     dir: str | None = None
     """The run folder. Default: Hydra's new output folder for the job."""
     force: bool = False
-    """Start a run that, by `launch plan`, needs over a quarter more memory than a rank has."""
+    """Start a run that needs over a quarter more memory than a rank has, or more host memory than its job has."""
     sweep_metric: str = one_of("final_loss", "val_loss", "best_val_loss")
     """The field of a sweep's table that a sweeper minimises."""
