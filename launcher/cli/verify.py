@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,8 @@ _SHOWN = 5
 def run(argv: list[str]) -> int:
     parser = ArgumentParser(
         "launch verify",
-        usage="%(prog)s [--json] [--steps N] [--max-ranks N] [OVERRIDES]",
+        usage="%(prog)s [--json] [--steps N] [--max-ranks N] [OVERRIDES]\n"
+        "       %(prog)s [--json] [--tolerance X] --replay RUN_DIR [OVERRIDES]",
         description="Run a few steps of this layout and of one process, and compare them. Exits 1 if they differ.",
         epilog="example: launch verify +model=llama3_70b parallel.mp=8 parallel.pp=4 parallel.sharding=16"
         " train.global_batch=64",
@@ -34,7 +35,13 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="steps to compare (default: 3)")
     parser.add_argument("--max-ranks", type=int, default=16, metavar="N", help="scale down past N ranks (default: 16)")
+    parser.add_argument("--replay", metavar="RUN_DIR", help="compare the run's next step at full size, taken twice")
+    parser.add_argument("--tolerance", type=float, metavar="X", help="the relative error that --replay allows")
     flags, overrides = parser.parse_known_args(argv)
+    if flags.replay is not None:
+        return _replay(parser, flags, overrides)
+    if flags.tolerance is not None:
+        refuse([Problem("--tolerance", "is only for --replay", "leave it out")])
     counts = {"--steps": flags.steps, "--max-ranks": flags.max_ranks}
     refuse(Problem(flag, f"cannot be {value}", "use 1 or more") for flag, value in counts.items() if value < 1)
     config = compose(overrides)
@@ -50,6 +57,18 @@ def run(argv: list[str]) -> int:
     summary = _summary(verify(config, flags.steps, flags.max_ranks))
     print(json.dumps(summary) if flags.json else _text(summary))
     return 0 if summary["ok"] else 1
+
+
+def _replay(parser: ArgumentParser, flags: Namespace, overrides: list[str]) -> int:
+    from launcher.cli.replay import run_replay
+
+    unused = [name for name in ("steps", "max_ranks") if getattr(flags, name) != parser.get_default(name)]
+    cause = "--replay takes one step at full size"
+    problems = [Problem(f"--{name.replace('_', '-')}", cause, "leave it out") for name in unused]
+    if flags.tolerance is not None and not 0 < flags.tolerance < math.inf:
+        problems.append(Problem("--tolerance", f"cannot be {flags.tolerance:g}", "use a number above 0, such as 0.05"))
+    refuse(problems)
+    return run_replay(flags.replay, overrides, flags.tolerance, flags.json)
 
 
 def _summary(verdict: Verdict) -> dict[str, Any]:

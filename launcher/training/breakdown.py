@@ -1,7 +1,7 @@
 """Where a step's time goes on each rank, and what each sends: measured now and then, into `ranks.jsonl`."""
 
 import json
-import socket
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from launcher.cluster.network import host_name
 from launcher.comm.collectives import all_gather
 from launcher.comm.device import to_device
 from launcher.comm.interception import intercepting
@@ -20,6 +21,7 @@ from launcher.comm.meter import Meter
 from launcher.topology import GROUP_KINDS
 from launcher.topology.axes import LAYER_AXIS
 from launcher.training.callback import Callback, Metrics
+from launcher.training.stragglers import Stragglers
 from launcher.training.trainer import Trainer
 
 RANKS_FILE, STARTS_FILE = "ranks.jsonl", "starts.jsonl"
@@ -35,13 +37,17 @@ class Breakdown(Callback):
         self._run_dir, self._ranks_per_node = run_dir, ranks_per_node
         self._first_step = 0
         self._meter: Meter | None = None
-        self._hosts: Any = None
+        self._is_due = False
+        """Whether the step is one that is recorded. Others are measured only to follow a slow rank."""
 
     def on_start(self, trainer: Trainer) -> None:
         groups, steps = trainer.groups, trainer.config.train.steps
         self._first_step = min(trainer.step + _WARM_UP_STEPS + 1, steps)
-        self._hosts = [None] * groups.topology.world if groups.rank == 0 else None
-        dist.gather_object(socket.gethostname(), self._hosts, group=groups.control, group_dst=0)
+        ranks: list[Any] = [None] * groups.topology.world
+        dist.all_gather_object(ranks, (host_name(), _work(trainer)), group=groups.control)
+        self._hosts, work = zip(*ranks, strict=True)
+        names = [groups.topology.describe(rank) for rank in range(len(ranks))]
+        self._stragglers = Stragglers(work, names, self._hosts, warns=groups.rank == 0)
         if groups.rank == 0 and trainer.step < steps:
             where = {"ranks_per_node": self._ranks_per_node, "device": groups.device.type}
             start = {"time": time.time(), "step": trainer.step, "degrees": asdict(groups.degrees), **where}
@@ -50,7 +56,8 @@ class Breakdown(Callback):
     @contextmanager
     def around_step(self, trainer: Trainer) -> Iterator[None]:
         groups, every, step = trainer.groups, trainer.config.profile.every, trainer.step + 1
-        if not every or (step % every and step != self._first_step):
+        self._is_due = bool(every) and (step % every == 0 or step == self._first_step)
+        if not self._is_due and not self._stragglers.wants_next_step:
             yield
             return
         self._meter = Meter({groups.saving: None, groups.control: None} | groups.kinds, groups.device)
@@ -69,9 +76,11 @@ class Breakdown(Callback):
         busy = max(0.0, metrics["step_seconds"] - trainer.data_seconds - sum(waited.values()))
         seconds = (trainer.data_seconds, busy, max(0.0, sum(waited.values()) - bubble), bubble)
         by_kind = [figures.get(kind, 0.0) for figures in (waited, meter.sent) for kind in _KINDS]
-        mine = to_device(np.array([[*seconds, *by_kind]]), groups.device)
-        table = all_gather(mine, groups.world)
-        if groups.rank == 0:
+        mine = to_device(np.array([[*seconds, *by_kind, trainer.tokens_read]]), groups.device)
+        table = all_gather(mine, groups.world).cpu()
+        table, tokens = table[:, :-1], table[:, -1]
+        self._stragglers.observe((table[:, 0] + table[:, 1]).tolist(), tokens.tolist())
+        if groups.rank == 0 and self._is_due:
             ranks = [_described(host, row) for host, row in zip(self._hosts, table.tolist(), strict=True)]
             metrics |= {part: fmean(rank[part] for rank in ranks) for part in PARTS}
             self._append(RANKS_FILE, {"step": trainer.step, "ranks": ranks})
@@ -79,6 +88,12 @@ class Breakdown(Callback):
     def _append(self, name: str, line: dict[str, Any]) -> None:
         with (self._run_dir / name).open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+
+def _work(trainer: Trainer) -> tuple[int, int]:
+    """Equal for ranks that should be equally fast: their stage, and their weights to within about a tenth."""
+    elements = sum(shard.numel for shard in trainer.job.shards.values())
+    return trainer.groups.at[LAYER_AXIS], round(10 * math.log1p(elements))
 
 
 def _described(host: str, row: list[float]) -> dict[str, Any]:

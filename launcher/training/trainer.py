@@ -89,6 +89,8 @@ class Trainer(RankModel):
         """The samples of each global batch that this rank reads."""
         self.data_seconds = 0.0
         """How long the last step took to get its batch."""
+        self.tokens_read = 0
+        """The tokens in this rank's rows of the last step."""
         self.flops = 0.0
         """What MFU counts of the last step, over all ranks."""
         self.flags: dict[str, Callable[[], bool]] = {}
@@ -144,7 +146,7 @@ class Trainer(RankModel):
         samples = self.with_reference(samples)
         torch.manual_seed(derive_seed(train.seed, self.step, *(at[axis] for axis in SEED_AXES)))
         batches = self.microbatches(samples)
-        self.data_seconds = time.perf_counter() - started
+        self.data_seconds, self.tokens_read = time.perf_counter() - started, int(samples.lengths.sum())
 
         counts = self._counts(samples)
         weight = all_reduce(to_device(np.array([counts["weight"]], np.float64), groups.device), groups.world)[0]

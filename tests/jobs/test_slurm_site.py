@@ -207,8 +207,8 @@ def test_a_job_leaves_a_folder_that_a_later_launch_has_taken(run, monkeypatch):
 
 @pytest.mark.slow
 def test_a_job_that_lacks_memory_says_so_before_its_first_step(user):
-    wide = ["model=tiny", "model.config.vocab_size=100000", "cluster.device=cpu", f"run.dir={user.run_dir}"]
-    said = user.run("salloc", "--nodes=1", *user.launch(*wide), status=2)
+    wide = ["model=tiny", "model.config.vocab_size=100000", "train.steps=1", f"run.dir={user.run_dir}"]
+    said = user.run("salloc", "--mem=100M", *user.launch(*wide), status=2)
     assert re.search(r"cluster.mem: the job has 100.*MiB of host memory", said), said
     assert not metrics(user.run_dir)
 

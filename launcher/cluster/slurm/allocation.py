@@ -24,9 +24,8 @@ class Allocation:
         """However they were asked for. 0 if there are none."""
         env = os.environ
         return (
-            gpus_of_tasks()
+            gpus_to_name()
             or count_gpus(env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", ""))
-            or count_gpus(env.get("SLURM_GPUS", "")) // self.nodes
             or count_gres(queue.gpus_per_node(self.job))
         )
 
@@ -70,12 +69,16 @@ def current_step() -> Step | None:
     return Step(*(int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_NUM_NODES")))
 
 
-def gpus_of_tasks() -> int:
-    """The GPUs that every node has, in an allocation that was made with `--gpus-per-task`. Otherwise 0."""
+def gpus_to_name() -> int:
+    """The GPUs of a node, in an allocation that counts them by the task or for the whole job. Otherwise 0.
+
+    A step inherits such a count, and gets only a part of each node's, unless it names a number of its own.
+    """
     env = os.environ
-    each = count_gpus(env.get("SLURM_GPUS_PER_TASK", "")) or count_gres(env.get("SLURM_TRES_PER_TASK", ""))
-    tasks = re.findall(r"(?:^|,)(\d+)", env.get("SLURM_TASKS_PER_NODE", ""))  # As in `8(x3),4`.
-    return each * min(map(int, tasks), default=1)
+    if each := count_gpus(env.get("SLURM_GPUS_PER_TASK", "")) or count_gres(env.get("SLURM_TRES_PER_TASK", "")):
+        tasks = re.findall(r"(?:^|,)(\d+)", env.get("SLURM_TASKS_PER_NODE", ""))  # As in `8(x3),4`.
+        return each * min(map(int, tasks), default=1)
+    return count_gpus(env.get("SLURM_GPUS", "")) // int(env["SLURM_JOB_NUM_NODES"])
 
 
 def memory_on_node() -> int | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from launcher.cluster.host import HostMemory
 from launcher.cluster.slurm.options import (
     CPU_OPTIONS,
+    GPU_OPTIONS,
     MEMORY_OPTIONS,
     Options,
     as_options,
@@ -39,11 +40,11 @@ def resources(cluster: ClusterConfig) -> Options:
         # The warning goes to the batch process, which passes it on.
         "signal": f"B:USR2@{_warning_seconds(cluster)}",
     }
-    if "gpus" in options and "gpus-per-node" not in options and cluster.nodes > 1:
-        # Slurm may otherwise spread them unevenly.
-        kind, colon, _ = str(options["gpus"]).rpartition(":")
+    if "gpus" in options and not any(option in options for option in GPU_OPTIONS if option != "gpus"):
+        # Slurm may spread a total unevenly, and gives a step only a part of it.
+        kind, colon, _ = str(options.pop("gpus")).rpartition(":")
         ours["gpus-per-node"] = f"{kind}{colon}{gpus_asked(cluster)}"
-    switched_off = {key.replace("_", "-") for key in cluster.sbatch} - options.keys()
+    switched_off = {key.replace("_", "-") for key in cluster.sbatch} - configured(cluster).keys()
     return as_options({key: value for key, value in ours.items() if key not in switched_off}) | options
 
 

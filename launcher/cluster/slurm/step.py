@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.cluster.slurm.allocation import gpus_of_tasks
+from launcher.cluster.slurm.allocation import gpus_to_name
 from launcher.cluster.slurm.options import GPU_OPTIONS, Options, as_flags, as_options
 from launcher.config.schema.cluster import ClusterConfig
 
@@ -42,9 +42,8 @@ def start_on_nodes(cluster: ClusterConfig, arguments: Sequence[str], nodes: int)
     """Run Python with `arguments` once on each of `nodes` nodes."""
     dropped = tuple(f"{tool}_{name}" for tool in ("SLURM", "SRUN") for name in _TASK_SHAPE)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    # A step inherits its job's GPUs a task, and is bound to so many, unless it asks for a number of its own.
     is_named = any(option in as_options(cluster.srun) for option in GPU_OPTIONS)
-    gpus: Options = {"gpus-per-node": str(count)} if not is_named and (count := gpus_of_tasks()) else {}
+    gpus: Options = {"gpus-per-node": str(count)} if not is_named and (count := gpus_to_name()) else {}
     if gpus:
         environment.pop("SLURM_GPUS", None)
     srun = [*srun_command(cluster, nodes, gpus), *python_command(cluster), *arguments]

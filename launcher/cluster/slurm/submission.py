@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 _ANSWER_LASTS_SECONDS = 60.0
 # A controller that wakes up may answer a question ahead of the submission that has waited for it.
 _BACKLOG_SECONDS = 3.0
-_ONE_NODE: Options = {"nodes": "1", "gpus": False, "nodelist": False}
+_ONE_NODE: Options = {"nodes": "1", "nodelist": False}
 _answers: dict[str, tuple[float, Exception | None]] = {}
 
 
@@ -56,7 +56,9 @@ def _passes(cluster: ClusterConfig, host: Options) -> bool:
 
 def _try(cluster: ClusterConfig, host: Options) -> None:
     """A sweep's points are mostly alike, so an answer is kept for a while. All users share the controller."""
-    script = batch_script(cluster, as_options(resources(cluster) | host), Path("slurm_%j.log").absolute(), [["RUN_DIR"]])
+    script = batch_script(
+        cluster, as_options(resources(cluster) | host), Path("slurm_%j.log").absolute(), [["RUN_DIR"]]
+    )
     environment = sbatch_environment(cluster)
     question = repr((script, environment))
     if question not in _answers or time.monotonic() > _answers[question][0]:
