@@ -5,14 +5,17 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, replace
+from importlib.resources import files
 from pathlib import Path
 from secrets import token_hex
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from launcher.checkpoint import open_checkpoint
 from launcher.cluster.launch import Launch
 from launcher.cluster.sites import find_site
 from launcher.cluster.sites.base import Site
+from launcher.conf import GROUPS
 from launcher.config import Config, compose, thaw
 from launcher.config.changes import changed, value_of
 from launcher.config.length import in_steps
@@ -47,7 +50,7 @@ def replay(run: Path, overrides: Sequence[str], tolerance: float | None = None) 
         raise RequestError(
             Problem("--replay", f"{run} is not a run folder: it has no {CONFIG}", "give a run's run.dir")
         )
-    frozen, asked = thaw(run / CONFIG), compose([f"--config-path={run}", *overrides])
+    frozen, asked = thaw(run / CONFIG), _overridden(run, overrides)
     names_folder = asked.run.dir not in (frozen.run.dir, None)
     scratch = Path(str(asked.run.dir)).expanduser().resolve() if names_folder else run.parent
     scratch /= f"{run.name}-replay-{token_hex(4)}"
@@ -56,7 +59,7 @@ def replay(run: Path, overrides: Sequence[str], tolerance: float | None = None) 
     checkpoint = open_checkpoint(Path(str(asked.checkpoint.resume)).expanduser() if names_step else run)
 
     second = replace(asked, callbacks={k: v for k, v in asked.callbacks.items() if v != frozen.callbacks.get(k)})
-    takes = []
+    takes: list[tuple[Site, Launch]] = []
     for name, config in {"first": _first_config(frozen, asked), "second": second}.items():
         # One more step than is taken, so that none of a last step's work is done.
         keys = _ONE_STEP | in_steps(checkpoint.step + 2) | {"checkpoint.resume": str(checkpoint.path.resolve())}
@@ -70,6 +73,15 @@ def replay(run: Path, overrides: Sequence[str], tolerance: float | None = None) 
         verdict["notes"].append(f"the run's callbacks are left out: {', '.join(frozen.callbacks)}")
     shutil.rmtree(scratch, ignore_errors=True)
     return verdict | {"checkpoint": str(checkpoint.path), "step": checkpoint.step + 1}
+
+
+def _overridden(run: Path, overrides: Sequence[str]) -> Config:
+    """Hydra finds presets such as `cluster=slurm` only beside the config, so the two are put in one folder."""
+    with TemporaryDirectory() as folder:
+        shutil.copy(run / CONFIG, folder)
+        for group in GROUPS:
+            Path(folder, group).symlink_to(str(files("launcher.conf") / group))
+        return compose([f"--config-path={folder}", *overrides])
 
 
 def _problems(run: Path, config: Config, scratch: Path) -> Iterator[Problem]:

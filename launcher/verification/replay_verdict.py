@@ -129,9 +129,9 @@ def _distinct(seats: Iterable[Json | None]) -> list[Json]:
 
 def _common_device(pairs: Sequence[tuple[Json | None, Json | None]]) -> Json | None:
     """The one device that has a part in every disagreement, and on both sides. Two takes alone cannot say more."""
-    devices = [[seat and (seat["host"], seat["device"]) for seat in pair] for pair in pairs]
+    devices = [[(seat["host"], seat["device"]) if seat else () for seat in pair] for pair in pairs]
     sides = [set(side) for side in zip(*devices, strict=True)]
-    common = set.intersection(*map(set, devices), *sides) - {None} if devices else set()
+    common = set.intersection(*map(set, devices), *sides) - {()} if devices else set()
     return dict(zip(("host", "device"), common.pop(), strict=True)) if len(common) == 1 else None
 
 

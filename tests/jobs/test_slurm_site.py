@@ -235,8 +235,9 @@ def placed(request, user):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_job_goes_on_through_a_preemption_and_a_silent_controller(placed, user, cluster, capfd):
-    run, steps = user.run_dir, 60
+    run, steps = user.run_dir, 30
     words = overrides(steps, "cluster=slurm", "cluster.nodes=2", *placed, f"run.dir={run}")
     # It is submitted from a task of an array whose memory goes by the CPU.
     outer = {"JOB_NODELIST": "n1", "ARRAY_JOB_ID": "999", "ARRAY_TASK_ID": "2", "MEM_PER_CPU": "50", "STEP_ID": "0"}

@@ -84,8 +84,8 @@ def test_a_planted_fault_is_named(layout, planted, module, rank, trained, capfd)
 
 @slow
 def test_a_device_that_is_always_wrong_is_found_on_one_layout(tmp_path, capfd, monkeypatch):
-    own = f"model._target_={FAULTS}.classifier data._target_={FAULTS}.points"
-    assert main([*expand(f"{own} {TINY} train.global_batch=3 dp=3"), "run.dir=run"]) == 0
+    own = f"model._target_={FAULTS}.classifier model.input_shape=[4] data._target_={FAULTS}.points"
+    assert main([*expand(f"{own} cluster.device=cpu train.steps=2 train.global_batch=3 dp=3"), "run.dir=run"]) == 0
     assert replay(capfd, "run")["first_inexact"] is None
     monkeypatch.setenv("FAULTY_DEVICE", "2")
     verdict = replay(capfd, "run", status=1)

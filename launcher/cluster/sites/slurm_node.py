@@ -71,11 +71,11 @@ def _run(folder: Path, store: TCPStore, nodes: int, stop: StopRequest) -> None:
 
 def _unequal_nodes(launch: Launch, store: TCPStore) -> Iterator[Problem]:
     """Each node counts its own GPUs. The first count is the head's, if it has checked the run for a certain number."""
-    ours = [launch.ranks_per_node, f"on {host_name()}"]
-    ranks, where = json.loads(store.compare_set("ranks_per_node", "", json.dumps(ours)))
-    if ranks != launch.ranks_per_node:
-        cause = f"the GPUs that the step sees make {ours[0]} rank(s) {ours[1]}, and there are {ranks} {where}"
-        fix = f"ask Slurm for the same --gpus-per-node everywhere, or use cluster.ranks_per_node={min(ranks, ours[0])}"
+    ours, here = launch.ranks_per_node, f"on {host_name()}"
+    ranks, where = json.loads(store.compare_set("ranks_per_node", "", json.dumps([ours, here])))
+    if ranks != ours:
+        cause = f"the GPUs that the step sees make {ours} rank(s) {here}, and there are {ranks} {where}"
+        fix = f"ask Slurm for the same --gpus-per-node everywhere, or use cluster.ranks_per_node={min(ranks, ours)}"
         yield Problem("cluster.ranks_per_node", cause, fix)
 
 

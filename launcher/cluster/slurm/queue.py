@@ -114,7 +114,7 @@ def requeue(job: SlurmJob) -> None:
 
 def largest_array(clusters: str | None) -> int:
     """The most tasks that one array may have. 0 where arrays are switched off."""
-    limits = []
+    limits: list[int] = []
     for cluster in clusters.split(",") if clusters else [""]:
         with suppress(RunError):
             config = output_of("scontrol", *_on(cluster), "show", "config")

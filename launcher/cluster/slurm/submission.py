@@ -29,7 +29,7 @@ _ANSWER_LASTS_SECONDS = 60.0
 # A controller that wakes up may answer a question ahead of the submission that has waited for it.
 _BACKLOG_SECONDS = 3.0
 _ONE_NODE: Options = {"nodes": "1", "nodelist": False}
-_answers: dict[str, tuple[float, Exception | None]] = {}
+_answers: dict[str, tuple[float, RequestError | RunError | None]] = {}
 
 
 class _MaybeQueued(RunError):
