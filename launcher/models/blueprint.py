@@ -12,15 +12,18 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from launcher.compat.transformers import set_experts_implementation
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
-from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length, has_odd_mask
+from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
+from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
+from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
 from launcher.models.analysis.parts import find_parts
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
-from launcher.models.analysis.splits import EXPERT_ALIGNMENT, Splits
+from launcher.models.analysis.splits import Splits
 from launcher.models.analysis.trace import is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
 from launcher.models.building import as_causal_lm, build_model, has_towers
+from launcher.models.dense_experts import route_dense_experts
 from launcher.models.initialisation import InitRecorder
 from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name, stacked_targets
 from launcher.models.patterns import PlanPatterns
@@ -140,10 +143,15 @@ class Blueprint:
 
     @cached_property
     def mixes_tokens_itself(self) -> str | None:
-        """Why a token's output may depend on more than its position and what attention shows it."""
-        return (
-            _tried(self.behaviour.mixes_tokens_itself) if self.trace.reads_tokens else "the model does not read tokens"
-        )
+        """Why a token's output may depend on more than its position and what attention and mixers show it."""
+        if not self.trace.reads_tokens:
+            return "the model does not read tokens"
+        return _tried(lambda: self.behaviour.mixes_tokens_itself(self.plain_attention, self.plan.mixers))
+
+    @cached_property
+    def plain_attention(self) -> dict[str, AttentionKind]:
+        """The attention modules that our own kernels can compute."""
+        return plain_attention(self.model, self.trace)
 
     @cached_property
     def needs_whole_sequences(self) -> str | None:
@@ -156,14 +164,11 @@ class Blueprint:
     def fixed_rope_length(self) -> float:
         return fixed_rope_length(self.model)
 
-    def has_odd_mask(self, seq_len: int) -> bool:
-        return has_odd_mask(self.trace, seq_len)
-
     def unsplittable_by(self, ranks: int) -> str | None:
         """A block that computes something else on this many ranks. Blocks were chosen by how they do on two."""
         if ranks > 2 and ranks not in self._unsplittable:
             probed = (block for block in self.plan.blocks if block.is_probed)
-            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one.sections, ranks))
+            failing = (one.home for one in probed if SplitCheck(self.model, self.trace, one).fault(one, ranks))
             self._unsplittable[ranks] = next(failing, None)
         return self._unsplittable.get(ranks)
 
@@ -179,6 +184,7 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
     with recorder.recording():
         model = build_model(config, hf_config) if made is None else as_causal_lm(made, config)
         recorder.adopt_copies(model)
+    route_dense_experts(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, recorder.real(buffer))
