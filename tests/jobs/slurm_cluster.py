@@ -5,10 +5,12 @@ import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from launcher.cluster.network import answers
 from tests.jobs.runs import until
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
@@ -18,7 +20,7 @@ ClusterName={name}
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
-AuthInfo=socket={home}/munge.socket,cred_expire=5
+AuthInfo=socket={munge}/munge.socket,cred_expire=5
 SlurmUser=root
 StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool_%n
@@ -63,32 +65,38 @@ def free_ports(count):
 
 
 @contextmanager
-def private_cluster(settings=FRIENDLY, name="test"):
-    """Yields the path for SLURM_CONF."""
+def private_cluster(settings=FRIENDLY, name="test", munge=None):
+    """Yields the path for SLURM_CONF. `munge` is the folder of a munged that clusters share."""
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder, ExitStack() as daemons:
         home = Path(folder)
         home.chmod(0o755)
         conf = home / "slurm.conf"
-        conf.write_text(_CONF.format(home=home, ports=free_ports(3), name=name) + settings)
+        conf.write_text(_CONF.format(home=home, ports=free_ports(3), name=name, munge=munge or home) + settings)
         for index, device in enumerate(("/dev/null", "/dev/zero")):
             (home / f"gpu{index}").symlink_to(device)
         (home / "gres.conf").write_text(f"Name=gpu Type=h100 File={home}/gpu[0-1]\n")
-        (home / "munge.key").write_bytes(os.urandom(128))
-        (home / "munge.key").chmod(0o600)
-        env = {**os.environ, "SLURM_CONF": str(conf)}
-
-        def start(*command):
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            daemons.callback(_stop, subprocess.Popen(command, env=env, cwd=home, **quiet))
-
-        files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "log-file": "log", "seed-file": "seed"}
-        start("munged", "--foreground", "--force", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items()))
-        until((home / "munge.socket").exists, "munged", seconds=30)
+        env, start = {**os.environ, "SLURM_CONF": str(conf)}, partial(_start, daemons, home)
+        if munge is None:
+            _start_munge(start, home)
         start("slurmctld", "-D", "-c")
         start("slurmd", "-D", "-N", "n1")
         start("slurmd", "-D", "-N", "n2")
         until(lambda: slurm_says("sinfo", "-h", "-p", "main", "-o", "%t %D", env=env) == "idle 2", "Slurm", seconds=60)
         yield conf
+
+
+def _start(daemons, home, *command):
+    env = {**os.environ, "SLURM_CONF": str(home / "slurm.conf")}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    daemons.callback(_stop, subprocess.Popen(command, env=env, cwd=home, **quiet))
+
+
+def _start_munge(start, home):
+    (home / "munge.key").write_bytes(os.urandom(128))
+    (home / "munge.key").chmod(0o600)
+    files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "log-file": "log", "seed-file": "seed"}
+    start("munged", "--foreground", "--force", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items()))
+    until((home / "munge.socket").exists, "munged", seconds=30)
 
 
 def _stop(daemon):
@@ -100,3 +108,40 @@ def _stop(daemon):
         with suppress(psutil.Error):
             process.kill()
     daemon.wait()
+
+
+_DBD_CONF = """\
+AuthInfo=socket={home}/munge.socket
+CommunicationParameters=NoInAddrAny
+DbdHost=localhost
+DbdPort={ports[0]}
+SlurmUser=root
+PidFile={home}/slurmdbd.pid
+LogFile={home}/slurmdbd.log
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StoragePort={ports[1]}
+StorageUser=root
+"""
+
+
+@contextmanager
+def two_clusters():
+    """Yields SLURM_CONF of `near` and of `far`. They know each other through slurmdbd, and are no federation."""
+    with tempfile.TemporaryDirectory(prefix="slurmdbd-") as folder, ExitStack() as daemons:
+        home, ports = Path(folder), free_ports(2)
+        (home / "slurmdbd.conf").write_text(_DBD_CONF.format(home=home, ports=ports))
+        (home / "slurmdbd.conf").chmod(0o600)
+        start = partial(_start, daemons, home)
+        _start_munge(start, home)
+        database = ["--no-defaults", f"--datadir={home}/data", "--user=root"]
+        subprocess.run(["mariadb-install-db", *database], capture_output=True, timeout=120, check=True)
+        loopback = ["--bind-address=127.0.0.1", f"--port={ports[1]}", f"--socket={home}/db.socket"]
+        start("mariadbd", *database, *loopback, "--skip-grant-tables")
+        until(lambda: answers(("127.0.0.1", ports[1])), "the database", seconds=60)
+        start("slurmdbd", "-D")
+        until(lambda: answers(("127.0.0.1", ports[0])), "slurmdbd", seconds=60)
+        accounting = {"Type": "accounting_storage/slurmdbd", "Host": "127.0.0.1", "Port": ports[0]}
+        accounting["Pass"] = home / "munge.socket"
+        settings = FRIENDLY + "".join(f"AccountingStorage{key}={value}\n" for key, value in accounting.items())
+        yield [daemons.enter_context(private_cluster(settings, name, munge=home)) for name in ("near", "far")]

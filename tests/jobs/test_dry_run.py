@@ -1,6 +1,9 @@
 """The batch script, which needs no Slurm to be printed."""
 
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -52,3 +55,67 @@ def test_a_line_break_in_a_name_adds_no_directive(argv, capfd):
     out, err = capfd.readouterr()
     assert "#SBATCH" not in out
     assert "holds a line break" in err
+
+
+def script_of(capfd, *words):
+    assert main(["cluster=slurm", "cluster.dry_run=true", "data.seq_len=16", *words]) == 0
+    return capfd.readouterr().out
+
+
+def test_a_container_job_runs_python_only_inside_its_step(capfd):
+    words = ["cluster.srun.container-image=nvcr.io#nvidia/pytorch:25.10", "cluster.srun.container-mounts=/a:/a,/b:/b"]
+    script = script_of(capfd, *words, "cluster.srun.container_writable=true", "cluster.python=/opt/venv/bin/python")
+    (srun,) = (shlex.split(line) for line in script.splitlines() if line.startswith("srun "))
+    wanted = [
+        "--container-image=nvcr.io#nvidia/pytorch:25.10",
+        "--container-mounts=/a:/a,/b:/b",
+        "--container-writable",
+    ]
+    assert srun[srun.index(wanted[0]) :][:4] == [*wanted, "/opt/venv/bin/python"]
+    assert sys.executable not in script
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True, timeout=20)
+
+
+@pytest.mark.parametrize(
+    ("option", "line"),
+    [("gres=gpu:h100:4,nvme:1", "gres"), ("gpus-per-node=h100:4", "gpus-per-node"), ("gpus=h100:8", "gpus-per-node")],
+)
+def test_gpus_count_however_they_are_spelt(option, line, capfd):
+    found = directives(script_of(capfd, "cluster.nodes=2", f"cluster.sbatch.{option}"))
+    assert found["cpus-per-task"] == "32" and "h100:4" in found[line]
+    assert [key for key in found if key.startswith("g")] == [line]
+
+
+def test_the_users_own_memory_stands_wherever_it_is_given(capfd, monkeypatch):
+    assert directives(script_of(capfd, "cluster.sbatch.exclusive=true"))["mem"] == "0"
+    assert "mem" not in directives(script_of(capfd, "cluster.sbatch.mem-per-cpu=3G"))
+    monkeypatch.setenv("SBATCH_MEM_PER_CPU", "3G")
+    assert "mem" not in directives(script_of(capfd))
+
+
+def test_a_job_has_room_for_its_background_save_or_is_refused(capfd):
+    # 0.8B parameters, of which a save copies 12 bytes each.
+    large = [
+        "model.config.vocab_size=3200000",
+        "model.config.hidden_size=128",
+        "model.config.tie_word_embeddings=false",
+    ]
+    large += ["cluster.gpus_per_node=1"]
+    assert int(directives(script_of(capfd, *large))["mem"].removesuffix("G")) * 2**30 > 2 * 12 * 2 * 3200000 * 128
+    script_of(capfd, *large, "cluster.mem=8G", "checkpoint.background=false")
+    assert main(["cluster=slurm", "cluster.dry_run=true", *large, "cluster.mem=8G"]) == 2
+    assert "cluster.mem: the job asks for 8" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("cluster.srun.ntasks=4", "cluster.srun.ntasks: is set by the launcher"),
+        ("cluster.python=python'", "is not a command"),
+        ("cluster.nodes=2 cluster.sbatch.gpus=3", "cannot share 3 GPUs"),
+        ("cluster.gpus_per_node=2 cluster.sbatch.gres=gpu:4", "cluster.sbatch asks for 4"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(words, said, capfd):
+    assert main(["cluster=slurm", "cluster.dry_run=true", *words.split()]) == 2
+    assert said in capfd.readouterr().err

@@ -43,6 +43,16 @@ def test_a_signal_saves_one_step_and_the_printed_command_resumes(number, run, ca
     assert_matches_one_process(run, STEPS)
 
 
+def test_sigusr1_to_one_rank_saves_and_stops_them_all(run, capfd):
+    def send():
+        until_step(run, 2)
+        ranks_of(run)[1].send_signal(signal.SIGUSR1)
+
+    assert launch_while(send, overrides(MOST_STEPS, "parallel.dp=2", f"run.dir={run}")) == 128 + signal.SIGUSR1
+    assert f"stopped by SIGUSR1, with step {open_checkpoint(run).step} saved" in capfd.readouterr().err
+    assert_matches_one_process(run, len(metrics(run)))
+
+
 @pytest.mark.parametrize(("grace", "signals"), [(0.5, [signal.SIGTERM]), (100, [signal.SIGINT, signal.SIGINT])])
 def test_ranks_that_cannot_save_are_killed_after_the_grace_or_a_second_ctrl_c(grace, signals, run, capfd):
     def freeze_and_send():

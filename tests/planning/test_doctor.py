@@ -66,20 +66,23 @@ def test_interfaces_that_are_not_there(name, value, wrong, capsys, monkeypatch):
     assert (("interfaces", "error") in doctor(capsys)) == wrong
 
 
-def test_a_low_file_limit(capsys):
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, before[1]))
-    try:
-        assert "only 1000 open files" in doctor(capsys)["limits", "warning"]
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+@pytest.mark.parametrize(("hard", "status"), [(1000, "warning"), (65536, "ok")])
+def test_only_a_file_limit_that_a_launch_cannot_raise_is_too_low(hard, status, capsys, monkeypatch):
+    real = resource.getrlimit
+    monkeypatch.setattr(
+        resource, "getrlimit", lambda kind: (1000, hard) if kind == resource.RLIMIT_NOFILE else real(kind)
+    )
+    assert "open files" in doctor(capsys)["limits", status]
 
 
 def test_variables_that_override_the_config():
     (finding,) = environment_findings({"NCCL_MAX_NCHANNELS": "4", "NCCL_P2P_DISABLE": "0", "RANK": "0"})
     assert "NCCL_MAX_NCHANNELS=4 overrides nchannels" in finding.text and "unset NCCL_MAX_NCHANNELS" in finding.fix
-    (finding,) = environment_findings({"SBATCH_TIMELIMIT": "10"})
-    assert "overrides cluster.time" in finding.text
+
+
+def test_variables_that_add_to_a_slurm_job(capsys, monkeypatch):
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "10")
+    assert "--time=10" in doctor(capsys)["slurm", "warning"]
 
 
 def test_a_package_that_does_not_load_is_a_finding(capsys, monkeypatch):
