@@ -46,6 +46,8 @@ def _text(verdict: dict[str, Any]) -> str:
     elif verdict["first_inexact"] is None:
         lines.append("OK: the two takes agree exactly")
     else:
-        limits = "{output:g} in outputs and {gradient:g} in gradients".format(**verdict["limits"])
-        lines.append(f"OK: the two takes agree to {limits}; they first differ at all in {verdict['first_inexact']}")
+        limits = "{output:g} in outputs, {gradient:g} in their gradients and {parameter:.2g} in the parameters'".format(
+            **verdict["limits"]
+        )
+        lines += [f"OK: the two takes agree to {limits}", f"They first differ at all in {verdict['first_inexact']}."]
     return "\n".join(lines)

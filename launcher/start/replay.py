@@ -23,7 +23,6 @@ from launcher.config.schema.planning import ProfileConfig
 from launcher.config.schema.train import EvalConfig, TrackConfig
 from launcher.errors import Problem, RequestError, RunError, refuse
 from launcher.run.folder import CONFIG, read_metrics
-from launcher.shards.layout import compute_dtype
 from launcher.start.request import Request
 from launcher.start.start import prepare_launch
 
@@ -110,17 +109,13 @@ def _without_extras(config: Config) -> Config:
 
 
 def _run_takes(takes: Sequence[tuple[Site, Launch]], tolerance: float | None) -> dict[str, Any] | None:
-    from launcher.verification.replay_verdict import TAKE_FILE, judge_takes, limits_for
+    from launcher.verification.replay_verdict import TAKE_FILE, judge_takes
 
     (_, first), (_, second) = takes
     same_layout = _layout(first) == _layout(second)
-    dtypes = [compute_dtype(launch.config.train.precision, _device(site, launch)) for site, launch in takes]
-    limits = limits_for(dtypes, any(cut.get("expert") for cut in (first.model_plan or {})["tensors"].values()))
-    if tolerance:
-        limits = limits._replace(output=tolerance, gradient=tolerance, loss=tolerance)
     notes = []
     for site, launch in takes:
-        take = {"_target_": _TAKE, "limits": limits._asdict(), "same_layout": same_layout}
+        take = {"_target_": _TAKE, "same_layout": same_layout, "tolerance": tolerance}
         if launch is second:
             take["against"] = str(first.folder)
             if same_layout and second.config.cluster.rotate == first.config.cluster.rotate:
@@ -139,29 +134,18 @@ def _run_takes(takes: Sequence[tuple[Site, Launch]], tolerance: float | None) ->
     losses = [next((step["loss"] for step in read_metrics(launch.folder)), None) for launch in (first, second)]
     if found[0]["dropout"] and not same_layout:
         notes.append(f"dropout is off: {', '.join(found[0]['dropout'])}")
-    if limits.spared:
-        notes.append(
-            f"rounding sends tokens to other experts, so the {limits.spared:.0%} that differ most are left out"
-        )
+    limits = found[1]["limits"]
+    if spared := limits["spared"]:
+        notes.append(f"to allow for rounding, the {spared:.0%} of the tokens that differ most are left out")
     described = [
-        {"layout": str(launch.topology().degrees), "world": launch.topology().world, "dtype": dtype, "loss": loss}
-        for launch, dtype, loss in zip((first, second), dtypes, losses, strict=True)
+        {"layout": str(launch.topology().degrees), "world": len(take["seats"]), "dtype": take["dtype"], "loss": loss}
+        for launch, take, loss in zip((first, second), found, losses, strict=True)
     ]
-    summary = {"limits": limits._asdict(), "same_layout": same_layout, "takes": described, "notes": notes}
-    return judge_takes(found[0], found[1], losses, limits) | summary
+    summary = {"limits": limits, "same_layout": same_layout, "takes": described, "notes": notes}
+    return judge_takes(found[0], found[1], losses) | summary
 
 
 def _layout(launch: Launch) -> list[Any]:
     config, topology = launch.config, launch.topology()
     parallel = asdict(config.parallel) | asdict(topology.degrees)
     return [parallel, *(value_of(config, key) for key in _SHAPING)]
-
-
-def _device(site: Site, launch: Launch) -> str:
-    """What the ranks will compute on, as far as this machine can tell."""
-    from launcher.comm.device import device_type
-
-    cluster = launch.config.cluster
-    if site.has_devices():
-        return device_type(cluster)
-    return "cpu" if cluster.device == "cpu" else "cuda"

@@ -28,17 +28,30 @@ from launcher.shards import ShardedTensor
 from launcher.topology.axes import LAYER_AXIS
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
-from launcher.verification.replay_verdict import PARAMETER, TAKE_FILE, Difference, ReplayLimits, earliest
+from launcher.verification.replay_verdict import (
+    PARAMETER,
+    TAKE_FILE,
+    Difference,
+    Json,
+    ReplayLimits,
+    earliest,
+    limits_for,
+)
 from launcher.verification.sketches import GRADIENT, Sketch, Sketcher, relative, sketch_error
 
 # A gradient that is zero in exact arithmetic, such as a key bias's, is held against this share of the largest.
 _SMALLEST_SHARE = 1e-2
+# How much further off than the activations' gradients a parameter's may be in 16 bits, and how far at most.
+# That stays below 1, which is the error of a gradient that is missing or doubled.
+_MAGNIFIED, _MOST_ROUNDING = 4.0, 0.9
 
 
 class ReplayTake(Callback):
-    def __init__(self, limits: dict[str, float], same_layout: bool, against: str | None = None) -> None:
+    def __init__(self, same_layout: bool, against: str | None = None, tolerance: float | None = None) -> None:
         """`against` is the run folder of the first take, if this is the second."""
-        self._limits, self._same_layout = ReplayLimits(**limits), same_layout
+        self._same_layout, self._tolerance = same_layout, tolerance
+        self._rounding = 0.0
+        """The largest error of an activation's gradient, with no token spared."""
         self._against = Path(against) if against else None
 
     def on_start(self, trainer: Trainer) -> None:
@@ -56,6 +69,7 @@ class ReplayTake(Callback):
     def _observe(self, trainer: Trainer, gradients: list[ShardedTensor]) -> None:
         groups, folder, sketches = trainer.groups, Path(trainer.config.run.dir or "."), self._sketcher.take()
         differences: list[Difference] = []
+        limits = None
         if self._against is None:
             arrays: dict[str, Any] = {
                 f"{name}|{kind}|{field}": array
@@ -65,8 +79,13 @@ class ReplayTake(Callback):
             np.savez(folder / f"sketches_{groups.rank}.npz", **arrays)
             Saver(folder / "gradients", gradients, groups.saving).save(gradients, Metadata())
         else:
-            differences += self._compare_sketches(trainer, sketches, self._against)
-            differences += self._compare_gradients(trainer, gradients, self._against)
+            path = self._against / TAKE_FILE
+            first = from_first(lambda: json.loads(path.read_text()), groups.control)
+            dtypes, has_experts = [first["dtype"], trainer.job.layout.dtype], bool(trainer.blueprint.parts.routers)
+            limits = limits_for(dtypes, has_experts, self._tolerance)
+            differences += self._compare_sketches(trainer, sketches, first, limits)
+            limits = limits._replace(parameter=self._parameter_limit(trainer, limits))
+            differences += self._compare_gradients(trainer, gradients, limits.parameter)
         order = list(trainer.blueprint.trace.returned)
         ranks = gather((_seat(trainer), earliest(differences, order)), groups.control)
         is_first_of_stage = not any(at for axis, at in groups.at.items() if axis != LAYER_AXIS)
@@ -78,6 +97,8 @@ class ReplayTake(Callback):
                 "seats": [seat for seat, _ in ranks],
                 "differences": [difference._asdict() for _, found in ranks for difference in found],
                 "order": order,
+                "dtype": trainer.job.layout.dtype,
+                "limits": limits._asdict() if limits else None,
                 "stage_of": stages,
                 "dropout": list(trainer.blueprint.randomness),
             }
@@ -86,16 +107,15 @@ class ReplayTake(Callback):
         from_first(write, groups.control)
 
     def _compare_sketches(
-        self, trainer: Trainer, sketches: dict[tuple[str, str], Sketch], against: Path
+        self, trainer: Trainer, sketches: dict[tuple[str, str], Sketch], first: Json, limits: ReplayLimits
     ) -> Iterator[Difference]:
-        rank, rows, limits = trainer.groups.rank, trainer.my_rows, self._limits
-        first = from_first(lambda: json.loads((against / TAKE_FILE).read_text()), trainer.groups.control)
+        rank, rows = trainer.groups.rank, trainer.my_rows
         stages = {first["stage_of"].get(name) for name in self._sketcher.modules}
         for partner, seat in enumerate(first["seats"]):
             overlaps = seat["stage"] in stages and seat["rows"][0] < rows.stop and rows.start < seat["rows"][1]
             if partner != rank if self._same_layout else not overlaps:
                 continue
-            with np.load(against / f"sketches_{partner}.npz") as theirs:
+            with np.load(f"{self._against}/sketches_{partner}.npz") as theirs:
                 for (name, kind), ours in sketches.items():
                     if f"{name}|{kind}|places" not in theirs:
                         continue
@@ -106,11 +126,19 @@ class ReplayTake(Callback):
                     if (error := sketch_error(expected, ours, limits.spared)) is not None:
                         limit = limits.gradient if kind == GRADIENT else limits.output
                         yield Difference(kind, name, error, limit, partner, rank)
+                        if kind == GRADIENT and limits.spared:
+                            self._rounding = max(self._rounding, sketch_error(expected, ours) or 0.0)
 
-    def _compare_gradients(self, trainer: Trainer, ours: list[ShardedTensor], against: Path) -> Iterator[Difference]:
+    def _parameter_limit(self, trainer: Trainer, limits: ReplayLimits) -> float:
+        """A parameter's gradient is a sum over all tokens, also over those that the other comparisons spare."""
+        rounding = torch.tensor([self._rounding], dtype=torch.float64, device="cpu")
+        dist.all_reduce(rounding, dist.ReduceOp.MAX, trainer.groups.control)
+        return self._tolerance or max(limits.parameter, min(_MAGNIFIED * rounding.item(), _MOST_ROUNDING))
+
+    def _compare_gradients(self, trainer: Trainer, ours: list[ShardedTensor], limit: float) -> Iterator[Difference]:
         control, rank, shapes = trainer.groups.control, trainer.groups.rank, trainer.blueprint.shapes
         theirs = [held._replace(tensor=torch.zeros(held.tensor.shape, device="cpu")) for held in ours]
-        load(open_together(against / "gradients/step_0", control), theirs, control)
+        load(open_together(Path(f"{self._against}/gradients/step_0"), control), theirs, control)
         index = {name: number for number, name in enumerate(shapes)}
         squares = torch.zeros(len(index), dtype=torch.float64, device="cpu")
         for _, shard, tensor in theirs:
@@ -127,7 +155,7 @@ class ReplayTake(Callback):
                 # A shard of very small values is held against its share of the whole tensor.
                 share = max(squares[index[shard.name]].item(), floor) * count / math.prod(shard.shape)
                 error = relative(difference, max(size, share))
-                yield Difference(PARAMETER, shard.name, error, self._limits.gradient, None, rank)
+                yield Difference(PARAMETER, shard.name, error, limit, None, rank)
 
 
 def _square(values: Tensor) -> float:

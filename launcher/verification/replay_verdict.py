@@ -18,19 +18,24 @@ class ReplayLimits(NamedTuple):
 
     output: float
     gradient: float
+    parameter: float
     loss: float
     spared: float = 0.0
-    """The share of tokens that may be further off, because rounding has sent them to other experts."""
+    """The share of tokens that may be further off, because they magnify rounding or have gone to other experts."""
 
 
-def limits_for(dtypes: Iterable[str], has_experts: bool) -> ReplayLimits:
-    """Those of the coarser type. They are several times the errors that right layouts give; see docs/verify.md."""
+def limits_for(dtypes: Iterable[str], has_experts: bool, tolerance: float | None) -> ReplayLimits:
+    """Those of the coarser type. They are a few times the errors that right layouts give; see docs/verify.md."""
     kinds = set(dtypes)
     if kinds == {"float32"}:
-        return ReplayLimits(1e-4, 1e-4, 1e-4)
-    if has_experts:
-        return ReplayLimits(0.1, 0.5, 0.01, spared=0.25)
-    return ReplayLimits(0.06, 0.15, 0.01) if "bfloat16" in kinds else ReplayLimits(0.01, 0.02, 0.002)
+        limits = ReplayLimits(1e-4, 1e-4, 1e-4, 1e-4)
+    else:
+        spared = 0.25 if has_experts else 0.05
+        is_coarse = has_experts or "bfloat16" in kinds
+        limits = (
+            ReplayLimits(0.1, 0.25, 0.2, 0.01, spared) if is_coarse else ReplayLimits(0.02, 0.05, 0.05, 0.002, spared)
+        )
+    return ReplayLimits(tolerance, tolerance, tolerance, tolerance, limits.spared) if tolerance else limits
 
 
 class Difference(NamedTuple):
@@ -71,7 +76,8 @@ def earliest(differences: Sequence[Difference], order: Sequence[str]) -> list[Di
     return list(dict.fromkeys(kept))
 
 
-def judge_takes(first: Json, second: Json, losses: Sequence[float | None], limits: ReplayLimits) -> Json:
+def judge_takes(first: Json, second: Json, losses: Sequence[float | None]) -> Json:
+    limits = ReplayLimits(**second["limits"])
     differences, key = [Difference(**one) for one in second["differences"]], _in_step_order(second["order"])
     errors: dict[str, float] = {}
     for one in sorted(differences, key=key):

@@ -128,8 +128,12 @@ def _projection(width: int, device: torch.device) -> Tensor:
     return torch.randn(width, _WIDTH, generator=torch.Generator().manual_seed(width), device="cpu").to(device)
 
 
-def sketch_error(first: Sketch, second: Sketch, spared: float) -> float | None:
-    """The largest relative error of a block of the tokens that both have, without the `spared` share that is worst."""
+def sketch_error(first: Sketch, second: Sketch, spared: float = 0.0) -> float | None:
+    """The largest relative error of a block of the tokens that both have.
+
+    In a trained model a few tokens have huge values, which magnify rounding. So if a share of the worst is `spared`,
+    no token counts for more than a usual one either.
+    """
     _, here, there = np.intersect1d(first.places, second.places, assume_unique=True, return_indices=True)
     if not len(here):
         return None
@@ -141,7 +145,10 @@ def sketch_error(first: Sketch, second: Sketch, spared: float) -> float | None:
         return 0.0
     sizes = np.square(expected[is_finite]).sum(axis=1)
     squares = np.square(found[is_finite] - expected[is_finite]).sum(axis=1)
-    squares[squares > np.quantile(squares, 1 - spared)] = 0
+    if spared and sizes.any():
+        weights = 1 / np.maximum(sizes, np.median(sizes[sizes > 0]))
+        sizes, squares = sizes * weights, squares * weights
+        squares[squares > np.quantile(squares, 1 - spared)] = 0
     blocks = np.array_split(np.arange(len(sizes)), max(1, len(sizes) // _BLOCK_TOKENS))
     # A block of very small values is held against the usual ones.
     return max(relative(squares[block].sum(), max(sizes[block].sum(), sizes.mean() * len(block))) for block in blocks)

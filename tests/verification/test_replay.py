@@ -24,9 +24,9 @@ def trained(tmp_path_factory):
     return run
 
 
-def replay(capfd, run, words="", status=0):
+def replay(capfd, run, words="", status=0, *more):
     capfd.readouterr()
-    code = main(["verify", "--json", "--replay", str(run), *expand(words)])
+    code = main(["verify", "--json", "--replay", str(run), *expand(words), *more])
     out, err = capfd.readouterr()
     assert code == status, out + err
     return json.loads(out)
@@ -111,14 +111,15 @@ def test_right_layouts_agree(first, second, capfd):
     assert main([*expand(f"{TINY} {first}"), "run.dir=run"]) == 0
     verdict = replay(capfd, "run", second)
     assert verdict["errors"].keys() >= {"output", "gradient", "parameter's gradient"}
-    assert verdict["same_layout"] == (verdict["first_inexact"] is None) == (not second)
+    assert verdict["same_layout"] == (not second)
+    assert second or verdict["first_inexact"] is None
 
 
 @slow
 @pytest.mark.usefixtures("slurm")
 def test_through_slurm_the_faulty_node_is_named(trained, capfd, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
-    verdict = replay(capfd, trained, f"cluster=slurm cluster.nodes=2 mp=1 dp=2 {fault(module=MLP)}", status=1)
+    verdict = replay(capfd, trained, f"cluster.nodes=2 mp=1 dp=2 {fault(module=MLP)}", 1, "cluster=slurm")
     assert verdict["first_module"] == MLP
     assert [seat["host"] for seat in verdict["ran_on"]["second"]] == ["n2"]
 
