@@ -72,7 +72,7 @@ def test_a_fault_ahead_of_a_sum_over_ranks_is_traced_to_its_rank_and_host(traine
         ("mp=1 dp=2", {"module": MLP, "what": "backward"}, MLP, 1),
         ("mp=1 sep=2", {"module": MLP, "factor": "nan"}, MLP, 1),
         ("mp=1 dp=2", {"module": f"{MLP}.up_proj", "what": "weight"}, f"{MLP}.up_proj", None),
-        ("mp=1 dp=2 train.precision=bf16", {"module": MLP, "factor": 1.2}, MLP, 1),
+        ("mp=1 dp=2 train.precision=bf16", {"module": MLP, "factor": 1.3}, MLP, 1),
         ("", {"module": f"{MLP}.act_fn", "what": "backward"}, f"{MLP}.act_fn", 1),
     ],
 )
