@@ -1,15 +1,19 @@
 """What a process finds out of its node and its job, with no Slurm command."""
 
+import os
 import resource
 import subprocess
 import sys
 
 import pytest
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from launcher.cluster.host import cgroup_limit
 from launcher.cluster.sites import find_site
 from launcher.cluster.slurm.nodes import node_address
+from launcher.cluster.slurm.options import sbatch_environment
 from launcher.config import compose, freeze, thaw
+from launcher.config.schema.cluster import ClusterConfig
 
 TYPED = {"mail-type": "BEGIN,END", "exclude": "node[01-04]", "comment": "1.10", "nice": "010", "begin": "12:00:00"}
 
@@ -67,3 +71,11 @@ assert [client.add("count", 1) for client in clients][-1] == 100
 @pytest.mark.skipif(0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096, reason="the hard limit is too low")
 def test_the_store_takes_more_ranks_than_the_soft_limit_on_open_files():
     subprocess.run([sys.executable, "-c", MANY_CLIENTS], check=True, timeout=200)
+
+
+def test_a_job_inherits_the_users_compile_cache_but_not_this_nodes_default(monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    cache_dir()
+    assert "TORCHINDUCTOR_CACHE_DIR" in os.environ.keys() - sbatch_environment(ClusterConfig()).keys()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/shared/cache")
+    assert sbatch_environment(ClusterConfig())["TORCHINDUCTOR_CACHE_DIR"] == "/shared/cache"

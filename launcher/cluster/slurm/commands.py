@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import tempfile
 import time
 from collections.abc import Mapping
 
@@ -17,6 +18,7 @@ NO_ANSWER = (
 # These say how to reach Slurm. Its other variables describe the job that we are in, or filter what is listed.
 _KEPT = ("SLURM_CONF", "SLURM_JWT", "SLURM_SACK", "SLURM_UMASK")
 _DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SINFO_", "SCONTROL_")
+_TORCH_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 Reply = subprocess.CompletedProcess[str]
 
@@ -25,10 +27,17 @@ class ControllerSilent(RunError):
     """Slurm's controller did not answer."""
 
 
+def portable_environment() -> dict[str, str]:
+    """Ours, for other nodes. torch writes its default cache folder into it, which they may not be able to make."""
+    environment = dict(os.environ)
+    if environment.get(_TORCH_CACHE, "").startswith(f"{tempfile.gettempdir()}/torchinductor_"):
+        del environment[_TORCH_CACHE]
+    return environment
+
+
 def clean_environment() -> dict[str, str]:
-    return {
-        name: value for name, value in os.environ.items() if name.startswith(_KEPT) or not name.startswith(_DROPPED)
-    }
+    found = portable_environment().items()
+    return {name: value for name, value in found if name.startswith(_KEPT) or not name.startswith(_DROPPED)}
 
 
 def ask(*command: str, text: str = "", environment: Mapping[str, str] | None = None) -> Reply:

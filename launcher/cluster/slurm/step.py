@@ -1,6 +1,5 @@
 """The step that runs one agent on each node, with all that the allocation has there."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cluster.slurm.allocation import gpus_to_name
+from launcher.cluster.slurm.commands import portable_environment
 from launcher.cluster.slurm.options import GPU_OPTIONS, Options, as_flags, as_options
 from launcher.config.schema.cluster import ClusterConfig
 
@@ -41,7 +41,7 @@ def srun_command(cluster: ClusterConfig, nodes: int | str, more: Options | None 
 def start_on_nodes(cluster: ClusterConfig, arguments: Sequence[str], nodes: int) -> subprocess.Popen[bytes]:
     """Run Python with `arguments` once on each of `nodes` nodes."""
     dropped = tuple(f"{tool}_{name}" for tool in ("SLURM", "SRUN") for name in _TASK_SHAPE)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    environment = {name: value for name, value in portable_environment().items() if not name.startswith(dropped)}
     is_named = any(option in as_options(cluster.srun) for option in GPU_OPTIONS)
     gpus: Options = {"gpus-per-node": str(count)} if not is_named and (count := gpus_to_name()) else {}
     if gpus:
