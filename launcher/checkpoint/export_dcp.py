@@ -1,13 +1,14 @@
 """Export a stock torch.distributed.checkpoint folder, through DCP's own writer, a batch of chunks at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
-from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from launcher.checkpoint.casting import cast_weights
 from launcher.checkpoint.dtypes import ITEMSIZE, TORCH_NAME, to_torch
@@ -15,7 +16,6 @@ from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import WEIGHT, Checkpoint
 from launcher.checkpoint.stream import Stream
 from launcher.checkpoint.tiling import slabs
-from launcher.checkpoint.writers import write_item
 from launcher.shards import Box
 
 _MOST_CHUNK_BYTES = 64 << 20
@@ -28,6 +28,19 @@ class _Planner(DefaultSavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._resolve(write_item)
+
+
+class _Item(WriteItem):
+    def tensor_storage_size(self) -> int:
+        """DCP would weigh a chunk as its whole tensor."""
+        assert self.tensor_data
+        return prod(self.tensor_data.chunk.sizes) * self.tensor_data.properties.dtype.itemsize
+
+
+def _write_item(name: str, dtype: str, shape: Sequence[int], box: Box) -> WriteItem:
+    chunk = ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.size))
+    data = TensorWriteData(chunk, TensorProperties(getattr(torch, TORCH_NAME[dtype])), torch.Size(shape))
+    return _Item(MetadataIndex(name, box.offset), WriteItemType.SHARD, tensor_data=data)
 
 
 def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only: bool, stream: Stream) -> None:
@@ -55,11 +68,11 @@ def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only
     # DCP keeps all of a file's chunks in memory until it closes the file, and copies one while writing it.
     limit = min(_MOST_CHUNK_BYTES, stream.memory // 8)
     items = [
-        write_item(key, tensor.dtype, tensor.shape, box)
+        _write_item(key, tensor.dtype, tensor.shape, box)
         for key, tensor in by_key.items()
         for box in slabs(Box.whole(tensor.shape), limit // max(4, ITEMSIZE[tensor.dtype]))
     ]
-    items += [write_item(".".join(path), "F32", (), Box((), ())) for path in sorted(steps)]
+    items += [_write_item(".".join(path), "F32", (), Box((), ())) for path in sorted(steps)]
     stream.expect(sum(tensor.nbytes for tensor in by_key.values()))
     planner, writer = _Planner(resolve), FileSystemWriter(folder, sync_files=False)
     plans, metadata = planner.create_global_plan(list(_batches(items, limit)))

@@ -1,11 +1,9 @@
 """A run's checkpoints folder. A checkpoint is written under a hidden name, and renamed once it is whole and synced."""
 
-import fcntl
 import logging
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import IO
 from launcher.checkpoint.best import link_best
 from launcher.checkpoint.blobs import DamageError
 from launcher.checkpoint.manifest import MANIFEST, Checkpoint, read_manifest
+from launcher.disks import take_lock
 from launcher.errors import Problem, RequestError
 
 CHECKPOINTS = "checkpoints"
@@ -82,32 +81,10 @@ def open_whole(path: Path) -> Checkpoint:
 
 def lock(run_dir: Path, patience: float = 0) -> IO[str]:
     """Be the only writer of a run's checkpoints, until the returned file is closed or this process dies."""
-    file, deadline = (run_dir / LOCK).open("a"), time.monotonic() + patience
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() < deadline:
-                time.sleep(0.1)
-                continue
-            file.close()
-            fix = "stop that run, or set another run.dir"
-            raise RequestError(Problem("run.dir", f"another run is writing to {run_dir}", fix)) from None
-        except OSError as error:
-            _log.warning("%s has no file locks (%s), so nothing keeps a second run out", run_dir, error.strerror)
-        else:
-            # A run that is refused deletes its lock file. Others would create a new one and lock that, so start over.
-            if _is_removed(file):
-                file.close()
-                return lock(run_dir, deadline - time.monotonic())
-        return file
-
-
-def _is_removed(file: IO[str]) -> bool:
-    try:
-        return not os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
-    except FileNotFoundError:
-        return True
+    if held := take_lock(run_dir / LOCK, patience):
+        return held
+    fix = "stop that run, or set another run.dir"
+    raise RequestError(Problem("run.dir", f"another run is writing to {run_dir}", fix))
 
 
 def clear_unfinished(folder: Path) -> None:

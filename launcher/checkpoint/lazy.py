@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -42,13 +44,34 @@ class Part:
         out[...] = raw
 
 
+class IndexedParts(Sequence[Part]):
+    """Parts that are made when they are asked for, and whose boxes are known without that."""
+
+    @abstractmethod
+    def part(self, index: int) -> Part: ...
+
+    @abstractmethod
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """As `bounds_of` gives them."""
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        return tuple(map(self.part, chosen)) if isinstance(chosen, range) else self.part(chosen)
+
+
+def bounds_of(boxes: Sequence[Box]) -> tuple[np.ndarray, np.ndarray]:
+    """Where the boxes start and end, as [boxes, dims]."""
+    starts = np.array([box.offset for box in boxes], np.int64)
+    return starts, starts + np.array([box.size for box in boxes], np.int64)
+
+
 @dataclass(frozen=True)
 class LazyTensor:
     """A tensor as the parts that tile it."""
 
     dtype: str
     shape: tuple[int, ...]
-    parts: tuple[Part, ...]
+    parts: Sequence[Part]
 
     @staticmethod
     def stored(
@@ -83,11 +106,16 @@ class LazyTensor:
         """The elements in `box`."""
         if box.size == self.shape and not any(box.offset):
             return self
-        starts, ends = self._bounds
-        touching = np.flatnonzero(((starts < box.end) & (ends > box.offset)).all(axis=1))
-        parts = (self.parts[index] for index in touching)
+        parts = (self.parts[index] for index in self.touching(box))
         cuts = (part.cut(common, box) for part in parts if (common := part.box.intersect(box)))
         return LazyTensor(self.dtype, box.size, tuple(cuts))
+
+    def touching(self, box: Box) -> list[int]:
+        """The indices of the parts that have elements in `box`."""
+        if not self.parts:
+            return []
+        starts, ends = self._bounds
+        return np.flatnonzero(((starts < box.end) & (ends > box.offset)).all(axis=1)).tolist()
 
     def narrow(self, dim: int, span: range) -> LazyTensor:
         return self.window(Box.whole(self.shape).along(dim, span))
@@ -152,9 +180,9 @@ class LazyTensor:
 
     @cached_property
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        grid = (len(self.parts), len(self.shape))
-        starts = np.array([part.box.offset for part in self.parts], np.int64).reshape(grid)
-        return starts, starts + np.array([part.box.size for part in self.parts], np.int64).reshape(grid)
+        if isinstance(self.parts, IndexedParts):
+            return self.parts.bounds()
+        return bounds_of([part.box for part in self.parts])
 
 
 def in_one_type(tensors: Sequence[LazyTensor]) -> list[LazyTensor]:

@@ -1,7 +1,8 @@
 """manifest.json: what a checkpoint holds, and where. docs/checkpoints.md specifies the format."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +11,17 @@ from launcher.checkpoint.blobs import Blob, DamageError, checksum, damaged, file
 from launcher.checkpoint.dtypes import ITEMSIZE
 from launcher.checkpoint.lazy import LazyTensor, Part
 from launcher.checkpoint.safetensors_file import FileLayout, lay_out
+from launcher.checkpoint.stored import CHECKSUMS, StoredFile, StoredParts, StoredTiling, label_of
 from launcher.checkpoint.tiling import slabs, tiling_fault
 from launcher.errors import Problem, RequestError, collect
 from launcher.shards import Box
 from launcher.topology import Degrees
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHT = "weight"
 _CHUNK_BYTES = 64 << 20
+_NO_CHECKSUM = checksum(b"")
 # Checkpoints of the first release lack these.
 _LATER_KEYS = ("origin", "chat", "best")
 
@@ -42,7 +45,7 @@ class Chunk(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.key.slot}/{self.key.name}@{','.join(map(str, self.box.offset))}"
+        return label_of(*self.key, self.box.offset)
 
     @property
     def nbytes(self) -> int:
@@ -57,14 +60,59 @@ def chunks_of(key: Key, dtype: str, box: Box) -> Iterator[Chunk]:
     return (Chunk(key, dtype, slab) for slab in slabs(box, _CHUNK_BYTES // ITEMSIZE[dtype]))
 
 
+def file_name(rank: int, is_frozen: bool) -> str:
+    return f"rank_{rank}_frozen.safetensors" if is_frozen else f"rank_{rank}.safetensors"
+
+
+class FileRecord(NamedTuple):
+    """What the manifest says of a file."""
+
+    bytes: int
+    header_bytes: int
+    header_xxh3: str
+
+
 class ShardFile:
     """A file with chunks that one rank writes. Frozen weights have their own, so that checkpoints can share it."""
 
     def __init__(self, rank: int, chunks: Iterable[Chunk], is_frozen: bool = False) -> None:
-        self.name = f"rank_{rank}_frozen.safetensors" if is_frozen else f"rank_{rank}.safetensors"
-        self.is_frozen = is_frozen
+        self.name, self.is_frozen = file_name(rank, is_frozen), is_frozen
         self.chunks = {chunk.label: chunk for chunk in chunks}
-        self.layout: FileLayout = lay_out({label: (c.dtype, c.box.size) for label, c in self.chunks.items()})
+        self._blank = " ".join([_NO_CHECKSUM] * len(self.chunks))
+        tensors = {label: (chunk.dtype, chunk.box.size) for label, chunk in self.chunks.items()}
+        self.layout: FileLayout = lay_out(tensors, {CHECKSUMS: self._blank})
+
+    def header(self, checksums: Mapping[str, str]) -> bytes:
+        """The layout's, with the checksum of each chunk filled in."""
+        filled = " ".join(checksums[label] for label in self.layout.starts)
+        return self.layout.header.replace(self._blank.encode(), filled.encode(), 1)
+
+    def record(self, header: bytes) -> FileRecord:
+        return FileRecord(self.layout.nbytes, len(header), checksum(header))
+
+
+class Tile(NamedTuple):
+    file: str
+    box: Box
+
+
+@dataclass(frozen=True)
+class Index:
+    """Which file holds which box of each tensor. Tensors that are cut alike share a tiling."""
+
+    shapes: Shapes
+    tiling_of: dict[Key, int]
+    tilings: list[tuple[Tile, ...]]
+
+
+def index_of(shapes: Shapes, files: Iterable[ShardFile]) -> Index:
+    tiles = defaultdict(list)
+    for file in files:
+        for chunk in file.chunks.values():
+            tiles[chunk.key].append(Tile(file.name, chunk.box))
+    numbers: dict[tuple[Tile, ...], int] = {}
+    tiling_of = {key: numbers.setdefault(tuple(tiles[key]), len(numbers)) for key in sorted(shapes)}
+    return Index(shapes, tiling_of, list(numbers))
 
 
 @dataclass(frozen=True)
@@ -104,6 +152,8 @@ class Checkpoint:
     tensors: dict[Key, LazyTensor]
     file_sizes: dict[Path, int]
     headers: tuple[Blob, ...]
+    seal: str
+    """The manifest's checksum, which covers every byte of the checkpoint."""
 
     @property
     def step(self) -> int:
@@ -132,25 +182,21 @@ class Checkpoint:
             raise DamageError(*problems[:10])
 
 
-def write_manifest(
-    folder: Path, metadata: Metadata, shapes: Shapes, files: Iterable[tuple[ShardFile, Mapping[str, str]]]
-) -> None:
-    """`files` come with the checksum of each chunk, by its label."""
-    tensors = {key: {**key._asdict(), "dtype": dtype, "shape": shape} for key, (dtype, shape) in shapes.items()}
-    chunks: dict[Key, list[dict[str, Any]]] = {key: [] for key in shapes}
-    records = {}
-    for file, checksums in files:
-        header = file.layout.header
-        records[file.name] = {"bytes": file.layout.nbytes, "header_bytes": len(header), "header_xxh3": checksum(header)}
-        for label, chunk in file.chunks.items():
-            where = {"file": file.name, "key": label, "start": file.layout.starts[label]}
-            chunks[chunk.key].append({**vars(chunk.box), **where, "xxh3": checksums[label]})
-    entries = [tensors[key] | {"chunks": chunks[key]} for key in sorted(shapes)]
+def write_manifest(folder: Path, metadata: Metadata, index: Index, files: Mapping[str, FileRecord]) -> None:
     # A user's config may hold a value that JSON lacks, which must not cost the checkpoint.
-    head = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(vars(metadata), default=str)), "files": records}
+    head = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(vars(metadata), default=str))}
+    head["files"] = {name: record._asdict() for name, record in files.items()}
+    lists: dict[str, list[Any]] = {
+        "tilings": [[{**vars(tile.box), "file": tile.file} for tile in tiling] for tiling in index.tilings],
+        "tensors": [
+            {**key._asdict(), "dtype": dtype, "shape": shape, "tiling": index.tiling_of[key]}
+            for key, (dtype, shape) in sorted(index.shapes.items())
+        ],
+    }
     lines = [f"{json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
-    lines += ['"tensors": [', ",\n".join(map(json.dumps, entries)), "],"]
-    lines += [f'"xxh3": "{_seal(head | {"tensors": entries})}"']
+    for name, entries in lists.items():
+        lines += [f'"{name}": [', ",\n".join(map(json.dumps, entries)), "],"]
+    lines += [f'"xxh3": "{_seal(head | lists)}"']
     (folder / MANIFEST).write_text("\n".join(["{", *lines, "}\n"]), encoding="utf-8")
 
 
@@ -167,7 +213,7 @@ def read_manifest(folder: Path) -> Checkpoint:
         checkpoint = _parse(path, document)
         if document.pop("xxh3") != _seal(document):
             raise damaged(path, "it does not match its own checksum")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         raise damaged(path, f"it is not a valid manifest: {cause}") from None
     return checkpoint
@@ -184,24 +230,66 @@ def _parse(path: Path, document: dict[str, Any]) -> Checkpoint:
         if type(getattr(metadata, name)) is not type(default):
             raise ValueError(f"{name} is not a {type(default).__name__}")
     _naturals([metadata.counters["step"], *vars(Degrees(**metadata.degrees)).values()])
-    paths = {name: file_in(path.parent, name, path) for name in document["files"]}
-    sizes = {paths[name]: file["bytes"] for name, file in document["files"].items()}
-    headers = [Blob(paths[name], 0, f["header_bytes"], f["header_xxh3"]) for name, f in document["files"].items()]
-    tensors = {}
+    files = {}
+    for name, record in document["files"].items():
+        file = file_in(path.parent, name, path)
+        nbytes, header_bytes = _naturals([record["bytes"], record["header_bytes"]])
+        files[name] = StoredFile(Blob(file, 0, header_bytes, record["header_xxh3"]), nbytes)
+    version = document["format_version"]
+    tensors = dict((_tensors_of_format_1 if version == 1 else _tensors)(path, document, files))
+    sizes = {file.header.path: file.nbytes for file in files.values()}
+    headers = tuple(file.header for file in files.values())
+    return Checkpoint(path.parent, version, metadata, tensors, sizes, headers, document["xxh3"])
+
+
+_Files = Mapping[str, StoredFile]
+
+
+def _tensors(path: Path, document: dict[str, Any], files: _Files) -> Iterator[tuple[Key, LazyTensor]]:
+    tilings = [
+        StoredTiling([_box_of(tile) for tile in tiles], [_file_of(path, tile, files) for tile in tiles])
+        for tiles in document["tilings"]
+    ]
+    checked = set()
+    for entry in document["tensors"]:
+        key, dtype, shape = Key(entry["slot"], entry["name"]), entry["dtype"], _naturals(entry["shape"])
+        (number,) = _naturals([entry["tiling"]])
+        if dtype not in ITEMSIZE:
+            raise KeyError(dtype)
+        if (shape, number) not in checked:
+            _check_tiling(path, key, shape, tilings[number].boxes)
+            checked.add((shape, number))
+        yield key, LazyTensor(dtype, shape, StoredParts(*key, dtype, tilings[number]))
+
+
+def _tensors_of_format_1(path: Path, document: dict[str, Any], files: _Files) -> Iterator[tuple[Key, LazyTensor]]:
+    """That manifest lists every chunk, with its place in its file and its checksum."""
     for entry in document["tensors"]:
         key, dtype, shape = Key(entry["slot"], entry["name"]), entry["dtype"], _naturals(entry["shape"])
         parts = []
         for chunk in entry["chunks"]:
-            box = Box(_naturals(chunk["offset"]), _naturals(chunk["size"]))
-            file = paths.get(chunk["file"]) or file_in(path.parent, chunk["file"], path)
-            blob = Blob(file, chunk["start"], box.numel * ITEMSIZE[dtype], chunk["xxh3"])
-            if not 0 <= blob.start <= sizes.get(file, 0) - blob.nbytes:
+            box, file = _box_of(chunk), _file_of(path, chunk, files)
+            blob = Blob(file.header.path, chunk["start"], box.numel * ITEMSIZE[dtype], chunk["xxh3"])
+            if not 0 <= blob.start <= file.nbytes - blob.nbytes:
                 raise damaged(path, f"a chunk of {key} is not inside a listed file")
             parts.append(Part(box, blob, 0, row_major(box.size, ITEMSIZE[dtype]), (dtype,)))
-        if fault := tiling_fault(shape, [part.box for part in parts]):
-            raise damaged(path, f"for {key}, {fault}")
-        tensors[key] = LazyTensor(dtype, shape, tuple(parts))
-    return Checkpoint(path.parent, document["format_version"], metadata, tensors, sizes, tuple(headers))
+        _check_tiling(path, key, shape, [part.box for part in parts])
+        yield key, LazyTensor(dtype, shape, tuple(parts))
+
+
+def _box_of(chunk: Mapping[str, Any]) -> Box:
+    return Box(_naturals(chunk["offset"]), _naturals(chunk["size"]))
+
+
+def _file_of(path: Path, chunk: Mapping[str, Any], files: _Files) -> StoredFile:
+    if chunk["file"] not in files:
+        raise damaged(path, f"a chunk is in {file_in(path.parent, chunk['file'], path).name}, which it does not list")
+    return files[chunk["file"]]
+
+
+def _check_tiling(path: Path, key: Key, shape: Sequence[int], boxes: Sequence[Box]) -> None:
+    if fault := tiling_fault(shape, boxes):
+        raise damaged(path, f"for {key}, {fault}")
 
 
 def _naturals(values: list[Any]) -> tuple[int, ...]:

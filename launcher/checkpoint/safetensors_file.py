@@ -20,16 +20,16 @@ _FLUSH_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class FileLayout:
-    """A file's header, its length, and the byte at which each tensor starts."""
+    """A file's header, its length, and the byte at which each tensor starts, in that order."""
 
     header: bytes
     nbytes: int
     starts: dict[str, int]
 
 
-def lay_out(tensors: Mapping[str, tuple[str, Sequence[int]]]) -> FileLayout:
+def lay_out(tensors: Mapping[str, tuple[str, Sequence[int]]], notes: Mapping[str, str] | None = None) -> FileLayout:
     """Place tensors, given as key -> (dtype, shape). The widest types go first, which aligns them all."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **(notes or {})}}
     starts, end = {}, 0
     for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: (-ITEMSIZE[item[1][0]], item[0])):
         starts[key], end = end, end + prod(shape) * ITEMSIZE[dtype]

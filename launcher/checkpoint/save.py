@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from itertools import chain
 from pathlib import Path
 from secrets import token_hex
 from threading import Thread
@@ -19,14 +20,17 @@ from torch.distributed import ProcessGroup
 from launcher.checkpoint.dtypes import dtype_of, to_raw
 from launcher.checkpoint.folders import UNFINISHED, publish
 from launcher.checkpoint.linking import link_if_same
-from launcher.checkpoint.manifest import Chunk, Key, Metadata, ShardFile, chunks_of, write_manifest
+from launcher.checkpoint.manifest import Chunk, FileRecord, Index, Key, Metadata, Shapes, ShardFile, chunks_of, write_manifest
 from launcher.checkpoint.ranks import from_first, gather, key_of
 from launcher.checkpoint.safetensors_file import write_at
+from launcher.checkpoint.snapshot import allocate_snapshot
+from launcher.checkpoint.writers import Holding, Share, files_of, make_offer, plan_writes
+from launcher.disks import wait_to_see
 from launcher.errors import RunError
-from launcher.shards import ShardedTensor
+from launcher.shards import Box, ShardedTensor
 
-Outcome = dict[str, str] | str
-"""The checksum of each chunk of a file, or why it could not be written."""
+Outcome = FileRecord | str
+"""A file that is on disk, or why it could not be written."""
 
 
 class Saver:
@@ -46,9 +50,10 @@ class Saver:
         The weights that are named in `frozen` are stored once for all checkpoints, for as long as they stay the same.
         """
         self._folder, self._group, self._keep, self._damaged = folder, group, keep, set(damaged)
-        self._shapes: dict[Key, tuple[str, tuple[int, ...]]] = {}
-        self._files: list[list[ShardFile]] = []
-        """Those of each rank. Only the first rank knows them."""
+        self.index = Index({}, {}, [])
+        """Only the first rank knows it."""
+        self.seconds = 0.0
+        """How long the last save took to write."""
         self._mine = self._plan(state, frozen)
         # The folder names hold a random id, so that ranks left over from a killed attempt cannot write into ours.
         self._attempt = from_first(lambda: token_hex(4), group)
@@ -58,13 +63,17 @@ class Saver:
     def save(self, state: Sequence[ShardedTensor], metadata: Metadata, background: bool = False) -> None:
         """In the background, this returns once the state is copied to host memory. Otherwise it makes no copy."""
         self.wait()
-        views = {chunk: view for chunk, _, view in _chunks(state)}
+        views = self._views(state)
         if not background:
             self._write(views, metadata)
             return
         self._copy_to_host(views)
         self._pending = Future()
         Thread(target=self._write_snapshot, args=(metadata, self._pending), name="checkpoint", daemon=True).start()
+
+    def reserve(self, state: Sequence[ShardedTensor]) -> None:
+        """Take the host memory for background saves now, so that a run which lacks it fails before it has trained."""
+        self._snapshot = self._snapshot or allocate_snapshot(self._views(state))
 
     def wait(self) -> None:
         """Wait for the save in the background, and raise its error."""
@@ -83,42 +92,30 @@ class Saver:
             wait([self._pending], seconds)
 
     def _plan(self, state: Sequence[ShardedTensor], frozen: Collection[str]) -> list[ShardFile]:
-        offer: dict[Chunk, bool] = {}
-        for chunk, owned, _ in _chunks(state):
-            offer[chunk] = owned or offer.get(chunk, False)
-        shapes = {key_of(held): (dtype_of(held.tensor), held.shard.shape) for held in state}
-        gathered = gather((shapes, offer), self._group)
+        shapes, holdings = holdings_of(state)
+        offers = gather(make_offer(shapes, holdings), self._group)
+        shares: list[Share] = []
 
-        def decide() -> None:
-            from launcher.checkpoint.writers import plan_writes
+        def decide() -> dict[Key, int]:
+            self.index, shares[:] = plan_writes(offers, frozen)
+            return self.index.tiling_of
 
-            self._shapes = {key: shape for shapes, _ in gathered for key, shape in shapes.items()}
-            self._files = [[] for _ in gathered]
-            # Planned apart, the frozen weights go to the same files whatever else the run holds.
-            for is_frozen in (False, True):
-                some = {key: shape for key, shape in self._shapes.items() if (key.name in frozen) == is_frozen}
-                offers = [{chunk: one[chunk] for chunk in one if chunk.key in some} for _, one in gathered]
-                for rank, chunks in enumerate(plan_writes(some, offers)):
-                    if chunks:
-                        self._files[rank].append(ShardFile(rank, chunks, is_frozen))
-
-        from_first(decide, self._group)
+        tiling_of = from_first(decide, self._group)
         mine: list[Any] = [None]
-        dist.scatter_object_list(mine, self._files or None, group=self._group, group_src=0)
-        return mine[0]
+        dist.scatter_object_list(mine, shares or None, group=self._group, group_src=0)
+        return files_of(self._group.rank(), mine[0], shapes, tiling_of, frozen)
+
+    def _views(self, state: Sequence[ShardedTensor]) -> dict[Chunk, Tensor]:
+        """The elements of the chunks that this rank writes."""
+        views = {chunk: view for chunk, _, view in _chunks(state)}
+        return {chunk: views[chunk] for file in self._mine for chunk in file.chunks.values()}
 
     def _copy_to_host(self, views: Mapping[Chunk, Tensor]) -> None:
-        chunks = [chunk for file in self._mine for chunk in file.chunks.values()]
-        devices = {views[chunk].device for chunk in chunks} - {torch.device("cpu")}
-        if not self._snapshot:
-            # Kept between saves: pinning memory, or touching new pages, costs more than the copy.
-            self._snapshot = {
-                chunk: torch.empty(chunk.box.size, dtype=views[chunk].dtype, pin_memory=not views[chunk].is_cpu)
-                for chunk in chunks
-            }
+        # Kept between saves: pinning memory, or touching new pages, costs more than the copy.
+        self._snapshot = self._snapshot or allocate_snapshot(views)
         for chunk, copy in self._snapshot.items():
             copy.copy_(views[chunk], non_blocking=True)
-        for device in devices:
+        for device in {view.device for view in views.values()} - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)
 
     def _write_snapshot(self, metadata: Metadata, pending: Future[None]) -> None:
@@ -129,9 +126,11 @@ class Saver:
             pending.set_exception(error)
 
     def _write(self, tensors: Mapping[Chunk, Tensor], metadata: Metadata) -> None:
+        started = time.monotonic()
         unfinished = self._folder / f"{UNFINISHED}{self._attempt}-step_{metadata.counters['step']}"
-        outcomes = gather([self._write_file(file, unfinished, tensors) for file in self._mine], self._group)
+        outcomes = gather({file.name: self._write_file(file, unfinished, tensors) for file in self._mine}, self._group)
         from_first(lambda: self._finish(unfinished, metadata, outcomes), self._group)
+        self.seconds = time.monotonic() - started
 
     def _write_file(self, file: ShardFile, unfinished: Path, tensors: Mapping[Chunk, Tensor]) -> Outcome:
         def raw(label: str) -> np.ndarray:
@@ -140,36 +139,44 @@ class Saver:
         path = unfinished / file.name
         try:
             unfinished.mkdir(parents=True, exist_ok=True)
-            if file.is_frozen and (checksums := link_if_same(self._folder, file, path, raw)):
-                return checksums
+            if file.is_frozen and (header := link_if_same(self._folder, file, path, raw)):
+                return file.record(header)
             # Writing through a link would change the checkpoints that share its file.
             path.unlink(missing_ok=True)
             with path.open("wb") as out:
-                out.write(file.layout.header)
-                out.flush()
                 checksums = {key: write_at(out.fileno(), at, [raw(key)]) for key, at in file.layout.starts.items()}
+                header = file.header(checksums)
+                out.write(header)
+                out.flush()
                 os.fsync(out.fileno())
         except OSError as error:
             return f"rank {self._group.rank()} could not write {file.name}: {error.strerror}"
-        return checksums
+        return file.record(header)
 
-    def _finish(self, unfinished: Path, metadata: Metadata, outcomes: Sequence[Sequence[Outcome]]) -> None:
+    def _finish(self, unfinished: Path, metadata: Metadata, outcomes: Sequence[Mapping[str, Outcome]]) -> None:
         step = metadata.counters["step"]
         try:
-            files = []
-            for file, outcome in zip(chain(*self._files), chain(*outcomes), strict=True):
+            records = {}
+            for name, outcome in (item for of_rank in outcomes for item in of_rank.items()):
                 if isinstance(outcome, str):
                     raise OSError(outcome)
-                if not (unfinished / file.name).exists():
-                    fix = "run.dir must be on a file system that all nodes share"
-                    raise OSError(f"rank 0 cannot see {file.name}; {fix}")
-                files.append((file, outcome))
-            write_manifest(unfinished, metadata, self._shapes, files)
+                if not wait_to_see(unfinished / name):
+                    raise OSError(f"rank 0 cannot see {name}; run.dir must be on a file system that all nodes share")
+                records[name] = outcome
+            write_manifest(unfinished, metadata, self.index, records)
             publish(unfinished, step, self._keep, self._damaged, metadata.best.get("step"))
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)
             cause = f"step {step} could not be saved in {self._folder}: {error}"
             raise RunError(f"{cause}. No earlier checkpoint was removed.") from None
+
+
+def holdings_of(state: Sequence[ShardedTensor]) -> tuple[Shapes, dict[Key, Holding]]:
+    owns: dict[Key, dict[Box, bool]] = defaultdict(dict)
+    for chunk, owned, _ in _chunks(state):
+        owns[chunk.key][chunk.box] = owned or owns[chunk.key].get(chunk.box, False)
+    shapes = {key_of(held): (dtype_of(held.tensor), held.shard.shape) for held in state}
+    return shapes, {key: tuple(boxes.items()) for key, boxes in owns.items()}
 
 
 def _chunks(state: Sequence[ShardedTensor]) -> Iterator[tuple[Chunk, bool, Tensor]]:

@@ -12,7 +12,7 @@ import numpy as np
 from launcher.checkpoint.blobs import Blob
 from launcher.checkpoint.dtypes import ITEMSIZE
 from launcher.checkpoint.lazy import LazyTensor
-from launcher.checkpoint.manifest import Key, Metadata, ShardFile, write_manifest
+from launcher.checkpoint.manifest import Key, Metadata, ShardFile, index_of, write_manifest
 from launcher.checkpoint.safetensors_file import FileLayout, write_at
 from launcher.checkpoint.tiling import slabs
 from launcher.errors import Problem, RequestError
@@ -99,7 +99,13 @@ class Stream:
         by_name = {file.name: file for file in files if file.chunks}
         checksums = self.write_files([(folder / name, file.layout) for name, file in by_name.items()], tensor_at)
         shapes = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
-        write_manifest(folder, metadata, shapes, [(file, checksums) for file in by_name.values()])
+        records = {}
+        for name, file in by_name.items():
+            header = file.header(checksums)
+            with (folder / name).open("r+b") as out:
+                out.write(header)
+            records[name] = file.record(header)
+        write_manifest(folder, metadata, index_of(shapes, by_name.values()), records)
 
     def expect(self, nbytes: int) -> None:
         self._total += nbytes

@@ -26,7 +26,12 @@ def launch(*argv):
 
 
 def manifest(folder):
-    return json.loads((folder / "manifest.json").read_text())
+    """With each tensor's `chunks` beside it, as in format 1."""
+    document = json.loads((folder / "manifest.json").read_text())
+    for entry in document["tensors"]:
+        if "tiling" in entry:
+            entry["chunks"] = document["tilings"][entry["tiling"]]
+    return document
 
 
 def tensors_of(folder):

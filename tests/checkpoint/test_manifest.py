@@ -30,6 +30,8 @@ def edited(change):
         document = manifest(folder)
         del document["xxh3"]
         change(document, next(entry for entry in document["tensors"] if entry["name"] == "embed")["chunks"])
+        for entry in document["tensors"]:
+            del entry["chunks"]
         seal = xxhash.xxh3_64_hexdigest(json.dumps(document, separators=(",", ":")).encode())
         (folder / "manifest.json").write_text(json.dumps(document | {"xxh3": seal}, indent=1))
 
@@ -53,9 +55,11 @@ DAMAGE = {
     "overlap": (edited(lambda _, chunks: chunks.append(chunks[0])), "manifest.json", "overlap"),
     "shifted box": (edited(lambda _, chunks: chunks[1].update(offset=[0, 3])), "manifest.json", "overlap"),
     "box outside": (edited(lambda _, chunks: chunks[1].update(offset=[1, 4])), "manifest.json", "not inside"),
-    "newer format": (edited(lambda doc, _: doc.update(format_version=2)), "manifest.json", "format 2"),
+    "newer format": (edited(lambda doc, _: doc.update(format_version=3)), "manifest.json", "format 3"),
     "path upwards": (edited(lambda _, chunks: chunks[0].update(file="../x")), "manifest.json", "outside its folder"),
     "absolute path": (edited(lambda doc, _: doc["files"].update({"/x": {}})), "manifest.json", "outside its folder"),
+    "no such tiling": (edited(lambda doc, _: doc["tensors"][0].update(tiling=99)), "manifest.json", "not a valid"),
+    "wrong file": (edited(lambda _, chunks: chunks[0].update(file=SHARD)), SHARD, "as the manifest says"),
     "wrong type": (edited(lambda doc, _: doc.update(counters=[])), "manifest.json", "not a valid"),
     "unknown axis": (edited(lambda doc, _: doc["degrees"].update(zz=2)), "manifest.json", "not a valid"),
 }
