@@ -1,7 +1,7 @@
 """What a save and a resume cost one rank of 4,096, and the first rank: python -m benchmarks.checkpoint_scale
 
-The model has the shapes of Llama 3.1 405B, with Adam's state. One rank at a time runs the real code in a process of its
-own, with the other ranks' messages made beforehand. It writes and reads its real share of bytes, which are all zeros, so
+The model has the shapes of Llama 3.1 405B, with Adam's state. One rank at a time runs the real code in a process of
+its own, with the other ranks' messages made beforehand. It writes and reads its real share of bytes. They are zeros, so
 the other ranks' files can be sparse. Its tensors share one buffer, so the rise in memory is that of the bookkeeping.
 """
 

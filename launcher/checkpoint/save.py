@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from math import prod
 from pathlib import Path
 from secrets import token_hex
 from threading import Thread
@@ -17,10 +18,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from launcher.checkpoint.dtypes import dtype_of, to_raw
+from launcher.checkpoint.dtypes import ITEMSIZE, dtype_of, to_raw
 from launcher.checkpoint.folders import UNFINISHED, publish
 from launcher.checkpoint.linking import link_if_same
-from launcher.checkpoint.manifest import Chunk, FileRecord, Index, Key, Metadata, Shapes, ShardFile, chunks_of, write_manifest
+from launcher.checkpoint.manifest import (
+    Chunk,
+    FileRecord,
+    Index,
+    Key,
+    Metadata,
+    Shapes,
+    ShardFile,
+    chunks_of,
+    write_manifest,
+)
 from launcher.checkpoint.ranks import from_first, gather, key_of
 from launcher.checkpoint.safetensors_file import write_at
 from launcher.checkpoint.snapshot import allocate_snapshot
@@ -50,7 +61,7 @@ class Saver:
         The weights that are named in `frozen` are stored once for all checkpoints, for as long as they stay the same.
         """
         self._folder, self._group, self._keep, self._damaged = folder, group, keep, set(damaged)
-        self.index = Index({}, {}, [])
+        self._index = Index({}, {}, [])
         """Only the first rank knows it."""
         self.seconds = 0.0
         """How long the last save took to write."""
@@ -59,6 +70,11 @@ class Saver:
         self._attempt = from_first(lambda: token_hex(4), group)
         self._snapshot: dict[Chunk, Tensor] = {}
         self._pending: Future[None] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of a checkpoint's tensors. Only the first rank knows it."""
+        return sum(prod(shape) * ITEMSIZE[dtype] for dtype, shape in self._index.shapes.values())
 
     def save(self, state: Sequence[ShardedTensor], metadata: Metadata, background: bool = False) -> None:
         """In the background, this returns once the state is copied to host memory. Otherwise it makes no copy."""
@@ -97,8 +113,8 @@ class Saver:
         shares: list[Share] = []
 
         def decide() -> dict[Key, int]:
-            self.index, shares[:] = plan_writes(offers, frozen)
-            return self.index.tiling_of
+            self._index, shares[:] = plan_writes(offers, frozen)
+            return self._index.tiling_of
 
         tiling_of = from_first(decide, self._group)
         mine: list[Any] = [None]
@@ -163,7 +179,7 @@ class Saver:
                 if not wait_to_see(unfinished / name):
                     raise OSError(f"rank 0 cannot see {name}; run.dir must be on a file system that all nodes share")
                 records[name] = outcome
-            write_manifest(unfinished, metadata, self.index, records)
+            write_manifest(unfinished, metadata, self._index, records)
             publish(unfinished, step, self._keep, self._damaged, metadata.best.get("step"))
         except OSError as error:
             shutil.rmtree(unfinished, ignore_errors=True)

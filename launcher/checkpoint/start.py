@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.checkpoint.folders import CHECKPOINTS, candidates, published
+from launcher.checkpoint.folders import CHECKPOINTS, candidates, published, step_of
 from launcher.config.schema import Config
 from launcher.errors import Problem, RequestError
 
@@ -19,6 +19,8 @@ class ResumePoint:
 def find_start(config: Config) -> ResumePoint:
     settings = config.checkpoint
     own = published(Path(config.run.dir, CHECKPOINTS)) if config.run.dir else []
+    if settings.rollback is not None:
+        own = _up_to(settings.rollback, own, config)
     if own and settings.resume is None:
         cause = f"null asks for a new run, and {config.run.dir} already holds {CHECKPOINTS}/{own[0].name}"
         raise RequestError(Problem("checkpoint.resume", cause, "set another run.dir, or checkpoint.resume=auto"))
@@ -34,3 +36,13 @@ def find_start(config: Config) -> ResumePoint:
     except RequestError as error:
         (problem,) = error.problems
         raise RequestError(Problem("checkpoint.resume", f"{problem.key}: {problem.cause}", problem.fix)) from None
+
+
+def _up_to(step: int, own: list[Path], config: Config) -> list[Path]:
+    """What a rollback leaves of the run's checkpoints. Step 0 needs none."""
+    steps = [step_of(path) for path in own]
+    if step and step not in steps:
+        nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:5])
+        fix = f"name one that it has, such as {', '.join(map(str, nearest))}" if steps else "name the run with run.dir"
+        raise RequestError(Problem("checkpoint.rollback", f"{config.run.dir} has no checkpoint of step {step}", fix))
+    return [path for path in own if step_of(path) <= step]

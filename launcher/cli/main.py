@@ -8,6 +8,7 @@ from importlib.resources import files
 from keyword import iskeyword
 
 from launcher.conf import GROUPS
+from launcher.disks import disk_fault
 from launcher.errors import Problem, RequestError, RunError
 
 # Each is launcher/cli/NAME.py with `run(argv) -> int`, imported only when it is asked for.
@@ -70,6 +71,11 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # As in `launch topology | head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if not (fault := disk_fault(error)):
+            raise
+        print(f"error: {fault}", file=sys.stderr)
+        return 1
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Literal
 
+from launcher.disks import disk_fault
 from launcher.errors import Problem, RequestError, RunError
 
 Kind = Literal["request", "run", "error", "death", "lost", "timeout", "cut_off", "running"]
@@ -50,6 +51,8 @@ def from_exception(rank: int, error: BaseException) -> Failure:
         return Failure("request", rank, str(error), problems=[astuple(problem) for problem in error.problems])
     if isinstance(error, RunError):
         return Failure("run", rank, str(error))
+    if fault := disk_fault(error):  # A restart would find no more room.
+        return Failure("run", rank, fault)
     kind: Kind = "error"
     original = error
     while original.__cause__:

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.cluster.launch import Launch
+from launcher.cluster.mirroring import mirroring
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import freeze
 from launcher.config.changes import value_of
 from launcher.config.length import LENGTH_KEYS, known_steps, uncounted_key
 from launcher.errors import RequestError
 from launcher.run.checked_data import save_checked
-from launcher.run.folder import CONFIG, DATA, METRICS, MODEL_PLAN, STATUS, hold, write_json
+from launcher.run.folder import CONFIG, DATA, METRICS, MODEL_PLAN, STATUS, hold, write_json, writing
 from launcher.run.progress import show_progress
-from launcher.run.status import record_outcome, update_status
+from launcher.run.status import record_outcome, recording_failure, update_status
 from launcher.topology import placement_warnings
 
 _log = logging.getLogger(__name__)
@@ -35,12 +36,18 @@ def freeze_launch(launch: Launch) -> Iterator[None]:
     earlier = {path: path.read_bytes() for path in paths if path.is_file()}
     trained_at = _trained_at(folder)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
+    if launch.asked.checkpoint.rollback is not None and not launch.config.bench.enabled:
+        from launcher.checkpoint.rollback import roll_back
+
+        roll_back(launch.asked, folder, launch.config.checkpoint.mirror)
     update_status(folder, state="new", error=None, resume=launch.resume, slurm_job=None, idle_requeues=0)
     length = {key: value_of(launch.asked, key) for key in LENGTH_KEYS} if uncounted_key(launch.asked) else None
     update_status(folder, revision=launch.asked.model.revision, length=length)
-    freeze(launch.config, folder / CONFIG)
-    save_checked(folder, launch.data)
-    write_json(folder / MODEL_PLAN, launch.model_plan)
+    with recording_failure(folder):
+        with writing(folder / CONFIG):
+            freeze(launch.config, folder / CONFIG)
+        save_checked(folder, launch.data)
+        write_json(folder / MODEL_PLAN, launch.model_plan)
     try:
         yield
     except RequestError as error:
@@ -71,7 +78,7 @@ def track_run(launch: Launch) -> Iterator[None]:
     _log.info("%s %s%s%s, in %s", doing, topology.degrees, ranks, nodes, folder)
     for warning in placement_warnings(topology, launch.ranks_per_node):
         _log.warning("%s", warning)
-    with record_outcome(folder), show_progress(folder, known_steps(config)):
+    with record_outcome(folder), mirroring(config), show_progress(folder, known_steps(config)):
         yield
     if config.checkpoint.enabled and not config.bench.enabled and (checkpoint := newest_checkpoint(folder)):
         _log.info("checkpoint: %s", checkpoint.path)

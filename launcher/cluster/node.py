@@ -13,10 +13,9 @@ from launcher.cluster.agent import NodeTask, run_node
 from launcher.cluster.launch import Launch
 from launcher.cluster.rendezvous import Quorum, Rendezvous
 from launcher.cluster.signals import StopRequest
+from launcher.disks import wait_to_see
 from launcher.errors import Problem, RequestError, refuse
 from launcher.placement import Placement
-
-_SHARED_FILE_SECONDS = 10.0
 
 
 def run_agent(launch: Launch, rendezvous: Rendezvous, logs_restarts: bool = True) -> bool:
@@ -74,10 +73,6 @@ def await_published(store: Any, key: str, stop: StopRequest) -> dict[str, Any]:
 
 def unshared_folder(token: Path) -> Iterator[Problem]:
     """A checkpoint whose parts lie on several nodes' own disks could never be read back."""
-    give_up = time.monotonic() + _SHARED_FILE_SECONDS
-    while not token.exists():
-        if time.monotonic() > give_up:
-            fix = "choose a run.dir on a file system that all nodes share, or use checkpoint.enabled=false"
-            yield Problem("run.dir", f"this node does not see the first node's {token.parent}", fix)
-            return
-        time.sleep(0.5)
+    if not wait_to_see(token):
+        fix = "choose a run.dir on a file system that all nodes share, or use checkpoint.enabled=false"
+        yield Problem("run.dir", f"this node does not see the first node's {token.parent}", fix)

@@ -139,7 +139,8 @@ def main(spec: RankSpec, call: bytes, agent: Connection, output: tuple[Connectio
             sys.stdout.flush()
         tell("failed", failure)
         os._exit(1)
-    sys.stdout.flush()
+    with suppress(OSError):  # A log on a full disk does not undo a finished run.
+        sys.stdout.flush()
     tell("done")
     # Exiting closes sockets that slower ranks may still be reading from.
     with suppress(EOFError, OSError):

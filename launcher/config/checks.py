@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from launcher.config.keys import choose_from
 from launcher.config.nccl import nccl_problems
 from launcher.config.optim import optim_problems
+from launcher.config.paths import path_problems
 from launcher.config.schema import Config
 from launcher.config.schema.nccl import NCCL_GROUPS
 from launcher.errors import Problem
@@ -29,6 +30,7 @@ def config_problems(config: Config) -> Iterator[Problem]:
         yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
     yield from _task_problems(config)
     yield from _recipe_problems(config)
+    yield from path_problems(config)
 
 
 def _task_problems(config: Config) -> Iterator[Problem]:
@@ -57,6 +59,10 @@ def _recipe_problems(config: Config) -> Iterator[Problem]:
         yield Problem("train.tokens", "a model with model.input_shape reads no tokens", "use train.epochs")
     if checkpoint.keep_best and not checkpoint.enabled:
         yield Problem("checkpoint.keep_best", "checkpoint.enabled=false saves nothing", "leave one of them out")
+    if checkpoint.mirror and not checkpoint.enabled:
+        yield Problem("checkpoint.mirror", "checkpoint.enabled=false saves nothing", "leave one of them out")
+    if checkpoint.rollback is not None and checkpoint.resume is None:
+        yield Problem("checkpoint.rollback", "checkpoint.resume=null asks for a new run", "leave one of them out")
     if not data.validation_path and not data.validation_fraction:
         cause, fix = "there is no validation set", "set data.validation_path or data.validation_fraction"
         if checkpoint.keep_best:

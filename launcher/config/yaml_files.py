@@ -26,8 +26,11 @@ def freeze(config: Config, path: Path | str) -> None:
     """Write `config` to `path`, whole or not at all."""
     tree = asdict(config) | {"nccl": {group: given(settings) for group, settings in config.nccl.items()}}
     draft = Path(f"{path}.{os.getpid()}.tmp")
-    draft.write_text(yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    draft.replace(path)
+    try:
+        draft.write_text(yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def thaw(path: Path | str) -> Config:

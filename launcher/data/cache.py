@@ -2,15 +2,16 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from launcher.disks import look_again, take_lock
 from launcher.errors import Problem, RequestError
 
 # Raise this when the same input would give other files.
@@ -51,17 +52,17 @@ def cached(root: Path, key: object, build: Callable[[Path], dict[str, Any]]) -> 
 
 
 def _build_once(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=5)
-    except Timeout:
+    lock = take_lock(folder.with_suffix(".lock"), patience=5)
+    if lock is None:
         print(f"Waiting for another process that is preparing the same data in {folder}", file=sys.stderr)
-        lock.acquire()
-    partial = folder.with_suffix(".partial")
+        lock = take_lock(folder.with_suffix(".lock"), patience=math.inf)
+    assert lock is not None
+    # A name of its own, so that two builders never mix their files where locks do not reach across nodes.
+    partial = folder.with_suffix(f".partial-{token_hex(4)}")
     try:
-        if (folder / _FACTS).exists():
+        if _is_built(folder):
             return
-        for leftover in (partial, folder):
+        for leftover in (*folder.parent.glob(f"{folder.name}.partial*"), folder):
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir()
         (partial / _FACTS).write_text(json.dumps(build(partial)), encoding="utf-8")
@@ -69,6 +70,14 @@ def _build_once(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         partial.rename(folder)
+    except OSError:
+        if not _is_built(folder):
+            raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-        lock.release()
+        lock.close()
+
+
+def _is_built(folder: Path) -> bool:
+    look_again(folder / _FACTS)
+    return (folder / _FACTS).exists()

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from launcher.config import Config
 from launcher.errors import Stopped
-from launcher.run.folder import folder_of, read_metrics
+from launcher.run.folder import folder_of
+from launcher.run.history import last_metrics
 from launcher.run.status import read_status
 
 _log = logging.getLogger(__name__)
@@ -56,8 +57,7 @@ def say_stopped(stopped: Stopped, config: Config) -> None:
     if not config.checkpoint.enabled:
         _log.info("%s without saving", by)
     elif stopped.saved:
-        last_step = max((int(metrics["step"]) for metrics in read_metrics(folder_of(config))), default=0)
-        _log.info("%s, with step %d saved", by, last_step)
+        _log.info("%s, with step %d saved", by, last_metrics(folder_of(config)).get("step", 0))
     else:
         _log.info("%s without saving; earlier checkpoints are kept", by)
 

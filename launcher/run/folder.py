@@ -1,14 +1,15 @@
 """The run folder: the names of its files, and the lock that keeps a second launch out."""
 
-import fcntl
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from launcher.config import Config
+from launcher.disks import take_lock
 from launcher.errors import Problem, RequestError
 
 CONFIG = "config.yaml"
@@ -25,10 +26,26 @@ def folder_of(config: Config) -> Path:
     return Path(config.run.dir)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in an error of the block. That of a failed `write` names none."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    try:
+        with writing(path):
+            draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def write_json(path: Path, content: dict[str, Any] | None) -> None:
@@ -53,16 +70,29 @@ def folder_problems(folder: Path) -> Iterator[Problem]:
         yield Problem("run.dir", cause, "choose a folder of its own for the run")
 
 
+def unwritable_problems(folder: Path, saves: bool) -> Iterator[Problem]:
+    """What an earlier run or a user has left in `folder` that this run could not write to. Each is tried."""
+    for name in ("logs", METRICS, *(["checkpoints"] if saves else [])):
+        path = folder / name
+        if not os.path.lexists(path):
+            continue
+        try:
+            with path.open("r+b") if name == METRICS else tempfile.TemporaryFile(dir=path):
+                pass
+        except OSError as error:
+            why = error.strerror if path.exists() else f"it links to {path.readlink()}, which is not there"
+            yield Problem(
+                "run.dir", f"{path} cannot be written to: {why}", "mend or move it, or choose another run.dir"
+            )
+
+
 @contextmanager
-def hold(folder: Path) -> Iterator[None]:
+def hold(folder: Path, patience: float = 0) -> Iterator[None]:
     """Keep other launches out, since two would write over each other's checkpoints."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a") as lock:
-        with suppress(OSError):  # Some cluster file systems have no locks.
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RequestError(_in_use(folder)) from None
+    if (lock := take_lock(folder / _LOCK, patience)) is None:
+        raise RequestError(_in_use(folder))
+    with lock:
         yield
 
 
@@ -90,10 +120,10 @@ def tokens_per_second(steps: Sequence[dict[str, Any]]) -> float:
 
 
 def parse_metrics(lines: list[bytes]) -> list[dict[str, Any]]:
-    """The whole lines. A killed writer may have left half of one."""
+    """The sound lines. A killed writer may have left half of one, and an editor anything."""
     steps = []
     for line in lines:
-        with suppress(ValueError):
-            if isinstance(step := json.loads(line), dict) and "step" in step:
+        with suppress(ValueError, RecursionError):
+            if isinstance(step := json.loads(line), dict) and type(step.get("step")) is int and "loss" in step:
                 steps.append(step)
     return steps

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
 from launcher.run.folder import METRICS, parse_metrics, tokens_per_second
+from launcher.run.history import lines_backwards
 from launcher.tables import format_size
 
 _POLL_SECONDS = 0.2
 _PLAIN_LINES = 20
 _PLAIN_SECONDS = 30.0
+_REMEMBERED_LINES = 10_000
 
 
 @contextmanager
@@ -49,29 +52,34 @@ def show_progress(folder: Path, steps: int | None) -> Iterator[None]:
 
 
 class _Tail:
-    """New lines of a file that a resumed run cuts back, in place or by replacing it."""
+    """New lines of a file that a resumed run cuts back, in place or by replacing it. Only its end is ever read."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offset = 0
-        self._last = b""
-        self._seen: set[int] = set()
-        self.read()
+        self._seen: dict[int, int] = {}
+        """The hashes of the latest lines, by the bytes at which they start, in that order."""
+        with suppress(OSError):
+            self._take_new(_REMEMBERED_LINES)
 
     def read(self) -> list[dict[str, Any]]:
-        try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset - len(self._last))
-                if file.read(len(self._last)) != self._last:
-                    self._offset, self._last = file.seek(0), b""
-                lines = [line for line in file.readlines() if line.endswith(b"\n")]
-        except FileNotFoundError:
-            return []
-        self._offset += sum(map(len, lines))
-        self._last = lines[-1] if lines else self._last
-        new = [line for line in lines if hash(line) not in self._seen]
-        self._seen.update(map(hash, new))
-        return parse_metrics(new)
+        return parse_metrics(self._take_new(None))
+
+    def _take_new(self, most: int | None) -> list[bytes]:
+        new, oldest = [], next(iter(self._seen), 0)
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            for start, line in islice(lines_backwards(file), most):
+                if self._seen.get(start) == hash(line):
+                    break
+                if line.endswith(b"\n"):
+                    new.append((start, line))
+                    if start < oldest:  # Cut back further than is remembered, so the last line has to do.
+                        break
+        while new and self._seen and next(reversed(self._seen)) >= new[-1][0]:
+            self._seen.popitem()
+        self._seen.update((start, hash(line)) for start, line in reversed(new))
+        if len(self._seen) > 2 * _REMEMBERED_LINES:
+            self._seen = dict(list(self._seen.items())[-_REMEMBERED_LINES:])
+        return [line for _, line in reversed(new)]
 
 
 class _Pace:

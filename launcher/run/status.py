@@ -7,8 +7,12 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from launcher.disks import disk_fault
 from launcher.errors import RequestError, RunError, Stopped
 from launcher.run.folder import STATUS, write_json
+
+# Fits in the block that the file has already.
+_MOST_ERROR_CHARACTERS = 1000
 
 
 @dataclass
@@ -37,21 +41,41 @@ def read_status(folder: Path) -> Status:
 
 
 def update_status(folder: Path, **changes: Any) -> None:
-    write_json(folder / STATUS, asdict(read_status(folder)) | changes)
+    status = asdict(read_status(folder)) | changes
+    try:
+        write_json(folder / STATUS, status)
+    except OSError as error:
+        if not disk_fault(error) or not (folder / STATUS).exists():
+            raise
+        # A full disk has no room for a draft, but the file's own bytes can still be written over.
+        status["error"] = status["error"] and status["error"][:_MOST_ERROR_CHARACTERS]
+        with (folder / STATUS).open("r+b", buffering=0) as file:
+            file.write(json.dumps(status).encode() + b"\n")
+            file.truncate()
 
 
 @contextmanager
 def record_outcome(folder: Path) -> Iterator[None]:
     """The status is `running` inside the block, and afterwards says how the block ended."""
-    update_status(folder, state="running", error=None)
+    with recording_failure(folder):
+        update_status(folder, state="running", error=None)
+        try:
+            yield
+        except (Stopped, KeyboardInterrupt):
+            update_status(folder, state="stopped")
+            raise
+    update_status(folder, state="done")
+
+
+@contextmanager
+def recording_failure(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (Stopped, KeyboardInterrupt):
-        update_status(folder, state="stopped")
-        raise
     except Exception as error:
-        said = str(error) if isinstance(error, RunError | RequestError) else repr(error)
-        with suppress(OSError):  # A full disk may be the very cause.
+        fault = disk_fault(error)
+        said = str(error) if isinstance(error, RunError | RequestError) else fault or repr(error)
+        with suppress(OSError):
             update_status(folder, state="failed", error=said)
+        if fault:
+            raise RunError(fault) from None
         raise
-    update_status(folder, state="done")

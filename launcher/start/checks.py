@@ -13,7 +13,7 @@ from launcher.config.changes import changed
 from launcher.errors import collect, refuse
 from launcher.plugin import plugins_for
 from launcher.run.checked_data import data_now
-from launcher.run.folder import folder_of, folder_problems
+from launcher.run.folder import folder_of, folder_problems, unwritable_problems
 from launcher.start.fit import check_fit
 from launcher.start.request import Request
 from launcher.topology import Topology, resolve_topology
@@ -25,6 +25,11 @@ def check(request: Request, site: Site) -> Launch:
     """The launch, or a `RequestError` with the request's problems and all others that can be found."""
     config, folder = request.config, folder_of(request.config)
     problems = [*request.problems, *site.problems(config), *(jobs_using(folder) or folder_problems(folder))]
+    problems += unwritable_problems(folder, saves=config.checkpoint.enabled)
+    if config.checkpoint.rollback is not None:
+        from launcher.start.resuming import spent_rollback
+
+        config = changed(config, spent_rollback(request.asked, folder))
     topology: Topology | None = None
     with collect(problems):
         launch = Launch(request.asked, request.learnt, site.ranks_per_node(config), request.resume)
@@ -33,6 +38,10 @@ def check(request: Request, site: Site) -> Launch:
     if topology is None:
         with collect(problems):
             topology = resolve_topology(config.parallel)
+    if config.checkpoint.mirror and not problems:
+        from launcher.start.mirror import prepare_mirror
+
+        prepare_mirror(config)
     if not site.has_devices():
         config = changed(config, {"cluster.device": "cpu", "cluster.backend": "gloo"})
     # With a wrong preset we would be checking the default one, and report problems that the user does not have.
@@ -64,7 +73,11 @@ def check(request: Request, site: Site) -> Launch:
                 )
     refuse(problems)
     if not config.bench.enabled:
+        from launcher.start.resuming import describe_start
+
+        describe_start(changed(launch.config, {"checkpoint.rollback": config.checkpoint.rollback}))
         for plugin in plugins_for(launch.config, launch.topology().degrees):
             for warning in plugin.warnings():
                 _log.warning("%s", warning)
-    return launch
+    # The run folder is rolled back once, as it is filled. Restarts and requeues go on from the newest step.
+    return launch if launch.config.checkpoint.rollback is None else launch.learning({"checkpoint.rollback": None})

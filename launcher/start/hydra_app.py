@@ -19,6 +19,7 @@ from launcher.compat.patching import patched
 from launcher.config import Config, from_hydra, hydra_errors
 from launcher.config.changes import changed
 from launcher.config.hydra_setup import CONFIG_NAME
+from launcher.config.paths import output_problems
 from launcher.errors import Problem, RequestError, refuse
 from launcher.start import hydra_submitit
 
@@ -60,7 +61,9 @@ class App:
     @property
     def sweep_folder(self) -> Path:
         with hydra_errors():
-            return Path(str(self.composed.hydra.sweep.dir)).resolve()
+            named = str(self.composed.hydra.sweep.dir)
+        refuse(output_problems("hydra.sweep.dir", named))
+        return Path(named).resolve()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -89,6 +92,8 @@ def config_of(composed: DictConfig, problems: list[Problem], in_sweep: bool) -> 
     hydra = composed.hydra
     with hydra_errors():
         output = Path(str(hydra.sweep.dir), str(hydra.sweep.subdir)) if in_sweep else Path(str(hydra.run.dir))
+        if not in_sweep:
+            problems += output_problems("hydra.run.dir", str(hydra.run.dir))
     with read_write(hydra.runtime), open_dict(hydra.runtime):
         hydra.runtime.output_dir = str(output.absolute())
     HydraConfig.instance().set_config(composed)  # For `${hydra:...}` in the config.

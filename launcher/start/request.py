@@ -40,7 +40,7 @@ class Request:
     @property
     def resume(self) -> str:
         """The command that continues the run."""
-        dropped = (f"{self.folder_key}=", "checkpoint.resume=null")
+        dropped = (f"{self.folder_key}=", "checkpoint.resume=null", "checkpoint.rollback=")
         words = [word for word in self.argv if not word.lstrip("+").startswith(dropped)]
         if self.asked.checkpoint.resume is None:
             words.append("checkpoint.resume=auto")

@@ -6,15 +6,14 @@ import json
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from filelock import SoftFileLock, Timeout
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from launcher.disks import take_lock
 from launcher.run.folder import read_metrics, tokens_per_second, write_whole
 from launcher.run.status import read_status
 from launcher.tables import format_size
@@ -68,9 +67,7 @@ class SweepRow:
 def save_summary(folder: Path, rows: Sequence[SweepRow] | None = None) -> None:
     """Bring `rows` up to date and save them. By default they are the rows that were saved before."""
     # An array's tasks end at once on several nodes. One that died holding the lock must not block the rest.
-    lock = SoftFileLock(folder / ".sweep.lock")
-    with suppress(Timeout):
-        lock.acquire(timeout=10)
+    lock = take_lock(folder / ".sweep.lock", patience=10)
     try:
         if rows is None:
             rows = [SweepRow(**row) for row in json.loads((folder / "sweep.json").read_text())]
@@ -83,7 +80,9 @@ def save_summary(folder: Path, rows: Sequence[SweepRow] | None = None) -> None:
         csv.writer(text).writerows(map(_inert, line) for line in lines)
         write_whole(folder / "sweep.csv", text.getvalue())
     finally:
-        lock.release()
+        if lock:
+            (folder / ".sweep.lock").unlink(missing_ok=True)
+            lock.close()
 
 
 def _inert(cell: object) -> object:

@@ -92,6 +92,9 @@ class Sweep:
             raise RequestError(
                 Problem("--multirun", cause, "start a sweep once: locally, in an allocation, or with cluster=slurm")
             )
+        if config.checkpoint.rollback is not None:
+            fix = "roll a point back alone, with its run.dir; or sweep from it with checkpoint.resume=PATH"
+            raise RequestError(Problem("checkpoint.rollback", "is for one run, and this is a sweep", fix))
         request = settle(Request(config, problems, self._argv, "hydra.sweep.dir", str(self.folder)), site)
         self.dry_run |= config.cluster.dry_run
         self.resume = request.resume
@@ -151,6 +154,10 @@ class Sweep:
 
     def _check(self, point: _Point) -> None:
         point.row.run_dir = str(point.folder)
+        if mirror := point.request.config.checkpoint.mirror:
+            # In a mirror that they shared, each point would resume from the one before it.
+            place = point.folder.relative_to(self.folder if point.folder.is_relative_to(self.folder) else "/")
+            point.request = point.request.learning({"checkpoint.mirror": f"{mirror.rstrip('/')}/{place}"})
         if not point.request.problems and _needs_no_start(point.folder):
             return
         try:
@@ -215,5 +222,5 @@ def _frozen(folder: Path) -> Config | None:
 def _identity(config: Config) -> Config:
     """The config without what may change between two starts of the same point."""
     kept = ClusterConfig(nodes=config.cluster.nodes, ranks_per_node=config.cluster.ranks_per_node)
-    resume = config.checkpoint.resume or "auto"
-    return replace(config, cluster=kept, run=RunConfig(), checkpoint=replace(config.checkpoint, resume=resume))
+    checkpoint = replace(config.checkpoint, resume=config.checkpoint.resume or "auto", mirror=None)
+    return replace(config, cluster=kept, run=RunConfig(), checkpoint=checkpoint)

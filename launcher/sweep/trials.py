@@ -29,6 +29,8 @@ _BRIEFLY = {
     "model.pretrained": False,
     "checkpoint.enabled": False,
     "checkpoint.keep_best": False,
+    "checkpoint.mirror": None,
+    "checkpoint.rollback": None,
     "checkpoint.resume": "auto",
     "checkpoint.weights_only": False,
     "cluster.max_restarts": 0,
@@ -39,6 +41,7 @@ _BRIEFLY = {
     "data.validation_path": None,
     "data.validation_fraction": 0.0,
     "track.wandb": False,
+    "track.mlflow": False,
     "run.sweep_metric": "final_loss",
 }
 

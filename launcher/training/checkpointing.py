@@ -2,6 +2,8 @@
 
 import logging
 import math
+import shutil
+import tempfile
 import time
 from dataclasses import asdict
 from functools import partial
@@ -20,9 +22,10 @@ from launcher.checkpoint.save import Saver
 from launcher.checkpoint.start import find_start
 from launcher.config import Config
 from launcher.config.length import known_steps
-from launcher.errors import RequestError, refuse
+from launcher.errors import Problem, RequestError, refuse
 from launcher.models.blueprint import Blueprint
 from launcher.optim.assignment import Assignment
+from launcher.tables import format_size
 from launcher.training.callback import Callback, Metrics
 from launcher.training.evaluation import Evaluation
 from launcher.training.trainer import Trainer
@@ -65,6 +68,7 @@ class Checkpointing(Callback):
         """That of the checkpoint that the run goes on from."""
         self._loaded: Path | None = None
         self._saved_step = 0
+        self._is_known_slow = False
         self._saved_at = time.monotonic()
 
     def resume(self, trainer: Trainer) -> None:
@@ -127,6 +131,10 @@ class Checkpointing(Callback):
     def on_start(self, trainer: Trainer) -> None:
         if trainer.config.checkpoint.enabled:
             self._saver = self._make_saver(trainer)
+            if trainer.step < trainer.config.train.steps:
+                from_first(partial(self._check_disk, self._saver), trainer.groups.control)
+                if trainer.config.checkpoint.background:
+                    self._saver.reserve(trainer.state())
         self._saved_at, minutes = time.monotonic(), trainer.config.checkpoint.minutes
         trainer.flags["save"] = lambda: time.monotonic() - self._saved_at >= 60 * minutes
 
@@ -134,6 +142,7 @@ class Checkpointing(Callback):
         is_best = trainer.config.checkpoint.keep_best and self._take_if_best(trainer.step, metrics)
         if self._saver and trainer.step < trainer.config.train.steps:
             self._saver.poll()
+            self._warn_if_slow(self._saver, trainer)
             if is_best or self._is_due(trainer):
                 self._save(self._saver, trainer, trainer.config.checkpoint.background)
 
@@ -183,6 +192,29 @@ class Checkpointing(Callback):
     def _claim_folder(self) -> None:
         self._lock = folders.lock(self._run_dir, _LOCK_PATIENCE_SECONDS)
         folders.clear_unfinished(self._run_dir / folders.CHECKPOINTS)
+
+    def _check_disk(self, saver: Saver) -> None:
+        """A compute node may mount the folder otherwise than the node that checked the launch."""
+        folder = self._run_dir / folders.CHECKPOINTS
+        nearest = folder if folder.exists() or folder.is_symlink() else self._run_dir
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+            free = shutil.disk_usage(nearest).free
+        except OSError as error:
+            cause = f"{nearest} cannot be written to: {error.strerror}"
+            raise RequestError(Problem("run.dir", cause, "mend or move it, or choose another run.dir")) from None
+        # Only a warning: frozen weights may be linked, and some file systems do not count what is free.
+        if free < saver.nbytes:
+            sizes = format_size(saver.nbytes), nearest, format_size(free)
+            log.warning("a checkpoint takes %s, and %s has %s free; the run will fail at its first save", *sizes)
+
+    def _warn_if_slow(self, saver: Saver, trainer: Trainer) -> None:
+        """After a stop signal, the grace must cover a step, a save that is under way, and one more."""
+        grace = trainer.config.cluster.grace
+        if saver.seconds > grace / 2 > 0 and not self._is_known_slow:
+            self._is_known_slow = True
+            fix = f"set cluster.grace={math.ceil(3 * saver.seconds)} or more"
+            log.warning("a save took %.0f s, so a stop may not be saved within %g s; %s", saver.seconds, grace, fix)
 
     def _is_due(self, trainer: Trainer) -> bool:
         settings = trainer.config.checkpoint

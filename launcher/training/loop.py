@@ -21,7 +21,7 @@ from launcher.training.metrics import MetricsFile
 from launcher.training.mfu import Mfu
 from launcher.training.preflight import model_problems
 from launcher.training.profiling import Profiling
-from launcher.training.tracking import trackers
+from launcher.training.tracking import Tracking
 from launcher.training.trainer import Trainer, group_kinds
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Loop:
         self.checkpointing.resume(trainer)
         measures = [Mfu(placement.local_world), Breakdown(run_dir, placement.local_world), Profiling(run_dir)]
         self._measuring = [*measures, self._evaluation, *custom_callbacks(config)]
-        self._recording = [self.metrics_file, *trackers(config, run_dir), self.checkpointing, *last]
+        self._recording = [self.metrics_file, Tracking(run_dir), self.checkpointing, *last]
         self._callbacks = self._measuring + self._recording
         # Those of `last` watch over the rank, so they start ahead of anything that takes long.
         self._start(last, cleanup)

@@ -4,7 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from launcher.run.folder import METRICS
+from launcher.run.folder import METRICS, writing
+from launcher.run.history import last_metrics, set_aside_after
 from launcher.training.callback import Callback, Metrics
 from launcher.training.trainer import Trainer
 
@@ -14,29 +15,16 @@ class MetricsFile(Callback):
         self._path = run_dir / METRICS
 
     def on_start(self, trainer: Trainer) -> None:
-        if trainer.groups.rank == 0 and self._path.exists():
-            self._drop_after(trainer.step)
+        if trainer.groups.rank == 0:
+            set_aside_after(self._path.parent, trainer.step)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         if trainer.groups.rank == 0:
             # JSON has no infinity, which is the norm of a step that fp16 skips.
             line = json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()})
-            with self._path.open("a") as file:
+            with writing(self._path), self._path.open("a") as file:
                 file.write(line + "\n")
 
     def last(self) -> Metrics:
         """The newest line, for a run that had no steps left to take."""
-        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
-        return json.loads(lines[-1]) if lines else {}
-
-    def _drop_after(self, step: int) -> None:
-        with self._path.open("r+b") as file:
-            length = 0
-            for line in file:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except ValueError:
-                    break
-                length += len(line)
-            file.truncate(length)
+        return last_metrics(self._path.parent)

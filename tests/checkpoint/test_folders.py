@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import time
 from itertools import count
 
 import pytest
@@ -91,7 +92,7 @@ def test_a_folder_has_one_writer(tmp_path):
 def test_one_who_waited_on_a_lock_file_that_was_removed_still_keeps_others_out(tmp_path, monkeypatch):
     held = folders.lock(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(folders.time, "sleep", lambda _: ((tmp_path / folders.LOCK).unlink(), held.close()))
+        patch.setattr(time, "sleep", lambda _: ((tmp_path / folders.LOCK).unlink(), held.close()))
         waited = folders.lock(tmp_path, patience=10)
     with waited, pytest.raises(RequestError, match="another run is writing"):
         folders.lock(tmp_path)

@@ -39,7 +39,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     """The loss on the validation set."""
     track: TrackConfig = field(default_factory=TrackConfig)
-    """TensorBoard, and Weights & Biases."""
+    """TensorBoard, Weights & Biases, and MLflow."""
     callbacks: dict[str, Any] = field(default_factory=dict)
     """Your own callbacks, run in this order: `callbacks.NAME._target_=module.Class`, with its arguments beside it."""
     plugins: dict[str, Any] = field(default_factory=dict)

@@ -25,3 +25,7 @@ class CheckpointConfig:
     """Take only the weights from the path in `resume`, and start at step 0 with a new optimizer."""
     restart_data: bool = False
     """If the data is not what the checkpoint was trained on, go on from its first sample instead of refusing."""
+    rollback: int | None = number(None, least=0)
+    """Go back to this step's checkpoint, once. Later checkpoints and metrics are moved aside, and none is deleted."""
+    mirror: str | None = None
+    """A URL such as `s3://bucket/runs/a`. Each checkpoint is copied there, and a run with none resumes from there."""

@@ -101,8 +101,12 @@ class TrackConfig:
     wandb: bool = False
     """Log to Weights & Biases, whose own `WANDB_*` variables apply. It needs the `wandb` extra."""
     project: str | None = None
-    """The W&B project."""
+    """The W&B project, and the MLflow experiment."""
     entity: str | None = None
     """The W&B team or user."""
     name: str | None = None
-    """The run's name in W&B. Default: the last two parts of `run.dir`."""
+    """The run's name in W&B and MLflow. Default: the last two parts of `run.dir`."""
+    mlflow: bool = False
+    """Log to the MLflow at `MLFLOW_TRACKING_URI`, or else to `mlflow/` in the run folder. It needs the `mlflow` extra."""
+    timeout: float = number(30.0, least=0)
+    """The most seconds that a finished run waits for its trackers."""

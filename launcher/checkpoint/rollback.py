@@ -1,0 +1,61 @@
+"""`checkpoint.rollback`: go back to an earlier step. The later checkpoints move to a folder of their own."""
+
+import json
+import logging
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+
+from launcher.checkpoint.best import BEST
+from launcher.checkpoint.blobs import checksum
+from launcher.checkpoint.folders import CHECKPOINTS, published, step_of, sync
+from launcher.checkpoint.mirror import Mirror
+from launcher.config.schema import Config
+from launcher.errors import Problem, RequestError, first_line
+
+_LAST_REQUEST = ".rollback"
+
+_log = logging.getLogger(__name__)
+
+
+def is_repeated(asked: Config, run_dir: Path) -> bool:
+    """Whether the last rollback there was this very request. torchrun and Kubernetes restart a run by its command."""
+    with suppress(OSError):
+        return (run_dir / CHECKPOINTS / _LAST_REQUEST).read_text() == _digest(asked)
+    return False
+
+
+def roll_back(asked: Config, run_dir: Path, mirror: str | None) -> None:
+    """The newest goes first, so that a kill leaves an unbroken history, and the same command does the rest."""
+    step, folder = asked.checkpoint.rollback, run_dir / CHECKPOINTS
+    if step is None or is_repeated(asked, run_dir):
+        return
+    if mirror:
+        _roll_back_mirror(mirror, step)
+    folder.mkdir(exist_ok=True)
+    if later := [path for path in published(folder) if step_of(path) > step]:
+        aside = next(path for number in count(1) if not (path := folder / f"rolled_back_{number}").exists())
+        aside.mkdir()
+        for path in later:
+            path.rename(aside / path.name)
+        if (folder / BEST).is_symlink() and not (folder / BEST).exists():
+            (folder / BEST).rename(aside / BEST)
+        sync(aside)
+        _log.info("rolled back to step %d; the later checkpoints are now in %s", step, aside)
+    (folder / _LAST_REQUEST).write_text(_digest(asked))
+    sync(folder)
+
+
+def _roll_back_mirror(url: str, step: int) -> None:
+    try:
+        mirror = Mirror(url)
+        for later in [found for found in mirror.steps() if found > step]:
+            _log.info("%s/step_%d is now %s", mirror.url, later, mirror.set_aside(f"step_{later}"))
+    except Exception as error:  # Each kind of store has errors of its own.
+        cause = f"the steps after {step} in {url} could not be moved aside: {first_line(error)}"
+        raise RequestError(Problem("checkpoint.mirror", cause, "try again, or name another mirror")) from None
+
+
+def _digest(asked: Config) -> str:
+    return checksum(json.dumps(asdict(asked), default=str).encode())
