@@ -27,7 +27,7 @@ _LOOK_SECONDS = 0.5
 
 
 def take_lock(path: Path, patience: float = 0) -> IO[str] | None:
-    """Hold the lock until the returned file is closed or this process dies. None if it is still taken after `patience`."""
+    """Hold the lock until the returned file is closed or this process dies. None if another keeps it that long."""
     give_up = time.monotonic() + patience
     while True:
         file = path.open("a+")

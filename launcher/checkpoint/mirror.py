@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
 
@@ -17,7 +18,6 @@ from launcher.checkpoint.blobs import DamageError, checksum, damaged
 from launcher.checkpoint.folders import UNFINISHED, open_whole, publish, sync
 from launcher.checkpoint.manifest import MANIFEST, Checkpoint, read_manifest
 from launcher.checkpoint.stream import Stream
-from launcher.errors import Problem
 
 PINNED = ".mirroring"
 """In the checkpoints folder: hard links to the files that are being uploaded, so that pruning does not take them."""
@@ -98,10 +98,8 @@ class Mirror:
                 stream.verify(part.blob for part in tensor.parts)
             publish(unfinished, step, None, set())
         except DamageError as error:
-            there = [
-                (problem.key.replace(str(unfinished), f"{self.url}/{name}"), problem) for problem in error.problems
-            ]
-            raise DamageError(*(Problem(key, problem.cause, problem.fix) for key, problem in there)) from None
+            here, there = str(unfinished), f"{self.url}/{name}"
+            raise DamageError(*(replace(one, key=one.key.replace(here, there)) for one in error.problems)) from None
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
         return read_manifest(folder / name)
@@ -144,7 +142,7 @@ class Mirror:
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
 
     def _make_folder(self, name: str) -> None:
-        # The clients of object stores are the asynchronous ones. They need no folders, and would make a misspelt bucket.
+        # The clients of object stores are the asynchronous ones. They need no folders, and would make a bucket.
         if not self._store.async_impl:
             self._store.makedirs(self._at(name), exist_ok=True)
 

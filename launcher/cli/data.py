@@ -34,8 +34,8 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--samples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     flags, overrides = parser.parse_known_args(argv)
-    if flags.samples < 0:
-        raise RequestError(Problem("--samples", f"cannot be {flags.samples}", "use a whole number, at least 0"))
+    if not 0 <= flags.samples <= 100_000:
+        raise RequestError(Problem("--samples", f"cannot be {flags.samples}", "use a whole number from 0 to 100000"))
     config = compose(overrides)
     if config.model.input_shape:
         cause = "this model takes (input, target) pairs, and `launch data` shows tokens"

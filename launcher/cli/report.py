@@ -2,8 +2,8 @@
 
 import json
 from argparse import ArgumentParser
-from pathlib import Path
 
+from launcher.config.paths import local_path
 from launcher.errors import Problem, RequestError
 from launcher.reporting.runs import read_runs
 from launcher.run.folder import write_whole
@@ -15,13 +15,13 @@ def run(argv: list[str]) -> int:
         description="Draw a run or a sweep, also one that is still going, as one HTML page that needs no network.",
         allow_abbrev=False,
     )
-    parser.add_argument("folder", type=Path, metavar="RUN_OR_SWEEP")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in that folder")
+    parser.add_argument("folder", type=local_path, metavar="RUN_OR_SWEEP")
+    parser.add_argument("-o", "--output", type=local_path, metavar="FILE", help="default: report.html in that folder")
     parser.add_argument("--json", action="store_true", help="print one JSON document, with the page's path")
     flags = parser.parse_args(argv)
-    folder = flags.folder.expanduser()
+    folder = flags.folder
     runs, is_sweep = read_runs(folder)
-    output = (flags.output or folder / "report.html").expanduser().absolute()
+    output = (flags.output or folder / "report.html").absolute()
     if output.suffix.lower() not in (".html", ".htm"):
         raise RequestError(Problem("--output", f"{output} is not the name of a page", "end it with .html"))
 

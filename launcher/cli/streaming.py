@@ -12,16 +12,14 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from launcher.checkpoint.destination import Destination
 from launcher.checkpoint.stream import DEFAULT_MEMORY, LEAST_MEMORY, Stream
-from launcher.config.paths import url_problems
-from launcher.errors import refuse
+from launcher.config.paths import local_path
 from launcher.tables import format_size
 
 _UNITS = ("", "K", "M", "G", "T")
 
 
 def folder(text: str) -> Path:
-    refuse(url_problems("command line", text, "name a local folder, and copy it with the store's own tool"))
-    return Path(text).expanduser()
+    return local_path(text)
 
 
 def add_output_flags(parser: ArgumentParser) -> None:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from launcher.cluster import warm_up
 from launcher.config import compose
 from launcher.config.changes import changed
-from launcher.errors import Problem, refuse
+from launcher.config.limits import above_limit
+from launcher.errors import Problem, RequestError, refuse
 from launcher.start.auto import choose_layout
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def run(argv: list[str]) -> int:
     flags, overrides = parser.parse_known_args(argv)
     counts = {"--steps": flags.steps, "--max-ranks": flags.max_ranks}
     refuse(Problem(flag, f"cannot be {value}", "use 1 or more") for flag, value in counts.items() if value < 1)
+    if flags.steps > 10_000:
+        raise RequestError(above_limit("--steps", flags.steps, 10_000))
     config = compose(overrides)
 
     warm_up()

@@ -10,6 +10,7 @@ from typing import Any, Self
 from launcher.config import Config, thaw
 from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
+from launcher.config.limits import check_ranks_here
 from launcher.errors import Problem, RequestError
 from launcher.run.checked_data import CheckedData
 from launcher.run.folder import CONFIG, MODEL_PLAN, folder_of
@@ -95,7 +96,9 @@ def ranks_per_node(config: Config, has_devices: bool) -> int:
     if has_devices:
         from launcher.comm.device import count_ranks
 
-        return (count_ranks(config) or resolve_degrees(config.parallel).world) // cluster.nodes
+        ranks = (count_ranks(config) or resolve_degrees(config.parallel).world) // cluster.nodes
+        check_ranks_here(ranks)
+        return ranks
     ranks = (requested_ranks(config) or resolve_degrees(config.parallel).world) // cluster.nodes
     gpus = 0 if cluster.device == "cpu" else cluster.gpus_per_node or 0
     if 0 < gpus < ranks and cluster.backend != "gloo":

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.config.keys import choose_from
+from launcher.config.limits import rank_batch_problems
 from launcher.config.nccl import nccl_problems
 from launcher.config.optim import optim_problems
 from launcher.config.paths import path_problems
@@ -76,7 +77,10 @@ def batch_problems(config: Config, data_parallel_size: int) -> Iterator[Problem]
     """Whether the global batch is whole microbatches on each of the ranks that read different samples."""
     batch, micro = config.train.global_batch, config.train.micro_batch
     unit = data_parallel_size * micro
-    if batch % unit == 0 or config.bench.enabled:
+    if config.bench.enabled:
+        return
+    yield from rank_batch_problems(config, data_parallel_size)
+    if batch % unit == 0:
         return
     below = batch // unit * unit
     fix = "use " + " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)

@@ -19,10 +19,15 @@ from launcher.config.checks import config_problems
 from launcher.config.hydra_setup import CONFIG_NAME, UNSET, config_loader
 from launcher.config.keys import choose_from
 from launcher.config.length import length_problems
+from launcher.config.limits import PastReason, interpolation_problems, model_size_problems
 from launcher.config.overrides import parse, rewrite
 from launcher.config.schema import Config
 from launcher.config.values import build_config
 from launcher.errors import Problem, RequestError, collect, first_line, refuse
+
+_ENDLESS = Problem(
+    "defaults", "a YAML file includes itself, directly or through others", "take its name out of the defaults list"
+)
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -40,11 +45,13 @@ def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> C
     Given `problems`, it adds to them instead of raising, and a wrong key keeps its default for further checks.
     """
     found: list[Problem] = []
+    refuse(interpolation_problems(OmegaConf.to_container(composed)))
     config = build_config(_resolved(composed, found), found)
+    found += model_size_problems(config)
     found += config_problems(config)
     found += length_problems(config, _overrides_of(composed))
-    if problems is None:
-        refuse(found)
+    if problems is None or any(isinstance(problem, PastReason) for problem in found):
+        refuse([*(problems or ()), *found])
     else:
         problems += found
     return config
@@ -91,6 +98,8 @@ def hydra_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException) as error:
         raise RequestError(*_explain(error)) from None
+    except RecursionError:
+        raise RequestError(_ENDLESS) from None
 
 
 def _overrides_of(composed: DictConfig) -> list[str]:
@@ -155,6 +164,8 @@ def _loading(problems: list[Problem]) -> Iterator[None]:
         yield
     except (RequestError, HydraException, OmegaConfBaseException, ValueError) as error:  # The last: a bad `defaults`.
         raise RequestError(*problems, *_explain(error)) from None
+    except RecursionError:
+        raise RequestError(*problems, _ENDLESS) from None
 
 
 def _choices(loader: ConfigLoader, flags: Namespace, overrides: list[str], problems: list[Problem]) -> dict[str, Any]:

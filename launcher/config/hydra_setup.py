@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import asdict
-from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,7 @@ class FileConfigSource(HydraFileSource):
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
         try:
-            tree = OmegaConf.create(_prepared(parse_yaml(text, path)))
+            tree = OmegaConf.create(_prepared(parse_yaml(text, path), path))
         except OmegaConfBaseException as error:
             cause = f"{error.full_key}: {str(error).splitlines()[0]}"
             raise RequestError(Problem(str(path), cause, "use plain values, and close each ${...}")) from None
@@ -57,17 +56,30 @@ class FileConfigSource(HydraFileSource):
         return ConfigResult(self.provider, self.full_path(), tree, {"package": package[1] if package else None})
 
 
-def _prepared(tree: dict[Any, Any]) -> dict[Any, Any]:
+def _prepared(tree: dict[Any, Any], path: Path, prefix: str = "") -> dict[Any, Any]:
     """`tree` with `parallel.mp: 2` nested, so that overrides replace it, and with each `???` marked."""
     prepared: dict[Any, Any] = {}
     for name, value in tree.items():
-        if name != "defaults":
-            value = _prepared(value) if isinstance(value, dict) else UNSET if value == "???" else value
+        if name != "defaults" and isinstance(value, dict):
+            value = _prepared(value, path, f"{prefix}{name}.")
+        elif name != "defaults" and value == "???":
+            value = UNSET
         is_ours = any(f".{key}".endswith(f".{name}") for key in schema_keys())
-        *sections, leaf = name.split(".") if is_ours else [name]
-        node = reduce(lambda parent, section: parent.setdefault(section, {}), sections, prepared)
-        node[leaf] = node[leaf] | value if isinstance(node.get(leaf), dict) and isinstance(value, dict) else value
+        for part in reversed(name.split(".") if is_ours else [name]):
+            value = {part: value}
+        _merge(prepared, value, path, prefix)
     return prepared
+
+
+def _merge(tree: dict[Any, Any], more: dict[Any, Any], path: Path, prefix: str) -> None:
+    for name, value in more.items():
+        if isinstance(tree.get(name), dict) and isinstance(value, dict):
+            _merge(tree[name], value, path, f"{prefix}{name}.")
+        elif tree.get(name) is None and (name not in tree or isinstance(value, dict)):
+            tree[name] = value
+        elif value is not None or not isinstance(tree[name], dict):  # A bare `optim:` is an empty section.
+            cause = f"{prefix}{name} is set twice, once by a key with dots in it"
+            raise RequestError(Problem(str(path), cause, "keep one"))
 
 
 def register() -> None:

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from functools import reduce
+from pathlib import Path
 
 from launcher.config.schema import Config
-from launcher.errors import Problem
+from launcher.errors import Problem, refuse
 
-# Also with one slash, as it is after a shell's `realpath` or Python's `Path`, for schemes that no folder is named after.
+# The well-known schemes count with one slash too, as they are after a pass through `Path`.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://|(s3a?|gc?s|az|abfss?|hdfs|https?|hf):/")
 _HUB_DATASET = "hf://datasets/"
 _READ = "download it, and name the copy"
@@ -34,6 +35,12 @@ def url_problems(key: str, value: object, fix: str = "name a local path") -> Ite
     if value.startswith("file://"):
         fix = f"write {value.removeprefix('file://')}"
     yield Problem(key, f"{value} is a URL, and this needs a path on a mounted file system", fix)
+
+
+def local_path(text: str) -> Path:
+    """An argument of a command."""
+    refuse(url_problems("command line", text, "name a local path, and copy it with the store's own tool"))
+    return Path(text).expanduser()
 
 
 def output_problems(key: str, value: object) -> Iterator[Problem]:

@@ -8,6 +8,7 @@ from types import NoneType
 from typing import Any, get_args, get_origin
 
 from launcher.config.keys import SchemaKey, canonical, children, choose_from, schema_keys, unknown_key
+from launcher.config.limits import above_limit
 from launcher.config.schema import Config
 from launcher.config.schema.nccl import NcclSettings
 from launcher.errors import Problem, RequestError, collect
@@ -82,6 +83,8 @@ def _checked(key: SchemaKey, given: Any) -> Any:
         value = _switch_or_count(given, limits["words"]) if "words" in limits else _convert(given, key.types[0])
         if _within(value, limits):
             return value
+        if limits.get("limit") and value > limits["limit"]:
+            raise RequestError(above_limit(key.name, value, limits["limit"]))
     fix = f"use {describe(key)}"
     if key.is_free:
         fix += f", as in {key.name}.NAME={'NUMBER' if get_args(key.types[0])[1] is float else 'VALUE'}"

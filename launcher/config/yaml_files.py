@@ -10,12 +10,14 @@ from typing import Any
 import yaml
 
 from launcher.config.keys import schema_keys
+from launcher.config.limits import MOST_DEPTH, MOST_VALUES
 from launcher.config.nccl import given
 from launcher.config.schema import Config
 from launcher.config.schema.nccl import PADDLE_SPELLINGS
 from launcher.config.values import build_config
 from launcher.errors import Problem, RequestError, first_line, refuse
 
+_MOST_BYTES = 2 << 20
 _TAG = "tag:yaml.org,2002:"
 _SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 # No-break spaces, as a web page gives them, in the indentation or after a key.
@@ -44,9 +46,13 @@ def thaw(path: Path | str) -> Config:
 def read_text(path: Path) -> str:
     """The file's text, from UTF-8 or UTF-16, without a byte-order mark and with plain line ends."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise RequestError(Problem(str(path), f"cannot be read: {error.strerror}", "check the path")) from None
+    if len(raw) > _MOST_BYTES:
+        cause = f"is larger than the limit of {_MOST_BYTES >> 20} MiB"
+        raise RequestError(Problem(str(path), cause, "keep large data in a file of its own, and name that"))
     encoding = "utf-8-sig"
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
@@ -64,7 +70,7 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
     try:
         tree = _load(text, path)
     except RecursionError:
-        raise RequestError(Problem(str(path), "refers to itself", "move the `*alias` out of its `&anchor`")) from None
+        raise RequestError(_too_deep(str(path))) from None
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or first_line(error)
@@ -82,8 +88,31 @@ def _load(text: str, path: Path) -> Any:
     root = loader.get_single_node()
     if root is None:
         return None
+    _check_size(root, path)
     _retag(root, path, free=False)
     return loader.construct_document(root)
+
+
+def _check_size(root: yaml.Node, path: Path) -> None:
+    """An alias counts each time that it is used, as it does when the config is built."""
+    waiting: list[tuple[yaml.Node, tuple[yaml.Node, ...]]] = [(root, ())]
+    count = 0
+    while waiting:
+        node, parents = waiting.pop()
+        if node in parents:
+            raise RequestError(Problem(str(path), "refers to itself", "move the `*alias` out of its `&anchor`"))
+        if len(parents) > MOST_DEPTH:
+            raise RequestError(_too_deep(f"{path}:{node.start_mark.line + 1}"))
+        inside = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if (count := count + len(inside)) > MOST_VALUES:
+            cause = f"has more than the limit of {MOST_VALUES:,} values, with each `*alias` spelt out"
+            raise RequestError(Problem(str(path), cause, "keep large data in a file of its own, and name that"))
+        children = [child for pair in inside for child in pair] if isinstance(node, yaml.MappingNode) else inside
+        waiting += [(child, (*parents, node)) for child in children]
+
+
+def _too_deep(where: str) -> Problem:
+    return Problem(where, f"is nested deeper than the limit of {MOST_DEPTH}", "flatten it")
 
 
 def _untab(text: str, path: Path) -> str:

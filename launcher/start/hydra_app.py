@@ -19,6 +19,8 @@ from launcher.compat.patching import patched
 from launcher.config import Config, from_hydra, hydra_errors
 from launcher.config.changes import changed
 from launcher.config.hydra_setup import CONFIG_NAME
+from launcher.config.limits import sweep_size_problems
+from launcher.config.overrides import parse
 from launcher.config.paths import output_problems
 from launcher.errors import Problem, RequestError, refuse
 from launcher.start import hydra_submitit
@@ -75,6 +77,10 @@ class App:
     def sweep(self, run_points: Callable[[list[Point]], list[float]]) -> None:
         """Let Hydra's sweeper choose the points. `run_points` takes a batch of them and returns their losses."""
         master, plugins, launcher = self.composed, Plugins.instance(), SweepLauncher()
+        if master.hydra.runtime.choices["hydra/sweeper"] == "basic":
+            in_files = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
+            grid = {override.key_or_group: override for override in map(parse, [*in_files, *_overrides(master)])}
+            refuse(sweep_size_problems(list(grid.values())))
         callbacks = Callbacks(master)
         context = HydraContext(self._loader, callbacks)
         launcher.setup(hydra_context=context, task_function=run_points, config=master)

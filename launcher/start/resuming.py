@@ -75,9 +75,8 @@ def _changes(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
     if differing and not uncounted_key(config) and step <= config.train.steps:
         rate, was = learning_rate(config, step), learning_rate(earlier, min(step, earlier.train.steps))
         then = "it would have been" if step <= earlier.train.steps else "the run ended at"
-        yield f"the learning rate of step {step} is {rate:.4g}, " + (
-            "as before" if rate == was else f"where {then} {was:.4g}"
-        )
+        comparison = "as before" if rate == was else f"where {then} {was:.4g}"
+        yield f"the learning rate of step {step} is {rate:.4g}, {comparison}"
 
 
 def _settings(config: Config) -> dict[str, str]:

@@ -8,7 +8,7 @@ from launcher.config.schema.parallel import ParallelConfig
 from launcher.errors import Problem, RequestError
 
 # Far above any cluster; a typo past it would only fill the memory with rank tables.
-_MOST_RANKS = 2**22
+_MOST_RANKS = 2**20
 
 
 @dataclass(frozen=True)

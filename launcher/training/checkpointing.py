@@ -133,7 +133,7 @@ class Checkpointing(Callback):
             self._saver = self._make_saver(trainer)
             if trainer.step < trainer.config.train.steps:
                 from_first(partial(self._check_disk, self._saver), trainer.groups.control)
-                if trainer.config.checkpoint.background:
+                if _may_save_in_background(trainer):
                     self._saver.reserve(trainer.state())
         self._saved_at, minutes = time.monotonic(), trainer.config.checkpoint.minutes
         trainer.flags["save"] = lambda: time.monotonic() - self._saved_at >= 60 * minutes
@@ -238,6 +238,11 @@ class Checkpointing(Callback):
         saver.save(trainer.state(), describe_model(metadata, trainer.blueprint, trainer.config.model), background)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         log.info("Saving step %d held training up for %.2f s", trainer.step, self._saved_at - started)
+
+
+def _may_save_in_background(trainer: Trainer) -> bool:
+    settings = trainer.config.checkpoint
+    return settings.background and (settings.keep_best or (settings.every or 0) < trainer.config.train.steps)
 
 
 def _read_into(trainer: Trainer, weights_only: bool, path: Path) -> Checkpoint:

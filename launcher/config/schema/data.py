@@ -38,7 +38,7 @@ class SourceConfig:
 class DataConfig(SourceConfig):
     """The samples."""
 
-    seq_len: int = number(128, least=2)
+    seq_len: int = number(128, least=2, limit=2**24)
     """Tokens in a sample."""
     long_rows: str = one_of("truncate", "drop")
     """What becomes of a chat or a row of tokens that is longer than `seq_len`."""

@@ -9,9 +9,19 @@ def one_of(default: Any, *others: Any) -> Any:
     return field(default=default, metadata={"choices": (default, *others)})
 
 
-def number(default: Any, *, least: float | None = None, above: float | None = None, most: float | None = None) -> Any:
-    """A finite number within bounds. Where the default is `auto` or null, that is allowed too."""
-    return field(default=default, metadata={"least": least, "above": above, "most": most})
+def number(
+    default: Any,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    limit: int | None = None,
+) -> Any:
+    """A finite number within bounds. Where the default is `auto` or null, that is allowed too.
+
+    `limit` is a `most` that only a slip would pass.
+    """
+    return field(default=default, metadata={"least": least, "above": above, "most": most or limit, "limit": limit})
 
 
 def switch_or_count(default: bool, *words: str) -> Any:

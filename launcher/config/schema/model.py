@@ -30,7 +30,7 @@ class PlanConfig:
 class LoraConfig:
     """LoRA through peft. Only the adapters are trained."""
 
-    r: int = number(0, least=0)
+    r: int = number(0, least=0, limit=2**16)
     """The adapters' rank. 0: no LoRA, unless `path` is set."""
     alpha: float | None = number(None, above=0)
     """An adapter's output is multiplied by `alpha / r`. Default: `2 * r`."""

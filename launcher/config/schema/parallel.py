@@ -34,7 +34,7 @@ class ParallelConfig:
     schedule: str = "1f1b"
     """The pipeline schedule: `1f1b`, `gpipe`, `interleaved`, or `zero_bubble` or `dualpipe`, which put two stages on
     each rank, in a V."""
-    stages_per_rank: int = number(2, least=2)
+    stages_per_rank: int = number(2, least=2, limit=4096)
     """Pipeline stages on each rank under the `interleaved` schedule."""
     stage_layers: list[int] | None = None
     """Layers in each pipeline stage, such as `[3,4,1]`. Default: balanced by cost, the head included."""

@@ -63,7 +63,7 @@ class BenchConfig:
     """Set by `launch bench`: the ranks time their collectives instead of training."""
     min_bytes: int = number(1024, least=4)
     """The smallest message, which gives the latency."""
-    max_bytes: int | None = number(None, least=4)
+    max_bytes: int | None = number(None, least=4, limit=2**36)
     """The largest message. Default: 256 MiB on GPUs, 16 MiB on CPUs."""
     factor: int = number(4, least=2)
     """From one size to the next."""

@@ -8,15 +8,15 @@ from launcher.config.schema.fields import number, one_of, switch_or_count
 class TrainConfig:
     """Length, batch and precision of the run."""
 
-    steps: int = number(40, least=1)
+    steps: int = number(40, least=1, limit=10**12)
     """Optimizer steps."""
-    epochs: float | None = number(None, above=0)
+    epochs: float | None = number(None, above=0, limit=10**6)
     """In place of `steps`: passes over the training data. The steps are rounded up."""
-    tokens: int | None = number(None, least=1)
+    tokens: int | None = number(None, least=1, limit=10**16)
     """In place of `steps`: tokens to read, without padding. The steps are rounded up."""
-    global_batch: int = number(16, least=1)
+    global_batch: int = number(16, least=1, limit=2**24)
     """Sequences in a step, over all ranks."""
-    micro_batch: int = number(1, least=1)
+    micro_batch: int = number(1, least=1, limit=2**24)
     """Sequences that a rank runs at once. Accumulation makes up the global batch."""
     clip_norm: float | None = number(1.0, least=0)
     """Scale the gradient down to this global L2 norm. 0 or null: never."""
@@ -107,6 +107,6 @@ class TrackConfig:
     name: str | None = None
     """The run's name in W&B and MLflow. Default: the last two parts of `run.dir`."""
     mlflow: bool = False
-    """Log to the MLflow at `MLFLOW_TRACKING_URI`, or else to `mlflow/` in the run folder. It needs the `mlflow` extra."""
+    """Log to MLflow, at `MLFLOW_TRACKING_URI` or else in the run folder's `mlflow/`. It needs the `mlflow` extra."""
     timeout: float = number(30.0, least=0)
     """The most seconds that a finished run waits for its trackers."""
