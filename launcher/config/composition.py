@@ -50,8 +50,10 @@ def from_hydra(composed: DictConfig, problems: list[Problem] | None = None) -> C
     found += model_size_problems(config)
     found += config_problems(config)
     found += length_problems(config, _overrides_of(composed))
-    if problems is None or any(isinstance(problem, PastReason) for problem in found):
-        refuse([*(problems or ()), *found])
+    if problems is None:
+        refuse(found)
+    elif any(isinstance(problem, PastReason) for problem in (*problems, *found)):
+        refuse([*problems, *found])
     else:
         problems += found
     return config

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from launcher.config.keys import canonical, choose_from, schema_keys
-from launcher.config.limits import MOST_DEPTH
+from launcher.config.limits import MOST_DEPTH, PastReason
 from launcher.errors import Problem, RequestError, first_line, refuse
 
 
@@ -49,7 +49,7 @@ def parse(override: str) -> Override:
     name = unquoted.partition("=")[0]
     nesting = accumulate(1 if bracket in "[{(" else -1 for bracket in re.findall(r"[\[\]{}()]", unquoted))
     if name.count(".") + max(nesting, default=0) > MOST_DEPTH:
-        raise RequestError(Problem(name[:80], f"is nested deeper than the limit of {MOST_DEPTH}", "flatten it"))
+        raise RequestError(PastReason(name[:80], f"is nested deeper than the limit of {MOST_DEPTH}", "flatten it"))
     try:
         return OverridesParser.create().parse_overrides([override])[0]
     except HydraException as error:

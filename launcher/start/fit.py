@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 # A plan this far over the limit is wrong by more than the planner's error and all that compiled layers save.
 _PLAINLY_TOO_LARGE = 1.25
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS, _SAMPLED_TOKENS = 256, 2**25
 
 
 def check_fit(launch: Launch, blueprint: Blueprint) -> Learnt:
@@ -75,7 +75,8 @@ def _is_hopeless(plan: Plan) -> bool:
         return False
     longest = 2  # A script makes its own rows.
     if not case.config.script:
-        longest = max(2, int(open_dataset(case.config, blueprint.vocab_size).take(0, _SAMPLED_ROWS).lengths.max()))
+        rows = max(1, min(_SAMPLED_ROWS, _SAMPLED_TOKENS // case.config.data.seq_len))
+        longest = max(2, int(open_dataset(case.config, blueprint.vocab_size).take(0, rows).lengths.max()))
     if blueprint.trace.reads_tokens and longest < case.config.data.seq_len:
         config = changed(case.config, {"data.seq_len": longest})
         plan = make_plan(

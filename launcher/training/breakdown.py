@@ -17,6 +17,7 @@ from launcher.comm.collectives import all_gather
 from launcher.comm.device import to_device
 from launcher.comm.interception import intercepting
 from launcher.comm.meter import Meter
+from launcher.run.folder import writing
 from launcher.topology import GROUP_KINDS
 from launcher.topology.axes import LAYER_AXIS
 from launcher.training.callback import Callback, Metrics
@@ -77,7 +78,7 @@ class Breakdown(Callback):
             self._append(RANKS_FILE, {"step": trainer.step, "ranks": ranks})
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
-        with (self._run_dir / name).open("a") as file:
+        with writing(self._run_dir / name), (self._run_dir / name).open("a") as file:
             file.write(json.dumps(line) + "\n")
 
 

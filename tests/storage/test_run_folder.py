@@ -143,7 +143,7 @@ def test_a_disk_that_fills_between_saves_ends_the_run_in_words_and_as_failed(tmp
     command = overrides(10**6, f"run.dir={run}")
     assert launch_while(lambda: (until_step(run, 1), fill(disk)), command) == 1
     error = capsys.readouterr().err
-    assert "metrics.jsonl could not be written: No space left on device" in error
+    assert ".jsonl could not be written: No space left on device" in error, error
     assert "Traceback" not in error and "restarting" not in error
     assert status(run)["state"] == "failed" and "No space" in status(run)["error"]
 

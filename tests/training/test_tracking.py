@@ -1,18 +1,28 @@
 import json
+import os
 import shutil
-from types import SimpleNamespace
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.cli.main import main
 from launcher.config import Config
+from launcher.run import trackers
+from launcher.run.side_process import Ending
 from launcher.training import tracking
-from tests.jobs.runs import metrics
+from tests.jobs.runs import metrics, until
+from tests.storage.s3 import free_ports
 
 
 def train(run, *more):
-    return main(["train.global_batch=2", "data.seq_len=16", "cluster.device=cpu", f"run.dir={run}", *more])
+    words = ["train.global_batch=2", "data.seq_len=16", "cluster.device=cpu", "track.timeout=200"]
+    return main([*words, f"run.dir={run}", *more])
 
 
 @pytest.fixture
@@ -21,6 +31,14 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("DO_NOT_TRACK", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
 def wandb_records(path):
@@ -71,11 +89,9 @@ def test_wandb_goes_offline_where_it_cannot_log_in(tmp_path, offline, monkeypatc
         return init(mode=mode, **options)
 
     monkeypatch.setattr(wandb, "init", only_offline)
-    tracker = tracking.WeightsAndBiases(tmp_path)
-    trainer = SimpleNamespace(config=Config(), groups=SimpleNamespace(rank=0), step=1)
-    tracker.on_start(trainer)
-    tracker.on_step(trainer, {"step": 1, "loss": 2.0})
-    tracker.close()
+    tracker = trackers.WeightsAndBiases(tmp_path, asdict(Config()), step=0)
+    tracker.write([{"step": 1, "loss": 2.0}])
+    tracker.finish(is_done=True)
     assert "wandb sync" in caplog.text
     (log,) = tmp_path.glob("wandb/offline-*/*.wandb")
     assert sum(record.HasField("history") for record in wandb_records(log)) == 1
@@ -92,3 +108,80 @@ def test_without_wandb_the_error_gives_the_install_command(tmp_path, monkeypatch
     monkeypatch.setattr(tracking, "find_spec", lambda name: None)
     assert train(tmp_path, "track.wandb=true") == 2
     assert "pip install 'parallel-launcher[wandb]'" in capsys.readouterr().err
+
+
+@pytest.fixture
+def mlflow_server(tmp_path):
+    (port,), direct = free_ports(1), build_opener(ProxyHandler({}))
+    uri, store = f"http://127.0.0.1:{port}", f"sqlite:///{tmp_path}/server.db"
+    start = "import sys; from mlflow.server import app; app.run('127.0.0.1', int(sys.argv[1]))"
+    places = {"_MLFLOW_SERVER_FILE_STORE": store, "_MLFLOW_SERVER_ARTIFACT_ROOT": str(tmp_path / "artifacts")}
+    server = subprocess.Popen([sys.executable, "-c", start, str(port)], cwd=tmp_path, env=os.environ | places)
+
+    def answers():
+        assert server.poll() is None
+        with suppress(OSError):
+            return direct.open(f"{uri}/api/2.0/mlflow/experiments/get?experiment_id=0").read()
+
+    try:
+        until(answers, "MLflow's server")
+        yield uri
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("has_server", [False, True])
+def test_mlflow_gets_one_run_with_the_config_and_every_step(tmp_path, monkeypatch, request, has_server):
+    from mlflow import MlflowClient
+
+    run, wanted = tmp_path / "run", ["track.mlflow=true", "track.project=trials", "cluster.setup=[export SECRET]"]
+    uri = request.getfixturevalue("mlflow_server") if has_server else f"sqlite:///{run}/mlflow/mlflow.db"
+    if has_server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert train(run, *wanted, "train.steps=2") == 0
+    assert train(run, *wanted, "train.steps=3", "parallel.dp=2") == 0
+    monkeypatch.chdir(tmp_path)
+    client = MlflowClient(uri)
+    (found,) = client.search_runs([client.get_experiment_by_name("trials").experiment_id])
+    assert (found.info.status, found.info.run_name) == ("FINISHED", f"{tmp_path.name}/run")
+    assert (found.data.params["train.steps"], found.data.tags["from_step_3.train.steps"]) == ("2", "3")
+    assert "SECRET" not in str(found)
+    logged = sorted((point.step, point.value) for point in client.get_metric_history(found.info.run_id, "loss"))
+    assert logged == [(m["step"], m["loss"]) for m in metrics(run)]
+
+
+def test_a_tracker_that_stalls_holds_up_neither_the_steps_nor_the_end(tmp_path, monkeypatch, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert train(tmp_path, "track.mlflow=true", "train.steps=3", "track.timeout=1") == 0
+    assert "MLflow did not finish within 1 s" in capsys.readouterr().err
+    assert len(metrics(tmp_path)) == 3
+
+
+def test_a_tracker_that_is_away_for_a_while_gets_every_new_step(tmp_path, monkeypatch, caplog):
+    calls, ending = [], Ending()
+
+    class Flaky(trackers.Tracker):
+        title = "Flaky"
+
+        def __init__(self, *_):
+            pass
+
+        def write(self, steps):
+            calls.append(steps)
+            if len(calls) < 3:
+                raise ConnectionError("refused")
+            ending.set()
+
+        def finish(self, is_done):
+            calls.append("finished")
+
+    monkeypatch.setitem(trackers.TRACKERS, "flaky", Flaky)
+    monkeypatch.setattr(trackers, "_RETRY_SECONDS", 0)
+    old = '{"step": 1, "loss": 3}\n'
+    (tmp_path / "metrics.jsonl").write_text(old + '{"step": 2, "loss": 2, "grad_norm": null}\n{"step": 3, "lo')
+    assert trackers.follow(ending, "flaky", str(tmp_path), {}, step=1, offset=len(old)) == 0
+    assert calls == [[{"step": 2, "loss": 2}]] * 3 + ["finished"] and "Flaky takes no metrics now" in caplog.text
