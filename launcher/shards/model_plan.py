@@ -1,7 +1,7 @@
 """Where a model can be cut, whatever the degrees. It is found once, before launch, and the ranks only read it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -49,10 +49,32 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class HeadGroups:
+    """The finest groups of a block's heads that share no slice of a weight, such as the value heads of one key head.
+
+    Every section of every tensor that the block splits has `count` units.
+    """
+
+    count: int
+    attributes: dict[str, int]
+    """The numbers that follow `count`, by their path from the block's home, each with its value for one group."""
+
+
+@dataclass(frozen=True)
+class SplitNorm:
+    """An RMS norm whose input a block splits."""
+
+    name: str
+    """From the block's home."""
+    eps: float
+    sections: list[Section]
+
+
+@dataclass(frozen=True)
 class ParallelBlock:
     """Column-parallel linear layers and the row-parallel one that they feed (https://arxiv.org/abs/1909.08053).
 
-    It reaches from the first argument of the module `name` to the result of `row`.
+    It reaches from the first argument of the module `name` to the result of `end`.
     """
 
     name: str
@@ -65,6 +87,21 @@ class ParallelBlock:
     """How the row's input, each split column's output and each per-head weight are sliced."""
     is_probed: bool = False
     """False if the probe of a block that is built just like it stands for this one too, or the user overruled it."""
+    groups: HeadGroups | None = None
+    """In place of `heads`, where more than the heads of one attention must stay together."""
+    norms: list[SplitNorm] = field(default_factory=list)
+
+    @property
+    def is_mixer(self) -> bool:
+        """Whether it is one module that needs no attention function, whose result is its row's.
+
+        No collective lies inside its `forward`, which may hand its weights to a fused kernel, or run piece by piece.
+        """
+        return self.groups is not None and self.attention is None
+
+    @property
+    def end(self) -> str:
+        return self.home if self.is_mixer else self.row
 
 
 @dataclass(frozen=True)
@@ -82,6 +119,46 @@ class Region:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A tensor that `module` makes and a later layer needs, so that a pipeline carries it over the cuts between."""
+
+    module: str
+    argument: int | str | None
+    """The list or dict, among the module's arguments, in which it is left under `key`. None: it is returned."""
+    key: int | str | None
+    index: int | None
+    """Its place in a tuple."""
+    made_at: int
+    """A layer's index, as is `needed_until`. What runs ahead of the layers counts as 0."""
+    needed_until: int
+    width: int = 0
+    """Its elements for one token, or for one sample that is not text."""
+
+    def crosses(self, cut: int) -> bool:
+        """Whether it goes from the layers ahead of `cut` to those from `cut` on."""
+        return self.made_at < cut <= self.needed_until
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A module that mixes tokens in a way of its own, such as a gated delta net, Mamba or sparse attention.
+
+    It runs on each document alone. A path leads to a tensor: an argument's place or name, and then keys into it.
+    """
+
+    name: str
+    layer: str
+    by_token: list[tuple[list[int | str], int]]
+    """The path of each argument that has a slice for each token, the hidden state first, and the dim of the tokens."""
+    remade: list[tuple[list[int | str], list[int | str]]]
+    """The path of each that the model makes for a row, such as a mask, and its path among the layer's arguments."""
+    results: list[tuple[list[int | str], int]]
+    """As `by_token`, for what it returns. Other tensors, such as attention's weights, are dropped."""
+    takes_mask: bool = False
+    """Whether one of `remade` has a value for each pair of tokens."""
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     shapes: dict[str, tuple[int, ...]]
     """The shape of every saved tensor."""
@@ -93,6 +170,11 @@ class ModelPlan:
     reads_tokens: bool = True
     hidden_shape: list[int] = field(default_factory=list)
     """What a layer hands on for one token, or for one sample that is not text."""
+    carried: list[Carried] = field(default_factory=list)
+    """What else passes between layers."""
+    no_stages: str | None = None
+    """Why the model cannot be cut into pipeline stages; None if it can."""
+    mixers: list[Mixer] = field(default_factory=list)
     units: dict[str, list[str]] = field(default_factory=dict)
     """The modules whose tensors are gathered together, in the order in which they start to run, with those tensors."""
     blocks: list[ParallelBlock] = field(default_factory=list)
@@ -115,6 +197,15 @@ class ModelPlan:
         """The unit of each tensor that is in one."""
         return {name: unit for unit, names in self.units.items() for name in names}
 
+    def mixer_of(self, module: str) -> Mixer | None:
+        """The mixer that the module is, or is in."""
+        return next((mixer for mixer in self.mixers if is_inside(module, mixer.name)), None)
+
+    def cuts_in(self, module: str) -> dict[str, Cut]:
+        """The cuts of a module's tensors, adapters included, by their names in it."""
+        inside = (name for name in self.tensors if is_inside(name, module))
+        return {name.removeprefix(f"{module}."): self.tensors[name] for name in inside}
+
     def cuts(self) -> dict[str, Any]:
         """What a checkpoint keeps. `ModelPlan(shapes, **cuts)` is enough to lay its tensors out."""
         return {key: getattr(self, key) for key in _IN_CHECKPOINTS}
@@ -127,6 +218,8 @@ class ModelPlan:
         parsed = {
             "shapes": {name: tuple(shape) for name, shape in values["shapes"].items()},
             "blocks": [_block_from_json(block) for block in values["blocks"]],
+            "carried": [Carried(**one) for one in values.get("carried", ())],
+            "mixers": [_mixer_from_json(one) for one in values.get("mixers", ())],
             "region": Region(**values["region"]) if values["region"] else None,
         }
         return ModelPlan(**{**values, **parsed})
@@ -152,5 +245,10 @@ def parents(name: str) -> Iterator[str]:
 
 
 def _block_from_json(values: dict[str, Any]) -> ParallelBlock:
-    block = ParallelBlock(**values)
-    return replace(block, heads=Heads(**values["heads"])) if values["heads"] else block
+    records = {key: kind(**values[key]) for key, kind in (("heads", Heads), ("groups", HeadGroups)) if values.get(key)}
+    return ParallelBlock(**values | records | {"norms": [SplitNorm(**norm) for norm in values.get("norms", ())]})
+
+
+def _mixer_from_json(values: dict[str, Any]) -> Mixer:
+    pairs = {key: [tuple(pair) for pair in values[key]] for key in ("by_token", "remade", "results")}
+    return Mixer(**values | pairs)
