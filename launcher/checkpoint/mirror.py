@@ -92,10 +92,9 @@ class Mirror:
             fetch(unfinished / MANIFEST)
             self._each(fetch, read_manifest(unfinished).file_sizes)
             checkpoint = open_whole(unfinished)
-            stream = Stream()
-            stream.verify(checkpoint.headers)
+            Stream().verify(checkpoint.headers)
             for tensor in checkpoint.tensors.values():
-                stream.verify(part.blob for part in tensor.parts)
+                Stream().verify(part.blob for part in tensor.parts)
             publish(unfinished, step, None, set())
         except DamageError as error:
             here, there = str(unfinished), f"{self.url}/{name}"

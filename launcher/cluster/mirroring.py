@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.2
 def mirroring(config: Config) -> Iterator[None]:
     """A run is done only when its copies are. One that stops or fails waits for them for `cluster.grace`."""
     url, folder = config.checkpoint.mirror, folder_of(config)
-    if not url or config.bench.enabled:
+    if not url or not config.checkpoint.enabled or config.bench.enabled:
         yield
         return
     from launcher.checkpoint.folders import CHECKPOINTS

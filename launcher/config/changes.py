@@ -22,7 +22,7 @@ def as_overrides(values: dict[str, Any]) -> list[str]:
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested values under dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat

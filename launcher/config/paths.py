@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 
 from launcher.config.schema import Config
@@ -49,7 +49,7 @@ def output_problems(key: str, value: object) -> Iterator[Problem]:
 
 
 def path_problems(config: Config) -> Iterator[Problem]:
-    given = [(key, reduce(getattr, key.split("."), config), fix) for key, fix in _FIXES.items()]
+    given: list[tuple[str, object, str]] = [(key, attrgetter(key)(config), fix) for key, fix in _FIXES.items()]
     given += [
         ("data.mixture", part.get(key), _READ) for part in config.data.mixture for key in ("path", "chat_template")
     ]

@@ -87,10 +87,10 @@ def unwritable_problems(folder: Path, saves: bool) -> Iterator[Problem]:
 
 
 @contextmanager
-def hold(folder: Path, patience: float = 0) -> Iterator[None]:
+def hold(folder: Path) -> Iterator[None]:
     """Keep other launches out, since two would write over each other's checkpoints."""
     folder.mkdir(parents=True, exist_ok=True)
-    if (lock := take_lock(folder / _LOCK, patience)) is None:
+    if (lock := take_lock(folder / _LOCK)) is None:
         raise RequestError(_in_use(folder))
     with lock:
         yield

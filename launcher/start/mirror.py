@@ -20,7 +20,7 @@ _KEY = "checkpoint.mirror"
 
 def prepare_mirror(config: Config) -> None:
     url, run_dir = config.checkpoint.mirror, folder_of(config)
-    if not url or config.bench.enabled:
+    if not url or not config.checkpoint.enabled or config.bench.enabled:
         return
     mirror = _open(url, run_dir)
     if config.cluster.dry_run:

@@ -3,20 +3,21 @@
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from launcher.checkpoint import Checkpoint, folders
 from launcher.checkpoint.rollback import is_repeated
 from launcher.checkpoint.start import find_start
 from launcher.cluster.launch import Learnt
-from launcher.config import Config
-from launcher.config.changes import flattened
+from launcher.config import Config, thaw
+from launcher.config.changes import changed, flattened
 from launcher.config.length import uncounted_key
 from launcher.config.values import build_config
+from launcher.errors import RequestError
 from launcher.optim.schedule import learning_rate
-from launcher.run.folder import METRICS, folder_of
+from launcher.run.folder import CONFIG, METRICS, folder_of
 from launcher.run.history import REPLACED, last_metrics
 
 _log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def describe_start(config: Config) -> None:
         _log.warning("%s. The lines after step %d move from %s to %s", found, step, METRICS, REPLACED)
     elif logged > step:
         _log.info("steps %d to %d are taken again, and their lines move to %s", step + 1, logged, REPLACED)
-    if checkpoint and checkpoint.metadata.config and (changes := list(_changes(checkpoint, config))):
+    if checkpoint and checkpoint.metadata.config and (changes := list(_changes(checkpoint, config, start.is_own))):
         _log.info("%s", "\n  ".join([f"settings that differ from those of {checkpoint.path.name}:", *changes]))
 
 
@@ -61,9 +62,19 @@ def _say_passed_over(named: Path, checkpoint: Checkpoint, config: Config) -> Non
     _log.warning("%s, since the run has its own %s. %s", passed_over, checkpoint.path, how)
 
 
-def _changes(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
-    # Keys that an earlier release lacked get their defaults.
-    earlier = build_config(checkpoint.metadata.config, problems=[])
+def _config_of(checkpoint: Checkpoint, config: Config, is_own: bool) -> Config:
+    """As it was launched. Ranks lengthen `cluster.timeout`, and a script may choose the model and the degrees."""
+    saved = build_config(checkpoint.metadata.config, problems=[])  # Keys that an earlier release lacked get defaults.
+    launched = config
+    with suppress(RequestError):
+        launched = thaw(folder_of(config) / CONFIG) if is_own else config
+    if saved.script:
+        saved = replace(saved, model=launched.model, parallel=launched.parallel)
+    return changed(saved, {"cluster.timeout": launched.cluster.timeout})
+
+
+def _changes(checkpoint: Checkpoint, config: Config, is_own: bool) -> Iterator[str]:
+    earlier = _config_of(checkpoint, config, is_own)
     before, now = _settings(earlier), _settings(config)
     differing = [key for key in now | before if before.get(key) != now.get(key) and not key.startswith(_NOT_SETTINGS)]
     for key in differing:
@@ -80,7 +91,5 @@ def _changes(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
 
 
 def _settings(config: Config) -> dict[str, str]:
-    values: dict[str, Any] = flattened(json.loads(json.dumps(asdict(config), default=str)))
-    # Ranks begin with the longer of the two limits, and that is what they save.
-    values["cluster.timeout"] = max(config.cluster.timeout, config.cluster.startup_timeout)
+    values = flattened(json.loads(json.dumps(asdict(config), default=str)))
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}

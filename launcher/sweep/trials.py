@@ -25,7 +25,7 @@ from launcher.sweep.summary import SweepRow, save_summary
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 2
 # A step takes as long with random weights. There are no restarts, since a trial that ran out of memory would again.
-_BRIEFLY = {
+_BRIEFLY: dict[str, Any] = {
     "model.pretrained": False,
     "checkpoint.enabled": False,
     "checkpoint.keep_best": False,

@@ -38,7 +38,7 @@ def said(run, caplog):
 
 
 def test_a_resume_lists_each_setting_that_differs_with_the_new_rate(said):
-    assert said(4) == ""
+    assert said(4, "cluster.timeout=9").split("\n  ")[1:] == ["cluster.timeout: 600.0 -> 9.0"]
     changes = ["optim.lr=0.2", "lr_schedule.warmup_steps=10", "script_args.a=1", "cluster.setup=[export SECRET]"]
     assert said(8, *changes).split("\n  ") == [
         "settings that differ from those of step_4:",

@@ -36,8 +36,7 @@ def _run(folder: Path, stop: StopRequest) -> int:
     assert allocation is not None
     launch = read_launch(folder, has_devices=False)
     first_step = _saved_step(folder)
-    # The lock of a batch node that died lasts until the file server gives up on it.
-    with hold(folder, patience=launch.config.cluster.startup_timeout / 2):
+    with hold(folder):
         update_status(folder, slurm_job=allocation.job)
         try:
             with track_run(launch):
