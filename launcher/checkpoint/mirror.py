@@ -4,6 +4,7 @@
 whole. A whole copy is never written over: it is moved aside.
 """
 
+import logging
 import os
 import re
 import shutil
@@ -23,6 +24,8 @@ PINNED = ".mirroring"
 """In the checkpoints folder: hard links to the files that are being uploaded, so that pruning does not take them."""
 _MARK = ".upload"
 _TRANSFERS = 2
+
+_log = logging.getLogger(__name__)
 
 
 class Mirror:
@@ -67,7 +70,7 @@ class Mirror:
         try:
             checkpoint = _pin(open_whole(path), pinned)
             if there is not None:
-                self.set_aside(path.name)
+                _log.warning("%s had another %s, which is now %s", self.url, path.name, self.set_aside(path.name))
             self._upload_files(checkpoint, path.name)
             self._store.put_file(str(checkpoint.path / MANIFEST), self._at(f"{path.name}/{MANIFEST}"))
         finally:

@@ -1,6 +1,7 @@
 """The format, and what every command does with a checkpoint that breaks it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import xxhash
 
 from launcher.checkpoint import Metadata, newest_checkpoint, open_checkpoint
 from tests.checkpoint.helpers import (
+    DATA,
     assert_equal,
     contents,
     flip,
@@ -86,6 +88,15 @@ def test_the_script_in_the_docs_rebuilds_every_tensor_and_the_seal_is_as_documen
     assert_equal(tensors_of(folder), sample_state())
     edited(lambda *_: None)(folder)
     assert launch("inspect", folder) == 0
+
+
+def test_format_1_is_read_checked_and_resharded_into_the_present_one(tmp_path, capsys):
+    old = shutil.copytree(DATA / "format_1" / "step_2", tmp_path / "old")
+    assert launch("reshard", old, tmp_path / "new", "parallel.sharding=3") == 0
+    assert [manifest(folder)["format_version"] for folder in (old, tmp_path / "new")] == [1, 2]
+    assert_equal(tensors_of(tmp_path / "new"), tensors_of(old))
+    flip(old / SHARD)
+    assert launch("inspect", old) == 2 and "checksum" in capsys.readouterr().err
 
 
 def test_a_config_value_that_json_lacks_is_saved_as_text(tmp_path):

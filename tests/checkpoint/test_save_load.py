@@ -2,20 +2,21 @@
 
 import resource
 from math import prod
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.checkpoint import Metadata
-from launcher.checkpoint.blobs import DamageError
+from launcher import disks
+from launcher.checkpoint import Key, Metadata, open_checkpoint
 from launcher.checkpoint.load import load, open_together
 from launcher.checkpoint.save import Saver
 from launcher.cluster import run_ranks
-from launcher.errors import RunError
+from launcher.errors import RequestError, RunError
 from launcher.shards import Shard, ShardedTensor, even_ranges
-from tests.checkpoint.helpers import assert_equal, flip, manifest, weights_of
+from tests.checkpoint.helpers import assert_equal, flip, manifest, weights_of, write_checkpoint
 
 RANKS = 3
 WHOLE = {"wide": torch.arange(60 * 6000.0).reshape(60, 6000), "scalar": torch.tensor(5), "none": torch.zeros(0, 2)}
@@ -43,7 +44,7 @@ def at(step):
 def error_of(call):
     try:
         call()
-    except (RunError, DamageError) as error:
+    except (RunError, RequestError) as error:
         return str(error)
 
 
@@ -54,6 +55,29 @@ def bytes_read_to_load(path, dim):
     read = psutil.Process().io_counters().read_chars - before
     assert all(torch.equal(found.tensor, wanted.tensor) for found, wanted in zip(target, state(dim), strict=True))
     return read
+
+
+def flips_that_go_unnoticed(path):
+    """Each chunk is damaged in turn. They are columns, and the ranks hold uneven rows, some of them twice."""
+    rank, shapes = dist.get_rank(), {f"t{rows}": (rows, 5) for rows in (2, 3, 7, 11)}
+    if rank == 0:
+        write_checkpoint(path, {Key("weight", name): torch.rand(shape) for name, shape in shapes.items()}, ranks=4)
+    dist.barrier()
+    target = []
+    for name, shape in shapes.items():
+        rows = even_ranges(shape[0], 2)[rank % 2]
+        shard = Shard.whole(name, shape).select(0, [rows]).replicated(rank < 2)
+        target.append(ShardedTensor("weight", shard, torch.zeros(shard.local_shape)))
+    unnoticed = []
+    for blob in open_checkpoint(path).blobs():
+        dist.barrier()
+        for is_damaged in (True, False):
+            if rank == 0:
+                flip(blob.path, blob.start + blob.nbytes - 1)
+            checkpoint = open_together(path, dist.group.WORLD)
+            if bool(error_of(lambda: load(checkpoint, target, dist.group.WORLD))) != is_damaged:  # noqa: B023
+                unnoticed.append(blob)
+    return unnoticed
 
 
 def story(placement, folder):
@@ -72,6 +96,12 @@ def story(placement, folder):
     saver.save(live, at(3), background=True)
     seen["no room"] = error_of(saver.wait)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    # As a node whose cache still leads to another folder of that name.
+    path = folder / ("step_1" if placement.rank == 2 else "step_2")
+    with mock.patch.object(disks, "cache_seconds", return_value=-100):
+        seen["stale"] = error_of(lambda: open_together(path, dist.group.WORLD))
+    seen["unnoticed"] = flips_that_go_unnoticed(folder.with_name("cut"))
 
     if placement.rank == 0:
         flip(folder / "step_1" / "rank_2.safetensors", 100_000)
@@ -116,6 +146,14 @@ def test_a_failed_save_is_raised_on_every_rank_and_leaves_the_earlier_ones(seen,
 
 def test_a_flipped_byte_stops_every_rank_whether_or_not_one_reads_its_chunk_whole(seen):
     assert all("step_1/rank_2.safetensors: bytes" in error for rank in seen for error in rank["flipped"])
+
+
+def test_damage_to_any_chunk_is_found_though_no_rank_reads_it_whole(seen):
+    assert [rank["unnoticed"] for rank in seen] == [[]] * RANKS
+
+
+def test_ranks_that_see_different_checkpoints_under_one_name_are_refused(seen):
+    assert all("rank 2 cannot read the checkpoint that rank 0 sees" in rank["stale"] for rank in seen)
 
 
 def test_shards_that_do_not_add_up_are_refused_before_any_save(seen):

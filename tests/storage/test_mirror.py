@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -19,7 +20,16 @@ from launcher.run.side_process import SideProcess
 from launcher.run.uploads import keep_mirrored
 from launcher.start.mirror import prepare_mirror
 from tests.checkpoint.helpers import truncate, write_checkpoint
-from tests.jobs.runs import LAUNCH, Commands, assert_matches_one_process, overrides, status, until
+from tests.jobs.runs import (
+    LAUNCH,
+    Commands,
+    assert_matches_one_process,
+    launch_while,
+    overrides,
+    status,
+    until,
+    until_step,
+)
 from tests.storage.s3 import BUCKET, Relay, environment, s3_server
 
 
@@ -212,6 +222,15 @@ def test_a_run_whose_last_copy_fails_says_so_and_the_same_command_makes_it(s3, t
     assert main(command) == 0
     assert s3.files("step_3/") == files_in(run / "checkpoints/step_3")
     assert_matches_one_process(run, 3)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_copies_the_step_that_it_saves(tmp_path):
+    run = tmp_path / "run"
+    words = overrides(10**6, f"checkpoint.mirror={tmp_path}/mirror", f"run.dir={run}")
+    assert launch_while(lambda: (until_step(run, 2), os.kill(os.getpid(), signal.SIGTERM)), words) == 143
+    (saved,) = (run / "checkpoints").iterdir()
+    assert files_in(tmp_path / "mirror" / saved.name) == files_in(saved)
 
 
 @pytest.mark.slow

@@ -61,7 +61,9 @@ def test_a_path_that_is_passed_over_is_named_with_the_way_to_use_it(said, run, f
 def test_a_rollback_deletes_nothing_and_is_done_once(run, capsys):
     before, history = contents(run / "checkpoints/step_4"), (run / "metrics.jsonl").read_text().splitlines(True)
     command = overrides(6, "checkpoint.every=3", "checkpoint.rollback=2", f"run.dir={run}")
+    command += ["checkpoint.background=false", "cluster.grace=1e-6"]
     assert main(command) == 0
+    assert "a stop may not be saved within 1e-06 s" in capsys.readouterr().err
     assert_matches_one_process(run, 6)
     assert sorted(path.name for path in run.glob("checkpoints/step_*")) == ["step_2", "step_3", "step_6"]
     aside = run / "checkpoints/rolled_back_1/step_4"
@@ -70,7 +72,6 @@ def test_a_rollback_deletes_nothing_and_is_done_once(run, capsys):
     assert "rollback" not in status(run)["resume"].replace(str(run), "")
     assert "rollback: null" in (run / "config.yaml").read_text()
 
-    capsys.readouterr()
     before = contents(run / "checkpoints")
     assert main(command) == 0
     assert "has rolled the run back before" in capsys.readouterr().err and contents(run / "checkpoints") == before
