@@ -81,10 +81,10 @@ def _checked(key: SchemaKey, given: Any) -> Any:
     limits = key.field.metadata
     with suppress(ValueError, OverflowError):
         value = _switch_or_count(given, limits["words"]) if "words" in limits else _convert(given, key.types[0])
-        if _within(value, limits):
-            return value
         if limits.get("limit") and value > limits["limit"]:
             raise RequestError(above_limit(key.name, value, limits["limit"]))
+        if _within(value, limits):
+            return value
     fix = f"use {describe(key)}"
     if key.is_free:
         fix += f", as in {key.name}.NAME={'NUMBER' if get_args(key.types[0])[1] is float else 'VALUE'}"

@@ -108,7 +108,7 @@ def _in_use(folder: Path) -> Problem:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     try:
-        return parse_metrics((folder / METRICS).read_bytes().splitlines())
+        return parse_steps((folder / METRICS).read_bytes().splitlines())
     except FileNotFoundError:
         return []
 
@@ -119,11 +119,16 @@ def tokens_per_second(steps: Sequence[dict[str, Any]]) -> float:
     return read / (sum(step["step_seconds"] for step in steps) or 1e-9)
 
 
+def parse_steps(lines: list[bytes]) -> list[dict[str, Any]]:
+    """The sound lines of metrics.jsonl."""
+    return [step for step in parse_metrics(lines) if "loss" in step]
+
+
 def parse_metrics(lines: list[bytes]) -> list[dict[str, Any]]:
-    """The sound lines. A killed writer may have left half of one, and an editor anything."""
+    """The lines that name a step. A killed writer may have left half of one, and an editor anything."""
     steps = []
     for line in lines:
         with suppress(ValueError, RecursionError):
-            if isinstance(step := json.loads(line), dict) and type(step.get("step")) is int and "loss" in step:
+            if isinstance(step := json.loads(line), dict) and type(step.get("step")) is int:
                 steps.append(step)
     return steps

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from launcher.run.folder import METRICS, parse_metrics, writing
+from launcher.run.folder import METRICS, parse_steps, writing
 
 REPLACED = "metrics.replaced.jsonl"
 _BLOCK_BYTES = 1 << 16
@@ -31,7 +31,7 @@ def last_metrics(folder: Path) -> dict[str, Any]:
     """Those of the newest step. Empty if there is none."""
     try:
         with (folder / METRICS).open("rb") as file:
-            return next((step for _, line in lines_backwards(file) for step in parse_metrics([line])), {})
+            return next((step for _, line in lines_backwards(file) for step in parse_steps([line])), {})
     except FileNotFoundError:
         return {}
 
@@ -44,7 +44,7 @@ def set_aside_after(folder: Path, step: int) -> None:
     with writing(path), path.open("r+b") as file:
         kept, last = 0, b"\n"
         for start, line in lines_backwards(file) if step else ():
-            if any(metrics["step"] <= step for metrics in parse_metrics([line])):
+            if any(metrics["step"] <= step for metrics in parse_steps([line])):
                 kept, last = start + len(line), line
                 break
         if kept < file.seek(0, os.SEEK_END):

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
-from launcher.run.folder import METRICS, parse_metrics, tokens_per_second
+from launcher.run.folder import METRICS, parse_steps, tokens_per_second
 from launcher.run.history import lines_backwards
 from launcher.tables import format_size
 
@@ -62,7 +62,7 @@ class _Tail:
             self._take_new(_REMEMBERED_LINES)
 
     def read(self) -> list[dict[str, Any]]:
-        return parse_metrics(self._take_new(None))
+        return parse_steps(self._take_new(None))
 
     def _take_new(self, most: int | None) -> list[bytes]:
         new, oldest = [], next(iter(self._seen), 0)

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 _START = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); from {__name__} import serve; serve()"
 
 
-class Ending(threading.Event):
+class RunEnd(threading.Event):
     """Set once the run is over."""
 
     is_done = False
@@ -122,7 +122,7 @@ def serve() -> None:
     logger.propagate = False
     if not (first := orders.readline()).endswith("\n"):
         return
-    request, ending = json.loads(first), Ending()
+    request, ending = json.loads(first), RunEnd()
 
     def listen() -> None:
         for line in orders:

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from launcher.config.changes import flattened
 from launcher.errors import first_line
-from launcher.run.folder import METRICS, parse_metrics, write_whole
-from launcher.run.side_process import Ending
+from launcher.run.folder import METRICS, parse_steps, write_whole
+from launcher.run.side_process import RunEnd
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
@@ -179,7 +179,7 @@ TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": Weigh
 """By their keys under `track`."""
 
 
-def follow(ending: Ending, name: str, run_dir: str, config: dict[str, Any], step: int, offset: int) -> int:
+def follow(ending: RunEnd, name: str, run_dir: str, config: dict[str, Any], step: int, offset: int) -> int:
     """Send the lines from `offset` on, until the run has ended. The file is the queue, so a slow tracker loses none."""
     kind, folder = TRACKERS[name], Path(run_dir)
     try:
@@ -188,7 +188,7 @@ def follow(ending: Ending, name: str, run_dir: str, config: dict[str, Any], step
             is_over = ending.is_set()
             lines = _lines_from(folder / METRICS, offset)
             if lines:
-                _write(tracker, parse_metrics(lines), ending)
+                _write(tracker, parse_steps(lines), ending)
                 offset += sum(map(len, lines))
             elif is_over:
                 break
@@ -210,7 +210,7 @@ def _lines_from(path: Path, offset: int) -> list[bytes]:
         return []
 
 
-def _write(tracker: Tracker, steps: Steps, ending: Ending) -> None:
+def _write(tracker: Tracker, steps: Steps, ending: RunEnd) -> None:
     """A server may be away for a while, so this tries for as long as the run lasts."""
     finite = [{key: value for key, value in metrics.items() if value is not None} for metrics in steps]
     while True:

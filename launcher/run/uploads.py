@@ -11,7 +11,7 @@ from launcher.checkpoint.manifest import MANIFEST
 from launcher.checkpoint.mirror import Mirror
 from launcher.errors import first_line
 from launcher.run.folder import METRICS
-from launcher.run.side_process import Ending
+from launcher.run.side_process import RunEnd
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
@@ -19,7 +19,7 @@ _LONGEST_PAUSE = 60.0
 _LAST_TRIES = 3
 
 
-def keep_mirrored(ending: Ending, run_dir: str, url: str) -> int:
+def keep_mirrored(ending: RunEnd, run_dir: str, url: str) -> int:
     """The newest goes first. While the run lasts there is no limit to the tries. Returns 0 if all are there."""
     folder, failures, last_tries = Path(run_dir), 0, 0
     settled: set[tuple[Path, int]] = set()

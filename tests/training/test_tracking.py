@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from launcher.cli.main import main
 from launcher.config import Config
 from launcher.run import trackers
-from launcher.run.side_process import Ending
+from launcher.run.side_process import RunEnd
 from launcher.training import tracking
 from tests.jobs.runs import metrics, until
 from tests.storage.s3 import free_ports
@@ -162,7 +162,7 @@ def test_a_tracker_that_stalls_holds_up_neither_the_steps_nor_the_end(tmp_path, 
 
 
 def test_a_tracker_that_is_away_for_a_while_gets_every_new_step(tmp_path, monkeypatch, caplog):
-    calls, ending = [], Ending()
+    calls, ending = [], RunEnd()
 
     class Flaky(trackers.Tracker):
         title = "Flaky"

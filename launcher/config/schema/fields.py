@@ -19,9 +19,9 @@ def number(
 ) -> Any:
     """A finite number within bounds. Where the default is `auto` or null, that is allowed too.
 
-    `limit` is a `most` that only a slip would pass.
+    `limit` is a bound that only a slip would pass. No other message names it.
     """
-    return field(default=default, metadata={"least": least, "above": above, "most": most or limit, "limit": limit})
+    return field(default=default, metadata={"least": least, "above": above, "most": most, "limit": limit})
 
 
 def switch_or_count(default: bool, *words: str) -> Any:
