@@ -27,9 +27,10 @@ def test_lines_come_backwards_with_their_places(content, block):
     assert all(content.startswith(line, start) for start, line in found)
 
 
-@pytest.mark.parametrize(
-    "bad", [b'{"step": 2, "lo\n', b"\0\0\xff\n", b"\n", b"[]\n", b'{"step": 1}\n', b'{"step": "x"}\n']
-)
+BAD = [b'{"step": 2, "lo\n', b"\0\0\xff\n", b"\n", b"[]\n", b'{"step": 1}\n', b'{"step": "x"}\n']
+
+
+@pytest.mark.parametrize("bad", BAD)
 def test_a_bad_line_costs_no_other(tmp_path, bad):
     kept, later = lines(1) + bad + lines(3, 4), lines(5) + bad + lines(6) + b'{"st'
     (tmp_path / METRICS).write_bytes(kept + later)
