@@ -17,7 +17,7 @@ MOST_DEPTH = 24
 """Of lists and mappings inside each other."""
 MOST_VALUES = 100_000
 """In a file or a config, once its aliases and interpolations are spelt out."""
-_MOST_RANK_TOKENS = 2**28
+_MOST_RANK_TOKENS = 2**27
 _MOST_LAYERS = 4096
 _MOST_MODEL_NUMBER = 2**28
 _MOST_POINTS = 100_000

@@ -69,7 +69,7 @@ def test_each_is_refused_at_a_stated_limit_without_torch_and_under_a_cap_on_memo
 
 def test_a_ranks_share_of_a_step_has_a_limit_that_more_ranks_meet():
     config = compose(["train.global_batch=65536", "data.seq_len=8192"])
-    assert ["the limit is 268,435,456" in problem.cause for problem in batch_problems(config, 1)] == [True]
+    assert ["the limit is 134,217,728" in problem.cause for problem in batch_problems(config, 1)] == [True]
     assert not list(batch_problems(config, 64))
 
 

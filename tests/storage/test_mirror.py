@@ -131,6 +131,7 @@ def test_a_damaged_copy_is_named_and_passed_over(s3, tmp_path, caplog):
     assert list((tmp_path / "newer/checkpoints").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_rollback_reaches_the_mirror_and_can_fetch_its_step_from_there(s3, tmp_path):
     for step in (1, 2, 3):
         Mirror(s3.url).upload(last := save(tmp_path / "run", step))
@@ -143,6 +144,7 @@ def test_a_rollback_reaches_the_mirror_and_can_fetch_its_step_from_there(s3, tmp
     assert {name.partition("/")[2]: data for name, data in s3.files("step_3.replaced-").items()} == files_in(last)
 
 
+@pytest.mark.slow
 def test_a_mirror_that_cannot_be_used_is_refused_unless_the_run_has_checkpoints(s3, tmp_path, monkeypatch, caplog):
     Mirror(s3.url).upload(save(tmp_path / "run", 1))
     with pytest.raises(RequestError, match="already holds step_1"):

@@ -87,6 +87,7 @@ def test_a_rollback_that_is_refused_moves_nothing(run, capsys, more, cause):
     assert cause in capsys.readouterr().err and contents(run) == before
 
 
+@pytest.mark.slow
 def test_without_its_checkpoints_a_run_says_so_and_keeps_its_history(run, capsys):
     history = (run / "metrics.jsonl").read_bytes()
     shutil.rmtree(run / "checkpoints")
