@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.models.analysis.parts import Parts
+from launcher.models.analysis.parts import Parts, is_lookup
 from launcher.models.analysis.trace import Trace
 from launcher.models.arguments import Arguments, by_key, call_with, tensors_in, value_at, with_value
 from launcher.models.attention import make_no_masks
@@ -34,6 +34,8 @@ class Prelude:
             module, calls = model.get_submodule(name), trace.calls.get(name)
             kind = Zeros if name in parts.before else SkippedLayer
             stand_ins[id(module)] = stand_in = kind(module, calls[0].result if calls else None, like)
+            if name in parts.before and calls and is_lookup(trace, name):
+                stand_in.shared_dims = calls[0].output.ndim - 1  # type: ignore[assignment]
             if name in parts.layers:
                 stand_in.register_forward_pre_hook(partial(self._note, name), with_kwargs=True)
         self._model = copy.deepcopy(model, stand_ins)
@@ -43,9 +45,10 @@ class Prelude:
             make_no_masks(self._model)
 
     @torch.no_grad()
-    def __call__(self, input_ids: Tensor) -> LayerArguments:
+    def __call__(self, input_ids: Tensor, **others: Any) -> LayerArguments:
+        """`others` are a document's images, and what else marks its tokens."""
         buffers = {name: self._live.get_buffer(name) for name, _ in self._model.named_buffers()}
-        inputs = {"input_ids": input_ids, "use_cache": False}
+        inputs = {"input_ids": input_ids, "use_cache": False, **others}
         with suppress(Reached):
             torch.func.functional_call(self._model, self._zeros | buffers, (), inputs, tie_weights=False)
         seen, self._seen = self._seen, {}

@@ -16,6 +16,7 @@ from launcher.operators.tape import Tape
 from launcher.shards.model_plan import Mixer
 from launcher.training.batch import Batch
 from launcher.training.job import Job
+from launcher.training.keyword_batch import inputs_by_document
 
 _TRIAL_LENGTHS = [24, 40]
 # A kernel rounds differently where a document starts inside one of its chunks, and may do so in bf16.
@@ -30,7 +31,7 @@ def mix_by_document(job: Job) -> None:
     preludes = None
     if any(mixer.remade for mixer in mixers):
         like = torch.empty(0, dtype=job.dtype, device=job.groups.device)
-        preludes = _Preludes(Prelude(job.model, blueprint.parts, blueprint.trace, mixers, like))
+        preludes = _Preludes(job, Prelude(job.model, blueprint.parts, blueprint.trace, mixers, like))
     for mixer in mixers:
         module = job.model.get_submodule(mixer.name)
         forward = _ByDocument(job, mixer, module.forward, preludes if mixer.remade else None)
@@ -41,14 +42,17 @@ def mix_by_document(job: Job) -> None:
 class _Preludes:
     """The prelude's results for the running microbatch, which all layers share."""
 
-    def __init__(self, prelude: Prelude) -> None:
+    def __init__(self, job: Job, prelude: Prelude) -> None:
         self._prelude = prelude
+        self._by_document = partial(inputs_by_document, blueprint=job.blueprint, dtype=job.dtype)
         self._batch: Batch | None = None
         self._results: list[LayerArguments] = []
 
     def of(self, batch: Batch) -> list[LayerArguments]:
         """For each document; or, where each row is one, for all rows together."""
-        if batch is not self._batch:
+        if batch is not self._batch and batch.inputs is not None:
+            self._batch, self._results = batch, [self._prelude(**inputs) for inputs in self._by_document(batch)]
+        elif batch is not self._batch:
             assert batch.whole is not None
             rows = batch.whole.samples.input_ids[:, : batch.whole.length]
             ids = to_device(np.pad(rows, ((0, 0), (0, batch.length - rows.shape[1]))), batch.input_ids.device)

@@ -110,11 +110,11 @@ class BlockSearch:
         """The block that ends in `row`, and begins where the linear layers that feed the row get their input."""
         trace = self._trace
         (layer,) = set(self._parts.layers).intersection(parents(row))
-        call, layer_input = trace.calls[row][0], trace.calls[layer][0].input
+        call, given = trace.calls[row][0], [one for one in trace.calls[layer][0].args if isinstance(one, Tensor)]
         # What an earlier layer has made of its own input is no part of this one's blocks.
         within = (name for name in trace.attention if is_inside(name, layer))
         borrowed = [tensor for name in within for tensor in lent_and_borrowed(trace, name)[1]]
-        feeding = trace.graph.edge(call.input, self._linear_at.keys(), [layer_input, *borrowed])
+        feeding = trace.graph.edge(call.input, self._linear_at.keys(), [*given, *borrowed])
         columns = sorted(self._linear_at[node] for node in feeding)
         home = _holder([*columns, row])
         if not columns or not home or len(trace.calls.get(home, ())) != 1:
