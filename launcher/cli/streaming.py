@@ -12,13 +12,14 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from launcher.checkpoint.destination import Destination
 from launcher.checkpoint.stream import DEFAULT_MEMORY, LEAST_MEMORY, Stream
+from launcher.config.paths import local_path
 from launcher.tables import format_size
 
 _UNITS = ("", "K", "M", "G", "T")
 
 
 def folder(text: str) -> Path:
-    return Path(text).expanduser()
+    return local_path(text)
 
 
 def add_output_flags(parser: ArgumentParser) -> None:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from launcher.config import tasks
 from launcher.config.keys import choose_from
+from launcher.config.limits import rank_batch_problems
 from launcher.config.nccl import nccl_problems
 from launcher.config.optim import optim_problems
+from launcher.config.paths import path_problems
 from launcher.config.schema import Config
 from launcher.config.schema.data import AUGMENTATIONS
 from launcher.config.schema.nccl import NCCL_GROUPS
@@ -31,6 +33,7 @@ def config_problems(config: Config) -> Iterator[Problem]:
         yield Problem("cluster.backend", "nccl needs GPUs, and cluster.device is cpu", "use cluster.backend=gloo")
     yield from _task_problems(config)
     yield from _recipe_problems(config)
+    yield from path_problems(config)
 
 
 def _task_problems(config: Config) -> Iterator[Problem]:
@@ -62,6 +65,10 @@ def _recipe_problems(config: Config) -> Iterator[Problem]:
         yield Problem("train.tokens", "a model with model.input_shape reads no tokens", "use train.epochs")
     if checkpoint.keep_best and not checkpoint.enabled:
         yield Problem("checkpoint.keep_best", "checkpoint.enabled=false saves nothing", "leave one of them out")
+    if checkpoint.mirror and not checkpoint.enabled:
+        yield Problem("checkpoint.mirror", "checkpoint.enabled=false saves nothing", "leave one of them out")
+    if checkpoint.rollback is not None and checkpoint.resume is None:
+        yield Problem("checkpoint.rollback", "checkpoint.resume=null asks for a new run", "leave one of them out")
     if not data.validation_path and not data.validation_fraction:
         cause, fix = "there is no validation set", "set data.validation_path or data.validation_fraction"
         if checkpoint.keep_best:
@@ -75,7 +82,10 @@ def batch_problems(config: Config, data_parallel_size: int) -> Iterator[Problem]
     """Whether the global batch is whole microbatches on each of the ranks that read different samples."""
     batch, micro = config.train.global_batch, config.train.micro_batch
     unit = data_parallel_size * micro
-    if batch % unit == 0 or config.bench.enabled:
+    if config.bench.enabled:
+        return
+    yield from rank_batch_problems(config, data_parallel_size)
+    if batch % unit == 0:
         return
     below = batch // unit * unit
     fix = "use " + " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)

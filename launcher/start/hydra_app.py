@@ -19,6 +19,9 @@ from launcher.compat.patching import patched
 from launcher.config import Config, from_hydra, hydra_errors
 from launcher.config.changes import changed
 from launcher.config.hydra_setup import CONFIG_NAME
+from launcher.config.limits import sweep_size_problems
+from launcher.config.overrides import parse
+from launcher.config.paths import output_problems
 from launcher.errors import Problem, RequestError, refuse
 from launcher.start import hydra_submitit
 
@@ -60,7 +63,9 @@ class App:
     @property
     def sweep_folder(self) -> Path:
         with hydra_errors():
-            return Path(str(self.composed.hydra.sweep.dir)).resolve()
+            named = str(self.composed.hydra.sweep.dir)
+        refuse(output_problems("hydra.sweep.dir", named))
+        return Path(named).resolve()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -72,6 +77,10 @@ class App:
     def sweep(self, run_points: Callable[[list[Point]], list[float]]) -> None:
         """Let Hydra's sweeper choose the points. `run_points` takes a batch of them and returns their losses."""
         master, plugins, launcher = self.composed, Plugins.instance(), SweepLauncher()
+        if master.hydra.runtime.choices["hydra/sweeper"] == "basic":
+            in_files = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
+            grid = {override.key_or_group: override for override in map(parse, [*in_files, *_overrides(master)])}
+            refuse(sweep_size_problems(list(grid.values())))
         callbacks = Callbacks(master)
         context = HydraContext(self._loader, callbacks)
         launcher.setup(hydra_context=context, task_function=run_points, config=master)
@@ -89,6 +98,8 @@ def config_of(composed: DictConfig, problems: list[Problem], in_sweep: bool) -> 
     hydra = composed.hydra
     with hydra_errors():
         output = Path(str(hydra.sweep.dir), str(hydra.sweep.subdir)) if in_sweep else Path(str(hydra.run.dir))
+        if not in_sweep:
+            problems += output_problems("hydra.run.dir", str(hydra.run.dir))
     with read_write(hydra.runtime), open_dict(hydra.runtime):
         hydra.runtime.output_dir = str(output.absolute())
     HydraConfig.instance().set_config(composed)  # For `${hydra:...}` in the config.

@@ -24,10 +24,12 @@ from launcher.sweep.summary import SweepRow, save_summary
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 2
 # A step takes as long with random weights. There are no restarts, since a trial that ran out of memory would again.
-_BRIEFLY = {
+_BRIEFLY: dict[str, Any] = {
     "model.pretrained": False,
     "checkpoint.enabled": False,
     "checkpoint.keep_best": False,
+    "checkpoint.mirror": None,
+    "checkpoint.rollback": None,
     "checkpoint.resume": "auto",
     "checkpoint.weights_only": False,
     "cluster.max_restarts": 0,
@@ -38,6 +40,7 @@ _BRIEFLY = {
     "data.validation_path": None,
     "data.validation_fraction": 0.0,
     "track.wandb": False,
+    "track.mlflow": False,
     "run.sweep_metric": "final_loss",
 }
 

@@ -1,6 +1,7 @@
 """The format, and what every command does with a checkpoint that breaks it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import xxhash
 
 from launcher.checkpoint import Metadata, newest_checkpoint, open_checkpoint
 from tests.checkpoint.helpers import (
+    DATA,
     assert_equal,
     contents,
     flip,
@@ -30,6 +32,8 @@ def edited(change):
         document = manifest(folder)
         del document["xxh3"]
         change(document, next(entry for entry in document["tensors"] if entry["name"] == "embed")["chunks"])
+        for entry in document["tensors"]:
+            del entry["chunks"]
         seal = xxhash.xxh3_64_hexdigest(json.dumps(document, separators=(",", ":")).encode())
         (folder / "manifest.json").write_text(json.dumps(document | {"xxh3": seal}, indent=1))
 
@@ -53,9 +57,11 @@ DAMAGE = {
     "overlap": (edited(lambda _, chunks: chunks.append(chunks[0])), "manifest.json", "overlap"),
     "shifted box": (edited(lambda _, chunks: chunks[1].update(offset=[0, 3])), "manifest.json", "overlap"),
     "box outside": (edited(lambda _, chunks: chunks[1].update(offset=[1, 4])), "manifest.json", "not inside"),
-    "newer format": (edited(lambda doc, _: doc.update(format_version=2)), "manifest.json", "format 2"),
+    "newer format": (edited(lambda doc, _: doc.update(format_version=3)), "manifest.json", "format 3"),
     "path upwards": (edited(lambda _, chunks: chunks[0].update(file="../x")), "manifest.json", "outside its folder"),
     "absolute path": (edited(lambda doc, _: doc["files"].update({"/x": {}})), "manifest.json", "outside its folder"),
+    "no such tiling": (edited(lambda doc, _: doc["tensors"][0].update(tiling=99)), "manifest.json", "not a valid"),
+    "wrong file": (edited(lambda _, chunks: chunks[0].update(file=SHARD)), SHARD, "as the manifest says"),
     "wrong type": (edited(lambda doc, _: doc.update(counters=[])), "manifest.json", "not a valid"),
     "unknown axis": (edited(lambda doc, _: doc["degrees"].update(zz=2)), "manifest.json", "not a valid"),
 }
@@ -82,6 +88,15 @@ def test_the_script_in_the_docs_rebuilds_every_tensor_and_the_seal_is_as_documen
     assert_equal(tensors_of(folder), sample_state())
     edited(lambda *_: None)(folder)
     assert launch("inspect", folder) == 0
+
+
+def test_format_1_is_read_checked_and_resharded_into_the_present_one(tmp_path, capsys):
+    old = shutil.copytree(DATA / "format_1" / "step_2", tmp_path / "old")
+    assert launch("reshard", old, tmp_path / "new", "parallel.sharding=3") == 0
+    assert [manifest(folder)["format_version"] for folder in (old, tmp_path / "new")] == [1, 2]
+    assert_equal(tensors_of(tmp_path / "new"), tensors_of(old))
+    flip(old / SHARD)
+    assert launch("inspect", old) == 2 and "checksum" in capsys.readouterr().err
 
 
 def test_a_config_value_that_json_lacks_is_saved_as_text(tmp_path):
