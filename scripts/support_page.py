@@ -10,7 +10,9 @@ import transformers
 from scripts.many_trials import OK
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
-AXES = ("mp", "pp", "sharding", "ep", "sep", "cp", "packed")
+TEXT_AXES = ("mp", "pp", "sharding", "ep", "sep", "cp", "packed")
+IMAGES = "images"
+AXES = (*TEXT_AXES, IMAGES)
 REFUSED, UNBUILT = "refused", "no tiny model"
 _START, _END = "<!-- support table -->\n", "<!-- end -->"
 _VERSION = f"transformers {transformers.__version__}"
@@ -32,7 +34,7 @@ class Row:
             cause = "it does not run on text alone"
         # What comes ahead of the last colon only names the axis again.
         note = " ".join(cause.split(": ")[-1].split()).replace("|", "/")
-        if note and note not in self.notes:
+        if note and note not in self.notes and result != UNBUILT:
             self.notes.append(note)
 
     def cells(self) -> list[str]:
@@ -41,7 +43,7 @@ class Row:
 
 
 def with_rows(page: str, rows: dict[str, list[str]]) -> str:
-    unbuilt = sorted(name for name, cells in rows.items() if UNBUILT in cells)
+    unbuilt = sorted(name for name, cells in rows.items() if set(cells) <= {UNBUILT, ""})
     counts = [sum(cells[index] == OK for cells in rows.values()) for index in range(len(AXES))]
     table = [
         [_VERSION, *AXES, "mp splits", "Why not"],
@@ -62,5 +64,5 @@ def read_rows(page: str) -> dict[str, list[str]]:
         raise SystemExit(f"the table is of {table[0][0]}, and {_VERSION} is installed: run all types")
     rows = {name.strip("`"): cells for name, *cells in table[3:]}
     for name in re.findall(r"`(.+?)`", text.partition(_NOT_BUILT)[2]):
-        rows[name] = [*[UNBUILT] * len(AXES), "", ""]
+        rows[name] = [*[UNBUILT] * len(TEXT_AXES), "", "", ""]
     return rows

@@ -34,7 +34,8 @@ from launcher.topology import resolve_topology
 from launcher.training.preflight import model_problems
 from launcher.verification.trial import Trial
 from scripts.many_trials import verify_all
-from scripts.support_page import AXES, PAGE, REFUSED, UNBUILT, Row, read_rows, with_rows
+from scripts.support_page import IMAGES, PAGE, REFUSED, TEXT_AXES, UNBUILT, Row, read_rows, with_rows
+from scripts.tiny_images import image_trial
 from scripts.tiny_models import VOCAB, published_class, published_model, tiny_values
 
 # The axes of a group are tried together, apart from those that the launch refuses.
@@ -108,27 +109,43 @@ def survey(types: Sequence[str], folder: Path) -> dict[str, Row]:
     trials: dict[int, dict[str, Trial]] = defaultdict(dict)
     for model_type in types:
         rows[model_type] = row = Row()
-        try:
-            blueprint = tiny_blueprint(model_type, folder)
-            trial_of(blueprint, "", folder)
-        except RequestError as error:
-            problem = error.problems[0]
-            is_unbuilt = problem.key == "model.config" or isinstance(error.__cause__, ImportError)
-            row.record(AXES, f"{UNBUILT if is_unbuilt else REFUSED}: {problem.cause}")
-            continue
-        except Exception as error:
-            row.record(AXES, f"{UNBUILT}: {error}")
-            continue
-        row.share = _share_that_mp_splits(blueprint)
-        for group in GROUPS:
-            if axes := _accepted(blueprint, group, row, folder):
-                trial = trial_of(blueprint, " ".join(group[axis] for axis in axes), folder)
-                trials[trial.topology.world][" ".join([model_type, *axes])] = trial
+        for axes, trial in (*_text_trials(model_type, row, folder), *_image_trials(model_type, row, folder)):
+            trials[trial.topology.world][" ".join([model_type, *axes])] = trial
     for of_one_size in trials.values():
         for name, outcome in verify_all(of_one_size, folder):
             model_type, *axes = name.split()
             rows[model_type].record(axes, outcome)
     return rows
+
+
+def _text_trials(model_type: str, row: Row, folder: Path) -> Iterator[tuple[list[str], Trial]]:
+    """Each with the axes that it tries. `row` is told of those that cannot be tried."""
+    try:
+        blueprint = tiny_blueprint(model_type, folder)
+        trial_of(blueprint, "", folder)
+    except Exception as error:
+        row.record(TEXT_AXES, _why_untried(error))
+        return
+    row.share = _share_that_mp_splits(blueprint)
+    for group in GROUPS:
+        if axes := _accepted(blueprint, group, row, folder):
+            yield axes, trial_of(blueprint, " ".join(group[axis] for axis in axes), folder)
+
+
+def _image_trials(model_type: str, row: Row, folder: Path) -> Iterator[tuple[list[str], Trial]]:
+    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        try:
+            yield [IMAGES], image_trial(model_type, " ".join(GROUPS[0].values()), folder)
+        except Exception as error:
+            row.record([IMAGES], _why_untried(error))
+
+
+def _why_untried(error: Exception) -> str:
+    if not isinstance(error, RequestError):
+        return f"{UNBUILT}: {error}"
+    problem = error.problems[0]
+    is_unbuilt = problem.key == "model.config" or isinstance(error.__cause__, ImportError)
+    return f"{UNBUILT if is_unbuilt else REFUSED}: {problem.cause}"
 
 
 def _accepted(blueprint: Blueprint, group: dict[str, str], row: Row, folder: Path) -> list[str]:

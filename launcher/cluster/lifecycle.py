@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.cluster.launch import Launch
-from launcher.cluster.open_files import most_open_files
 from launcher.cluster.mirroring import mirroring
+from launcher.cluster.open_files import most_open_files
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import freeze
 from launcher.config.changes import value_of

@@ -78,7 +78,7 @@ def test_the_support_table_is_read_back_as_it_was_written():
     row = Row(share=0.5)
     row.record(["mp", "pp"], "ok")
     row.record(["sep"], "refused: sep cannot compute it: a | b")
-    assert row.cells() == ["ok", "ok", "", "", "refused", "", "", "50%", "a / b"]
+    assert row.cells() == ["ok", "ok", "", "", "refused", "", "", "", "50%", "a / b"]
     rows = read_rows(PAGE.read_text()) | {"new": row.cells()}
     assert read_rows(with_rows(PAGE.read_text(), rows)) == rows
 

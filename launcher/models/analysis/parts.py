@@ -158,8 +158,11 @@ def _ends(model: Any, names: dict[nn.Module, str], trace: Trace, task: str) -> t
 
 def _body(trace: Trace, layers: tuple[str, ...], last_stack: tuple[str, ...], task: str) -> str | None:
     around = [name for name in parents(last_stack[0]) if name in trace.calls]
-    # The head is run with a stand-in for the body, which must also stand in for the code that looks for images.
-    body = next(reversed(around) if task == tasks.IMAGE_TEXT else iter(around), None)
+    # The head is run with a stand-in for the body, which must also stand in for all that runs ahead of the layers:
+    # the code that looks for images, and an embedding that is called from outside the text model.
+    started = list(trace.calls)
+    ahead_of_all = [name for name in around if set(started[: started.index(name)]) <= {"", *around}]
+    body = next(reversed(around) if task == tasks.IMAGE_TEXT else iter(ahead_of_all or around), None)
     hidden = getattr(trace.calls[body][0].result, "last_hidden_state", None) if body else None
     if hidden is None or hidden.shape[:-1] != trace.logits.shape[:-1]:
         return None
