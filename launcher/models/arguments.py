@@ -13,7 +13,7 @@ Arguments = dict[Key, Any]
 
 
 def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    return {**dict(enumerate(args)), **kwargs}
+    return dict([*enumerate(args), *kwargs.items()])
 
 
 def call_with(function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -46,6 +46,6 @@ def with_value(value: Any, path: Sequence[Key], new: Any) -> Any:
     """A copy that has `new` at `path`. Only the containers on the way there are copied."""
     if not path:
         return new
-    changed = list(value) if isinstance(value, tuple) else copy.copy(value)
+    changed: Any = list(value) if isinstance(value, tuple) else copy.copy(value)
     changed[path[0]] = with_value(entries(value).get(path[0]), path[1:], new)
     return tuple(changed) if isinstance(value, tuple) else changed

@@ -26,12 +26,13 @@ def route_dense_experts(model: nn.Module) -> None:
     verdicts: dict[tuple[type, type], bool] = {}
     for block in list(model.modules()):
         for experts in block.children():
-            if not _looks_dense(experts) or type(getattr(block, "top_k", None)) is not int:
+            top_k = getattr(block, "top_k", None)
+            if not _looks_dense(experts) or type(top_k) is not int:
                 continue
             if (kind := (type(block), type(experts))) not in verdicts:
                 verdicts[kind] = _is_dense(block, experts)
             if verdicts[kind]:
-                _route(experts, block.top_k)
+                _route(experts, top_k)
 
 
 def was_dense(experts: nn.Module) -> bool:

@@ -35,7 +35,7 @@ class Prelude:
             kind = Zeros if name in parts.before else SkippedLayer
             stand_ins[id(module)] = stand_in = kind(module, calls[0].result if calls else None, like)
             if name in parts.before and calls and is_lookup(trace, name):
-                stand_in.shared_dims = calls[0].output.ndim - 1  # type: ignore[assignment]
+                stand_in.shared_dims = calls[0].output.ndim - 1
             if name in parts.layers:
                 stand_in.register_forward_pre_hook(partial(self._note, name), with_kwargs=True)
         self._model = copy.deepcopy(model, stand_ins)

@@ -250,10 +250,11 @@ def parents(name: str) -> Iterator[str]:
 
 
 def _block_from_json(values: dict[str, Any]) -> ParallelBlock:
-    records = {key: kind(**values[key]) for key, kind in (("heads", Heads), ("groups", HeadGroups)) if values.get(key)}
-    return ParallelBlock(**values | records | {"norms": [SplitNorm(**norm) for norm in values.get("norms", ())]})
+    records: dict[str, Any] = {"norms": [SplitNorm(**norm) for norm in values.get("norms", ())]}
+    records |= {key: kind(**values[key]) for key, kind in (("heads", Heads), ("groups", HeadGroups)) if values.get(key)}
+    return ParallelBlock(**values | records)
 
 
 def _mixer_from_json(values: dict[str, Any]) -> Mixer:
-    pairs = {key: [tuple(pair) for pair in values[key]] for key in ("by_token", "remade", "results")}
+    pairs: dict[str, Any] = {key: [tuple(pair) for pair in values[key]] for key in ("by_token", "remade", "results")}
     return Mixer(**values | pairs)

@@ -100,7 +100,7 @@ class Pipeline:
             deferring = self._deferred is not None
             sync.before_backward(local, not deferring and self._finishes(one.stage), deferring)
             if roots:
-                torch.autograd.backward(*zip(*roots, strict=True))
+                torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
             sync.after_backward(local)
             results = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in inputs]
             if self._deferred is not None:

@@ -49,7 +49,7 @@ class Stage:
             name: kind(job.model.get_submodule(name), calls[name][0].result, like) for name, kind in kinds.items()
         }
         for name, stand_in in self.stand_ins.items():
-            stand_in.shared_dims = _shared_dims(job.blueprint, name)
+            stand_in.shared_dims = _shared_dims(job.blueprint, name)  # type: ignore[assignment]
         self._in_every_row = {*parts.stacks[-1], parts.embedding} if job.blueprint.reads_images else None
         """In an image-text model, the modules that also run where there is no image."""
         self.incoming, self.outgoing = (_crossing(job.blueprint, cut) for cut in (layers.start, layers.stop))

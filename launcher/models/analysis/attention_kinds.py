@@ -80,7 +80,8 @@ def _pattern(mask: dict[str, Any]) -> AttentionKind | None:
 def _computes_alike(name: str, module: Any, trace: Trace, kind: AttentionKind) -> bool:
     """Whether a trial shows that the module's own function computes just what ours does."""
     call = trace.attention[name]
-    options, scale = call.options | {"dropout": 0.0}, scale_of(call.query, call.options)
+    options: dict[str, Any] = call.options | {"dropout": 0.0}
+    scale = scale_of(call.query, call.options)
     query, key, value = (
         noise(*like.shape[:2], _TOKENS, like.shape[-1], key=index)
         for index, like in enumerate((call.query, call.key, call.value))

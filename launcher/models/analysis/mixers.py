@@ -99,7 +99,8 @@ def _describe(name: str, layer: str, trace: Trace, handed_on: set[int], takes_ma
     """None if it has an argument that can neither be cut into documents nor be made for one."""
     call, tokens = trace.calls[name][0], trace.logits.shape[1]
     of_layer = {id(tensor): list(path) for path, tensor in tensors_in(_arguments(trace.calls[layer][0]))}
-    by_token, remade, takes_mask = [], [], False
+    by_token: list[tuple[list[int | str], int]] = []
+    remade, takes_mask = [], False
     for path, tensor in tensors_in(_arguments(call)):
         is_mask = tensor.shape[-2:] == (tokens, tokens)
         if tensor is call.input:
