@@ -22,7 +22,7 @@ from launcher.models.analysis.parts import Parts, find_parts, last_stack
 from launcher.models.analysis.router_bias import find_router_bias
 from launcher.models.analysis.split_check import SplitCheck
 from launcher.models.analysis.splits import Splits
-from launcher.models.analysis.stacks import without_effect
+from launcher.models.analysis.stacks import find_indexers, without_effect
 from launcher.models.analysis.together import RowProbe
 from launcher.models.analysis.trace import Trace, is_experts, trace_model
 from launcher.models.architecture import load_architecture, random_settings
@@ -104,6 +104,8 @@ class Blueprint:
         self.classifier = self._find_classifier()
         """The parameters that turn a model's body into a classifier, by their names without adapters."""
         unreached = without_effect(self.model, self.trace, self.parts.idle) if self.inputs else []
+        self.indexers = find_indexers(self.model, self.trace)
+        """Modules that only choose, as the indexers of sparse attention do. They get no gradient, and so no decay."""
         self.starting_adapter = start = StartingAdapter(config.lora.path) if config.lora.path else None
         self.lora = start.settings(config.lora) if start else config.lora
         """The config's settings, with those that the starting adapter brings."""

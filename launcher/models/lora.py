@@ -7,15 +7,16 @@ from importlib.util import find_spec
 from math import sqrt
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.compat.peft import peft_refuses
 from launcher.config.schema.model import LoraConfig, ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.adapter_names import BASE_LAYER, OF_EMBEDDING, OF_LINEAR, STACKED, AdapterKind, plain_name
 from launcher.models.adapter_names import is_adapter as is_adapter
 from launcher.models.analysis.parts import Parts
-from launcher.models.analysis.trace import Trace
+from launcher.models.analysis.trace import Call, Trace
 from launcher.models.dense_experts import was_dense
 from launcher.models.experts import adapt_experts, projections_of
 from launcher.models.patterns import LINEAR, matching
@@ -44,7 +45,8 @@ def lora_targets(model: Any, lora: LoraConfig, parts: Parts, trace: Trace, start
         raise RequestError(
             Problem("model.lora.r", "peft is not installed", "run: pip install 'parallel-launcher[lora]'")
         )
-    linears = [name for name, module in model.named_modules() if isinstance(module, LINEAR) and name in trace.calls]
+    linears = [name for name, module in model.named_modules() if _is_linear_map(module, trace.calls.get(name))]
+    linears = [name for name in linears if not peft_refuses(model, name)]
     usual = [name for name in linears if not parts.layers or set(parts.layers).intersection(parents(name))]
     allowed = {name: OF_LINEAR for name in linears if name in usual or name == parts.head}
     for name in parts.experts:
@@ -68,6 +70,13 @@ def lora_targets(model: Any, lora: LoraConfig, parts: Parts, trace: Trace, start
         cause = "adapters on stacked experts have no dropout, and peft would not load them with any"
         raise RequestError(Problem("model.lora.dropout", cause, "set it to 0"))
     return targets
+
+
+def _is_linear_map(module: Any, calls: list[Call] | None) -> bool:
+    """Some subclasses are more: a router that also returns its choice, or a projection of each group of heads."""
+    if not isinstance(module, LINEAR) or not calls or not isinstance(result := calls[0].result, Tensor):
+        return False
+    return result.shape[-1] == (module.nf if isinstance(module, Conv1D) else module.out_features)
 
 
 def _matching_targets(allowed: Targets, pattern: str) -> list[str]:

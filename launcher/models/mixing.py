@@ -49,7 +49,8 @@ class Prelude:
         """`others` are a document's images, and what else marks its tokens."""
         buffers = {name: self._live.get_buffer(name) for name, _ in self._model.named_buffers()}
         inputs = {"input_ids": input_ids, "use_cache": False, **others}
-        with suppress(Reached):
+        # A recomputed layer repeats its random numbers, but not this pass with its dropout of the embeddings.
+        with torch.random.fork_rng([] if input_ids.is_cpu else [input_ids.device]), suppress(Reached):
             torch.func.functional_call(self._model, self._zeros | buffers, (), inputs, tie_weights=False)
         seen, self._seen = self._seen, {}
         return seen

@@ -40,6 +40,8 @@ def group_settings(optim: OptimConfig, blueprint: Blueprint) -> dict[str, GroupS
         decay = group.get("weight_decay")
         if decay is None and optim.decay == "matrices" and len(blueprint.shapes[name]) < 2:
             decay = 0.0
+        if not set(blueprint.indexers).isdisjoint(parents(name)):  # torch skips a parameter that has no gradient.
+            decay = 0.0
         settings[name] = GroupSettings(float(group.get("lr_scale", 1.0)), None if decay is None else float(decay))
     return settings
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from launcher.compat.torch import mark_dynamic, set_up_compiler
 from launcher.models.hooks import map_input, map_output
+from launcher.training.adapter_check import watch_adapters_in_mixers
 from launcher.training.applying import apply_plugins
 from launcher.training.attention import attend_by_document
 from launcher.training.job import Job
@@ -23,6 +24,7 @@ def prepare_model(job: Job) -> RouterLoss | None:
     """Compilation and recomputation go inside each layer, so that hooks on the layer run once and uncompiled."""
     train = job.config.train
     mix_by_document(job)
+    watch_adapters_in_mixers(job)
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
     attend_by_document(job)

@@ -67,6 +67,8 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
                 "the loss" if blueprint.inputs else "text",
                 ", ".join(blueprint.idle),
             )
+        if blueprint.indexers:
+            log.info("%s and its like only choose tokens: no gradient reaches them", blueprint.indexers[0])
         if blueprint.frozen:
             sizes = {name: prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers}
             trained = sum(size for name, size in sizes.items() if name not in blueprint.frozen)

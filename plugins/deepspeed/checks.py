@@ -45,6 +45,13 @@ def model_problems(blueprint: Blueprint, config: Config, degrees: Degrees) -> It
     if degrees.world > 1 and (uneven := _unevenly_used(blueprint)):
         cause = f"DeepSpeed needs every rank to use the same parameters, and not every sample uses {uneven}"
         yield Problem("engine", cause, "use engine=torch")
+    gathers = config.parallel.sharding_stage == 3 and degrees.size("dp", "sharding") > 1
+    if gathers and config.data.pack and blueprint.plan.mixers:
+        cause = (
+            f"{blueprint.plan.mixers[0].name} runs once for each document, and ranks with different numbers of them "
+            "would not meet in the gathers of DeepSpeed's stage 3"
+        )
+        yield Problem("engine", cause, "use engine=torch, or parallel.sharding_stage=2, or data.pack=false")
 
 
 def _unevenly_used(blueprint: Blueprint) -> str | None:

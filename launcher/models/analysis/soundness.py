@@ -7,7 +7,7 @@ from launcher.config.schema import Config
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import tasks_of_type
-from launcher.shards.model_plan import is_inside
+from launcher.shards.model_plan import is_inside, parents
 from launcher.topology import Degrees
 
 
@@ -27,7 +27,7 @@ def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -
         yield Problem("model", cause, fix)
     if config.data.pack and (reason := _cannot_pack(blueprint, config.data.seq_len)):
         yield Problem("data.pack", f"packed rows would see each other: {reason}", "use data.pack=false")
-    yield from _unit_problems(blueprint)
+    yield from _unit_problems(blueprint, config.data.pack)
 
 
 def _cannot_pack(blueprint: Blueprint, seq_len: int) -> str | None:
@@ -38,11 +38,15 @@ def _cannot_pack(blueprint: Blueprint, seq_len: int) -> str | None:
     return None
 
 
-def _unit_problems(blueprint: Blueprint) -> Iterator[Problem]:
+def _unit_problems(blueprint: Blueprint, packs: bool) -> Iterator[Problem]:
     parts, tied = blueprint.parts, [*blueprint.aliases, *blueprint.aliases.values()]
     for unit in blueprint.patterns.units:
         placed = any(is_inside(unit, holder) for holder in (*parts.before, *parts.layers))
         if not placed or len(blueprint.trace.calls.get(unit, ())) != 1 or any(is_inside(name, unit) for name in tied):
             fix = "name modules that are called once, ahead of the layers or inside them, and have no tied weight"
             yield Problem("model.plan.units", f"{unit} cannot be gathered on its own", fix)
+            return
+        if packs and (mixer := next((one.name for one in blueprint.plan.mixers if one.name in parents(unit)), None)):
+            cause = f"{unit} runs once for each document of a packed row, so it cannot be gathered on its own"
+            yield Problem("model.plan.units", cause, f"name {mixer} instead, or use data.pack=false")
             return

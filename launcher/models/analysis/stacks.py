@@ -5,6 +5,7 @@ from itertools import groupby
 from torch import nn
 
 from launcher.models.analysis.trace import Call, Trace
+from launcher.models.arguments import tensors_in
 from launcher.shards.model_plan import is_inside
 
 
@@ -44,9 +45,23 @@ def by_stack(layers: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
 
 def without_effect(model: nn.Module, trace: Trace, idle: tuple[str, ...]) -> list[str]:
     """The outermost modules that the logits do not depend on: `idle` ones, and some that run, as a tower's last."""
+    return _unreached(model, trace, [*idle, *trace.calls])
+
+
+def find_indexers(model: nn.Module, trace: Trace) -> list[str]:
+    """The outermost modules with parameters that return nothing but indices, so that no gradient can reach them."""
+
+    def gives_indices(calls: list[Call]) -> bool:
+        results = [tensor for call in calls for _, tensor in tensors_in(call.result)]
+        return bool(results) and not any(tensor.is_floating_point() for tensor in results)
+
+    return _unreached(model, trace, [name for name, calls in trace.calls.items() if gives_indices(calls)])
+
+
+def _unreached(model: nn.Module, trace: Trace, modules: list[str]) -> list[str]:
     reached, found = trace.sources(trace.logits), list[str]()
     stored = {parameter: name for name, parameter in model.named_parameters()}
-    for name in (*idle, *trace.calls):
+    for name in modules:
         held = {stored[parameter] for parameter in model.get_submodule(name).parameters()}
         if held and held.isdisjoint(reached) and not any(is_inside(name, outer) for outer in found):
             found.append(name)
