@@ -15,7 +15,7 @@ from launcher.disks import look_again, take_lock
 from launcher.errors import Problem, RequestError
 
 # Raise this when the same input would give other files.
-_FORMAT = 5
+_FORMAT = 6
 _MOST_HASHED_BYTES = 4 << 20
 _FACTS = "facts.json"
 

@@ -20,7 +20,8 @@ _MOST_REMEMBERED = 256
 class Columns:
     """The usual names of one kind of data, with the user's on top. `data.column` names the first part."""
 
-    def __init__(self, usual: Names, source: SourceConfig, findings: Findings) -> None:
+    def __init__(self, usual: Names, source: SourceConfig, findings: Findings, fixed: tuple[str, ...] = ()) -> None:
+        """The `fixed` parts are never taken from a less likely column, even where the likeliest is empty."""
         refuse(_problems(usual, source))
         self.chosen = {part: None if name is None else str(name) for part, name in source.columns.items()}
         if source.column:
@@ -34,6 +35,9 @@ class Columns:
         self.findings = findings
         self._found: dict[tuple[str, ...], Names] = {}
         self._seen: set[str] = set()
+        self._fixed = fixed
+        self._playing: set[str] = set()
+        self._passed_over: set[str] = set()
 
     def of(self, row: Row) -> "Fields":
         # Most rows are dicts, and asking for that is several times as quick.
@@ -42,9 +46,19 @@ class Columns:
         if (found := self._found.get(columns)) is None:
             if len(self._found) == _MOST_REMEMBERED:
                 self._found.clear()
-            found = self._found[columns] = _find(self.names, columns, row.where)
+            found = self._found[columns] = self._narrowed(_find(self.names, columns, row.where), row)
             self._seen.update(found)
         return Fields(row, has_columns, found, self)
+
+    def _narrowed(self, found: Names, row: Row) -> Names:
+        """With one column for each fixed part. A row of JSON may lack that column, where a table's has it empty."""
+        for part in found.keys() & self._fixed:
+            self._playing.add(found[part][0])
+            self._passed_over.update(found[part][1:])
+            if both := self._playing & self._passed_over:
+                cause = f"'{min(both)}' would be the {part} of only those rows that lack a likelier column"
+                raise row.error(cause, f"give every row its {part} in one column, and name it with data.columns.{part}")
+        return {part: names[:1] if part in self._fixed else names for part, names in found.items()}
 
     def check_all_seen(self, *inside_turns: str) -> None:
         """After the last row. A misspelt name would otherwise leave its part out of every sample."""

@@ -31,6 +31,12 @@ def kind_of_split(name: str) -> str | None:
     return _KINDS.get(name.lower())
 
 
+def has_split_word(name: str) -> bool:
+    """Such as `train2017`, `test_images` and `TrainSet`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z]|set$|data$)", " ", name)
+    return _kind_by_words(words) is not None or looks_held_out(name)
+
+
 def is_held_out_split(name: str) -> bool:
     return name.lower() in _HELD_OUT
 

@@ -113,6 +113,19 @@ def test_a_bad_label_is_refused(labelled, labels, settings, message):
         labelled(labels, **settings)
 
 
+def test_a_missing_label_is_not_taken_from_another_column(labelled, work):
+    table = "text,label,category\nthe owl,good,birds\na bee,bad,bugs\n"
+    assert classes(labelled(work.write("t.csv", table))) == (["bad", "good"], [1, 0])
+    for model in ({}, naming("bad", "good", "food")):
+        with pytest.raises(RequestError, match="line 4: its label is empty"):
+            labelled(work.write("t.csv", table + "honey,,food\n"), model=model)
+    rows = [{"text": "the owl", "label": "good", "category": "birds"}, {"text": "honey", "category": "food"}]
+    for order in (rows, rows[::-1]):
+        with pytest.raises(RequestError, match="line 2: 'category' would be the label of only those rows that lack"):
+            labelled(work.write("t.jsonl", order))
+    assert classes(labelled("t.jsonl", columns={"label": "category"})) == (["birds", "food"], [1, 0])
+
+
 def test_classes_that_may_be_misspelt_are_named(labelled):
     found = notes(labelled(["good", "bad", "Good", "good."]))
     assert found == ["classes that are spelt almost alike are kept apart: Good, good, good."]
@@ -204,6 +217,28 @@ def test_a_folder_of_images_by_class(pictures, work, processor_of):
         pictures("set", split="test")
 
 
+@pytest.mark.parametrize(
+    ("names", "fix"),
+    [
+        (["train/cat.0.png", "test/dog.1.png"], "move the images to train/CLASS/IMAGE"),
+        (["train_images/cat/a.png", "test_images/dog/a.png"], "set data.path to the folder of one split"),
+        (["TrainSet/a.png", "val2017/a.png", "testset/a.png"], "move the images"),
+    ],
+)
+def test_folders_of_splits_are_not_taken_for_classes(pictures, work, names, fix):
+    for name in names:
+        work.write(f"other/{name}", encoded(picture()))
+    with pytest.raises(RequestError, match=f"named as splits, and would be the classes.*\n.*{fix}"):
+        pictures("other")
+
+
+@pytest.mark.parametrize("names", [["bus", "train"], ["train/freight_train", "train/night_train"]])
+def test_a_class_may_be_named_like_a_split(pictures, work, names):
+    for name in names:
+        work.write(f"other/{name}/a.png", encoded(picture()))
+    assert classes(pictures("other")) == ([name.rpartition("/")[2] for name in names], [0, 1])
+
+
 def test_images_listed_in_a_table_or_held_in_one(pictures, work):
     import datasets
 
@@ -282,6 +317,19 @@ def test_recordings_in_parquet_as_datasets_writes_them(speech, processed):
     assert epoch(processed("speech_seq2seq", "whisper", "s.parquet", processor=ENGLISH)) == epoch(
         speech(recording(0.5))
     )
+
+
+def test_a_dropped_row_comes_back_once_its_file_fits(work, processed):
+    work.write("clips/a.wav", recording(0.5))
+    work.write("clips/b.wav", recording(2))
+    work.write("clips/metadata.csv", "file_name,text\na.wav,a\nb.wav,b\n")
+    load = partial(processed, "speech_seq2seq", "whisper", "clips", processor=ENGLISH, long_rows="drop")
+    before = load()
+    (note,) = notes(before)
+    assert len(before) == 1 and note.startswith("rows with more than the 1 s that the model hears are left out")
+    work.write("clips/b.wav", recording(0.4))
+    after = load()
+    assert (len(after), notes(after)) == (2, [])
 
 
 def test_a_bad_recording_is_refused_before_launch(speech):

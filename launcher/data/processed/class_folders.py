@@ -8,7 +8,7 @@ from launcher.data.findings import listed
 from launcher.data.folders import Unread, files_under
 from launcher.data.formats import format_of
 from launcher.data.processed.images import SUFFIXES
-from launcher.data.splits import DEFAULT_SPLITS, is_held_out_split, kind_of_split
+from launcher.data.splits import DEFAULT_SPLITS, has_split_word, is_held_out_split, kind_of_split
 from launcher.errors import Problem, RequestError
 
 
@@ -48,6 +48,12 @@ def find_class_folders(source: SourceConfig, key: str) -> ClassFolders | None:
     if not images:
         cause = f"the images of {root} lie in no folder that names their class"
         raise RequestError(Problem(key, cause, "move them to CLASS/IMAGE, or list file_name and label in metadata.csv"))
+    if root == top and len(classes) > 1 and all(map(has_split_word, classes)):
+        cause = f"the folders of {source.path} are named as splits, and would be the classes: {listed(sorted(classes))}"
+        fix = "move the images to train/CLASS/IMAGE and val/CLASS/IMAGE, or list file_name and label in metadata.csv"
+        if deep:
+            fix = f"set {key} to the folder of one split, which holds a folder for each class; or {fix}"
+        raise RequestError(Problem(key, cause, fix))
     return ClassFolders(root, images, [*unread.lines(), *notes])
 
 

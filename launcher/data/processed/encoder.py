@@ -22,6 +22,8 @@ Item = dict[str, Any]
 """One sample, as the model's keyword arguments."""
 PlacedRow = tuple[Row, Path]
 """With the folder from which its paths start."""
+ANSWERS = ("label", "target")
+"""The parts of a row that say what the model should give."""
 
 
 class TaskEncoder:
@@ -44,7 +46,7 @@ class TaskEncoder:
         """From the config, since the model is built only once there is a row to trace it on."""
         self.seq_len = config.data.seq_len
         self.findings = Findings()
-        self.columns = Columns(self.usual, source, self.findings)
+        self.columns = Columns(self.usual, source, self.findings, fixed=ANSWERS)
         self.processor = Processor(config.model, config.data.processor, self.parts)
 
     def identity(self) -> object:

@@ -63,18 +63,26 @@ def write_records(folder: Path, records: Iterable[RowRecord]) -> dict[str, Any]:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         files["offsets"].write(bytes(8))
         attachments, extremes = 0, dict[str, tuple[Any, int]]()
-        for index, record in enumerate(records):
+
+        def kept(records: Iterable[RowRecord]) -> Iterator[RowRecord]:
+            """A dropped row's files are stamped too, since the row may fit once one of them has changed."""
+            for record in records:
+                for path, _, stamp in record.attachments:
+                    if path is not None:
+                        files["paths"].write(json.dumps(path).encode() + b"\n")
+                        stamps.update(stamp.encode())
+                if not record.is_dropped:
+                    yield record
+
+        for index, record in enumerate(kept(records)):
             values, places = json.dumps(record.values, separators=(",", ":")), []
             own = xxhash.xxh3_64(values.encode())
-            for path, data, stamp in record.attachments:
+            for path, data, _ in record.attachments:
                 checksum = xxhash.xxh3_64_hexdigest(data)
                 own.update(checksum.encode())
                 places.append([path, files["bytes"].tell(), len(data), checksum])
                 if path is None:
                     files["bytes"].write(data)
-                else:
-                    files["paths"].write(json.dumps(path).encode() + b"\n")
-                    stamps.update(stamp.encode())
             attachments += len(places)
             content.update(own.digest())
             files["digests"].write(own.digest())

@@ -94,20 +94,19 @@ class ProcessedRows(SeededRows):
     def _write(self, folder: Path) -> dict[str, Any]:
         encoder, dropped = self.encoder, 0
 
-        def kept(records: Iterable[RowRecord]) -> Iterator[RowRecord]:
+        def noted(records: Iterable[RowRecord]) -> Iterator[RowRecord]:
             nonlocal dropped
             for record in records:
                 for what, advice in record.notes:
                     encoder.findings.add(what, record.where, advice)
                 if record.is_dropped:
                     dropped += 1
-                else:
-                    yield record
+                yield record
 
         encoder.processor.load()
         with closing(self._files.rows(encoder.header(), encoder.findings)) as rows:
             records = encoder.records(rows)
-            facts = write_records(folder, kept(self._measured(records) if encoder.attached else records))
+            facts = write_records(folder, noted(self._measured(records) if encoder.attached else records))
         encoder.finish()
         if self._files.identity() != self._identity:
             cause = f"{self._files.name} changed while it was being read"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from launcher.data.findings import Findings, listed
 from launcher.data.mixture import training_sources
 from launcher.data.processed.classes import NAME_CLASSES, choose_classes, class_names, labels_in
 from launcher.data.processed.classifiers import ClassEncoder
-from launcher.data.processed.encoder import header_of
+from launcher.data.processed.encoder import ANSWERS, header_of
 from launcher.data.processed.opening import ENCODERS, files_of
 from launcher.data.processed.row_files import RowFiles
 from launcher.data.tool_calls import Turn
@@ -25,8 +26,6 @@ from launcher.data.turns import IMAGE
 from launcher.errors import Problem, RequestError
 from launcher.models.tasks import described, saved_task
 from launcher.objectives.base import objective_class
-
-_TELLING_PARTS = ("label", "target")
 
 
 def with_classes(config: Config) -> Config:
@@ -46,7 +45,8 @@ def with_classes(config: Config) -> Config:
         raise RequestError(Problem(sources[0][1] if sources else "data", cause, f"name other data; {NAME_CLASSES}"))
     if count not in (None, len(classes)):
         cause = f"is {count}, and the data has {len(classes):,} classes: {listed(classes)}"
-        raise RequestError(Problem("model.config.num_labels", cause, f"leave it out; {NAME_CLASSES}"))
+        fix = f"leave it out, or make a script's model with num_labels={len(classes)}; {NAME_CLASSES}"
+        raise RequestError(Problem("model.config.num_labels", cause, fix))
     names = {str(number): name for number, name in enumerate(classes)}
     return changed(config, {"model.config": model.config | {"id2label": names}})
 
@@ -64,7 +64,9 @@ def files_are_of(task: str, config: Config) -> bool:
     ):
         return False
     with suppress(RequestError):
-        for source, key in training_sources(data):
+        for given, key in training_sources(data):
+            # Those checks look at this folder only once the task is known to have files.
+            source = replace(given, media_dir=None)
             if task == tasks.IMAGE_TEXT and source.kind == "chat" and _has_an_image(config, source, key):
                 return True
             if task != tasks.IMAGE_TEXT and source.kind == "text" and _has_an_answer(task, source, key):
@@ -75,13 +77,13 @@ def files_are_of(task: str, config: Config) -> bool:
 def _has_an_answer(task: str, source: SourceConfig, key: str) -> bool:
     columns = Columns(ENCODERS[task].usual, source, Findings())
     with closing(RowFiles(source, key).rows(header_of(columns), Findings())) as rows:
-        return any(columns.of(row).column(part) for row, _ in islice(rows, 1) for part in _TELLING_PARTS)
+        return any(columns.of(row).column(part) for row, _ in islice(rows, 1) for part in ANSWERS)
 
 
 def _labels_of(config: Config, source: SourceConfig, key: str) -> dict[str, Any]:
     encoder, files = ENCODERS[config.model.task], files_of(config, source, key)
     assert issubclass(encoder, ClassEncoder)
-    columns = Columns(encoder.usual, source, Findings())
+    columns = Columns(encoder.usual, source, Findings(), fixed=ANSWERS)
 
     def survey(_: Path) -> dict[str, Any]:
         with closing(files.rows(header_of(columns), Findings())) as rows:
