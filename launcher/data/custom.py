@@ -15,6 +15,7 @@ from launcher.data.pairs import why_incomparable
 from launcher.data.preferences import holds_token_ids
 from launcher.data.rows import Row
 from launcher.data.sources import make_encoder, unused_chat_keys
+from launcher.data.unseen_images import ImageGuard
 from launcher.data.user_rows import CHECKED_ROWS, UserRows
 from launcher.errors import Problem, RequestError
 from launcher.models.named_inputs import OF_IMAGES
@@ -34,6 +35,7 @@ class CustomSource:
         if data.kind != "chat" and (holds_token_ids(first.find("chosen")) if needs.paired else _holds_token_ids(first)):
             data = replace(data, kind="tokens")
         self._encoder = make_encoder(data, config.model, vocab_size, needs)
+        self._guard = ImageGuard(data, "data._target_", config.model, needs.paired)
 
         checked = [self._whole(index, epoch=0) for index in self._rows.spread(CHECKED_ROWS)]
         self._encoder.finish()
@@ -63,7 +65,7 @@ class CustomSource:
             if OF_IMAGES.search(str(name)) and getattr(value, "ndim", 0) > 1:
                 cause = f"has {name}, and the model is being trained on text alone"
                 raise row.error(cause, "name a model that reads images, with model.task=image_text_to_text")
-        encoded = list(self._encoder.encode([row]))
+        encoded = list(self._encoder.encode([self._guard.checked(row)]))
         if self._paired:
             return self._comparable([each.tokens() for each in encoded], row)
         if not encoded:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from io import StringIO
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from launcher.data.progress import progress
 from launcher.data.rows import Row
 from launcher.data.streams import open_text
 from launcher.data.tokenizer import Tokenizer
+from launcher.data.unseen_images import ImageGuard
 from launcher.errors import Problem, RequestError, collect, refuse
 
 DEFAULT_NAME = "Python's help topics"
@@ -40,6 +41,9 @@ def default_text() -> str:
 
 
 def make_encoder(source: SourceConfig, model: ModelConfig, vocab_size: int, needs: RowNeeds) -> Encoder:
+    if (source.kind != "chat" or needs.paired) and not source.columns.get("images"):
+        # Only a chat has that part, but the images of any row may be left out.
+        source = replace(source, columns={part: name for part, name in source.columns.items() if part != "images"})
     if source.kind == "tokens":
         return (TokenPairEncoder if needs.paired else TokenEncoder)(source, vocab_size, needs.columns)
     if needs.columns:
@@ -73,7 +77,7 @@ def open_corpus(
         encoder = make_encoder(source, model, vocab_size, needs)
         encoder_identity = encoder.identity()
     refuse(problems)
-    stamps = identify(files)
+    stamps, guard = identify(files), ImageGuard(source, key, model, needs.paired)
 
     def check_unchanged(facts: Facts) -> Facts:
         if identify(files) != stamps:
@@ -84,13 +88,14 @@ def open_corpus(
     def tokenised(identity: object, rows: Generator[Row, None, None]) -> Corpus:
         def build(folder: Path) -> Facts:
             with closing(rows):  # Takes the progress bar down before an error is shown.
-                facts = write_corpus(folder, encoder.encode(rows), encoder.shape, vocab_size)
+                checked = map(guard.checked, rows) if guard.columns else rows
+                facts = write_corpus(folder, encoder.encode(checked), encoder.shape, vocab_size)
             encoder.finish()
             chat = encoder.chat()
             facts |= {"files": len(files), "chat": chat and asdict(chat), "notes": encoder.findings.lines()}
             return check_unchanged(facts)
 
-        return Corpus(*cached(root, [identity, encoder_identity], build))
+        return Corpus(*cached(root, [identity, encoder_identity, *guard.columns], build))
 
     if source.path is None:
         text = default_text()

@@ -11,6 +11,9 @@ from launcher.config import tasks
 from launcher.config.changes import changed
 from launcher.config.schema import Config
 from launcher.config.targets import find_target
+from launcher.data.dataset import IGNORED
+from launcher.data.encoders import TokenEncoder
+from launcher.data.rows import Row
 from launcher.data.user_rows import CHECKED_ROWS, UserRows
 from launcher.errors import RequestError
 from launcher.models.named_inputs import OF_IMAGES
@@ -18,6 +21,7 @@ from launcher.models.tasks import described, is_also_causal, saved_task
 from launcher.objectives.base import objective_class
 
 _OF_TOKENS = {"input_ids", "labels", "attention_mask", "position_ids"}
+_ANY_VOCABULARY = 2**62
 
 
 def task_of(config: Config) -> str:
@@ -78,9 +82,24 @@ def _is_of(task: str, row: Mapping[str, Any], config: Config) -> bool:
     if np.shape(row["labels"]) != np.shape(row["input_ids"]):
         return True
     if not config.model._target_:
-        return False
+        return task in (tasks.TOKEN_CLASSIFICATION, tasks.SEQ2SEQ) and _has_labels_of_its_own(task, row, config)
     # A language model's rows may have columns that it does not read.
     forward = None
     with suppress(RequestError):  # A script's own class has no dotted name.
         forward = getattr(find_target("model._target_", config.model._target_ or ""), "forward", None)
     return callable(forward) and bool((row.keys() - _OF_TOKENS) & inspect.signature(forward).parameters.keys())
+
+
+def _has_labels_of_its_own(task: str, row: Mapping[str, Any], config: Config) -> bool:
+    """Whether a causal LM would learn other tokens than the row's. It reads no label of padding, nor the first."""
+    if described(config.model).get("is_decoder"):
+        return False
+    try:
+        (read,) = TokenEncoder(config.data, _ANY_VOCABULARY).encode([Row("", row)])
+    except RequestError:  # No causal LM can train on it.
+        return True
+    if read.labels is None:
+        return False
+    differs = (read.labels != read.input_ids)[1:][read.labels[1:] != IGNORED]
+    # A target may be its source with one word mended. Labels that mostly repeat their tokens are no classes.
+    return bool(differs.any() and (task == tasks.SEQ2SEQ or differs.mean() >= 0.5))
