@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from launcher.api.batches import KEYS, OwnData, as_samples, as_tensors, twice_over
+from launcher.api.classes import name_classes, with_own_classes
 from launcher.api.keyword_batches import as_keyword_batch, as_keyword_samples
 from launcher.api.sameness import check_same_batch, check_same_model
 from launcher.api.script import Preempted, ScriptRank
@@ -60,7 +61,9 @@ class ParallelModel:
         example: Mapping[str, Any] | None = None,
     ) -> None:
         config, made = _config_for(rank.config, model), _made(model, groups)
+        config = with_own_classes(config, rank.config.model.config, made)
         config = _with_task(config, made, has_example=example is not None)
+        name_classes(made, config)
         row = None if example is None else named_row("parallelize's example", example, str(config.model.task))
         blueprint = blueprint_of(config, made, example=row)
         refuse(_problems(config, groups, blueprint))
@@ -277,7 +280,10 @@ def _with_task(config: Config, made: nn.Module | None, has_example: bool) -> Con
     else:
         values = described(config.model)
     is_as_made = has_example or (made is not None and saved_task(values) != tasks.IMAGE_TEXT)
-    return changed(config, {"model.task": saved_task(values) if is_as_made else task_of_class(config, values)})
+    task = saved_task(values) if is_as_made else task_of_class(config, values)
+    if task == tasks.CAUSAL_LM and saved_task(values) == saved_task(described(config.model)) == tasks.IMAGE_TEXT:
+        return config  # To set the task would say that the user means to leave any images out.
+    return changed(config, {"model.task": task})
 
 
 def _problems(config: Config, groups: Groups, blueprint: Blueprint) -> Iterator[Problem]:

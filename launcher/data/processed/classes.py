@@ -34,6 +34,11 @@ def class_names(values: Mapping[str, Any]) -> list[str]:
     return [names[str(number)] for number in range(len(names))]
 
 
+def are_unnamed(names: Sequence[str]) -> bool:
+    """Whether they are what transformers calls the classes by default."""
+    return list(names) == class_names({"num_labels": len(names)})
+
+
 def label_of(value: Any, row: Row) -> str | int:
     """A class's name or its number. A table's cell holds a number as text."""
     if isinstance(value, ClassName):
