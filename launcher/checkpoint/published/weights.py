@@ -134,12 +134,27 @@ class PretrainedWeights:
         cause = f"the weights at {self._path} do not fit the model: {some(faults)}"
         raise RequestError(Problem(key, cause, f"{fix}, {RANDOM_START}"))
 
+    def _renamed_classes(self) -> list[str]:
+        """A saved head with as many outputs is loaded whatever they meant, as `from_pretrained` does."""
+        blueprint, stored = self._blueprint, self._saved.config.get("id2label") or {}
+        if blueprint.task not in tasks.CLASSIFIERS:
+            return []
+        loaded = [name for name in blueprint.classifier if name in self._match.places]
+        if not any(self._target.shapes[name][:1] == (len(stored),) for name in loaded):
+            return []
+        names = {str(number): str(name) for number, name in blueprint.hf_config.id2label.items()}
+        before = {number: name for number, name in stored.items() if name != f"LABEL_{number}" and number in names}
+        return [f"{names[number]} from {name}" for number, name in before.items() if names[number] != name]
+
     def _describe(self) -> Iterator[str]:
         match, target = self._match, self._target
         if unused := [name for name in match.unused if not is_computed(name)]:
             yield f"not loaded from {self._path}, since the model has no place for them: {parts_of(unused)}"
         if self.new:
             yield f"{some(self.new)}: new, and drawn from train.seed, since {self._path} is no classifier like it"
+        if renamed := self._renamed_classes():
+            kept = f"the head of {self._path} is kept, and each class starts from what was learnt for another"
+            yield f"{kept}: {some(renamed)}. 'model.config.id2label={{0:A,1:B}}' sets their order"
         if set(self.new) & set(map(plain_name, self._blueprint.frozen)):
             head = ",".join(dict.fromkeys(name.rpartition(".")[0] for name in self.new))
             yield f"the new head stays random while it is frozen: add model.trainable=[{head}]"
