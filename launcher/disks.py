@@ -45,7 +45,8 @@ def take_lock(path: Path, patience: float = 0) -> IO[str] | None:
         # Its last holder may have deleted the file. Others would then create a new one and lock that.
         if not _is_removed(file):
             if options := _LOCKS_OF_ONE_NODE.intersection(_mount_of(path)[1]):
-                _log.warning("%s is mounted with %s, so its locks do not keep other nodes out", path.parent, *options)
+                named = ",".join(sorted(options))
+                _log.warning("%s is mounted with %s, so its locks do not keep other nodes out", path.parent, named)
             return file
         file.close()
 

@@ -48,6 +48,9 @@ def test_locks_that_are_missing_or_bind_one_node_get_a_warning(tmp_path, monkeyp
     mounted_as(monkeypatch, tmp_path, "lustre", "rw,localflock")
     disks.take_lock(tmp_path / "a").close()
     assert "mounted with localflock" in caplog.text
+    mounted_as(monkeypatch, tmp_path, "nfs", "rw,nolock,local_lock=all")
+    disks.take_lock(tmp_path / "a").close()
+    assert "mounted with local_lock=all,nolock, so" in caplog.text
 
     def no_locks(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
