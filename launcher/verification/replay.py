@@ -82,7 +82,7 @@ class ReplayTake(Callback):
             path = self._against / TAKE_FILE
             first = from_first(lambda: json.loads(path.read_text()), groups.control)
             dtypes, has_experts = [first["dtype"], trainer.job.layout.dtype], bool(trainer.blueprint.parts.routers)
-            limits = limits_for(dtypes, has_experts, self._tolerance)
+            limits = limits_for(dtypes, has_experts, self._tolerance, self._same_layout)
             differences += self._compare_sketches(trainer, sketches, first, limits)
             limits = limits._replace(parameter=self._parameter_limit(trainer, limits))
             differences += self._compare_gradients(trainer, gradients, limits.parameter)
@@ -125,9 +125,10 @@ class ReplayTake(Callback):
                         continue
                     if (error := sketch_error(expected, ours, limits.spared)) is not None:
                         limit = limits.gradient if kind == GRADIENT else limits.output
-                        yield Difference(kind, name, error, limit, partner, rank)
-                        if kind == GRADIENT and limits.spared:
-                            self._rounding = max(self._rounding, sketch_error(expected, ours) or 0.0)
+                        unspared = (sketch_error(expected, ours) or 0.0) if limits.spared else 0.0
+                        yield Difference(kind, name, error, limit, partner, rank, unspared)
+                        if kind == GRADIENT:
+                            self._rounding = max(self._rounding, unspared)
 
     def _parameter_limit(self, trainer: Trainer, limits: ReplayLimits) -> float:
         """A parameter's gradient is a sum over all tokens, also over those that the other comparisons spare."""

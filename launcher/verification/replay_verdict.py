@@ -24,13 +24,15 @@ class ReplayLimits(NamedTuple):
     """The share of tokens that may be further off, because they magnify rounding or have gone to other experts."""
 
 
-def limits_for(dtypes: Iterable[str], has_experts: bool, tolerance: float | None) -> ReplayLimits:
+def limits_for(dtypes: Iterable[str], has_experts: bool, tolerance: float | None, same_layout: bool) -> ReplayLimits:
     """Those of the coarser type. They are a few times the errors that right layouts give; see docs/verify.md."""
     kinds = set(dtypes)
     if kinds == {"float32"}:
         limits = ReplayLimits(1e-4, 1e-4, 1e-4, 1e-4)
     else:
         spared = 0.25 if has_experts else 0.05
+        if same_layout and len(kinds) == 1:  # Both takes round alike, and a fault may touch only a few tokens.
+            spared = 0.0
         is_coarse = has_experts or "bfloat16" in kinds
         limits = (
             ReplayLimits(0.1, 0.25, 0.2, 0.01, spared) if is_coarse else ReplayLimits(0.02, 0.05, 0.05, 0.002, spared)
@@ -46,6 +48,12 @@ class Difference(NamedTuple):
     first_rank: int | None
     """The rank of the first take that this one was compared with."""
     rank: int
+    unspared: float = 0.0
+    """The error with no token left out, where `error` leaves some out."""
+
+    @property
+    def is_inexact(self) -> bool:
+        return bool(self.error or self.unspared)
 
     @property
     def fails(self) -> bool:
@@ -70,7 +78,7 @@ def earliest(differences: Sequence[Difference], order: Sequence[str]) -> list[Di
     failed = [one for one in differences if one.fails]
     first = min(map(key, failed), default=None)
     kept = [one for one in failed if key(one) == first]
-    kept += sorted((one for one in differences if one.error), key=key)[:1]
+    kept += sorted((one for one in differences if one.is_inexact), key=key)[:1]
     for kind in {one.kind for one in differences}:
         kept.append(max((one for one in differences if one.kind == kind), key=lambda one: one.error))
     return list(dict.fromkeys(kept))
@@ -85,7 +93,7 @@ def judge_takes(first: Json, second: Json, losses: Sequence[float | None]) -> Js
         errors[kind] = max(errors.get(kind, 0.0), one.error)
     if losses[0] is not None and losses[1] is not None:
         errors[LOSS] = abs(losses[1] - losses[0]) / (abs(losses[0]) or 1.0)
-    inexact = min((one for one in differences if one.error), key=key, default=None)
+    inexact = min((one for one in differences if one.is_inexact), key=key, default=None)
     verdict: Json = {"ok": True, "errors": errors, "first_inexact": inexact and inexact.name}
     verdict |= {"first_module": None, "departure": None, "hosts": [], "ran_on": None, "suspect": None}
     failed = sorted((one for one in differences if one.fails), key=lambda one: (key(one), -one.error))

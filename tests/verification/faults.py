@@ -17,10 +17,17 @@ class Fault(launcher.Callback):
         module = trainer.job.model.get_submodule(self._module)
         if self._what == "output":
             module.register_forward_hook(lambda _, args, output: output * self._factor, prepend=True)
+        elif self._what == "token":
+            module.register_forward_hook(self._scale_last_token, prepend=True)
         elif self._what == "backward":
             module.register_forward_pre_hook(lambda _, args: (_WrongBackward.apply(args[0], self._factor), *args[1:]))
         else:
             module.weight.register_hook(lambda gradient: gradient * self._factor)
+
+    def _scale_last_token(self, module, args, output):
+        factors = torch.ones_like(output)
+        factors[-1, -1] = self._factor
+        return output * factors
 
 
 class _WrongBackward(torch.autograd.Function):

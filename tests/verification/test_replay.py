@@ -3,9 +3,12 @@
 import json
 import socket
 
+import numpy as np
 import pytest
 
 from launcher.cli.main import main
+from launcher.verification.replay_verdict import limits_for
+from launcher.verification.sketches import Sketch, sketch_error
 from tests.jobs.conftest import cluster, in_scratch_folder, slurm  # noqa: F401
 from tests.jobs.runs import metrics, overrides
 from tests.parity.harness import expand
@@ -80,6 +83,30 @@ def test_a_planted_fault_is_named(layout, planted, module, rank, trained, capfd)
     verdict = replay(capfd, trained, f"{layout} {fault(**planted)}", status=1)
     assert verdict["first_module"] == module, verdict["departure"]
     assert rank is None or ranks(verdict, "second") == [rank]
+
+
+def test_tokens_are_spared_only_where_the_takes_round_differently():
+    values = np.ones((8192, 4))
+    wrong = values.copy()
+    wrong[:400] *= 1000
+
+    def error(dtypes, has_experts, same_layout):
+        spared = limits_for(dtypes, has_experts, None, same_layout).spared
+        return sketch_error(Sketch(np.arange(8192), values), Sketch(np.arange(8192), wrong), spared)
+
+    for has_experts in (False, True):
+        assert error(["bfloat16"] * 2, has_experts, True) == pytest.approx(999 * (400 / 1024) ** 0.5)
+        assert error(["bfloat16"] * 2, has_experts, False) == error(["float32", "bfloat16"], has_experts, True) == 0
+
+
+@slow
+def test_in_16_bits_one_wrong_token_fails_on_one_layout_and_is_named_on_two(capfd):
+    assert main([*expand(f"{TINY} train.precision=bf16"), "run.dir=run"]) == 0
+    planted = fault(module=MLP, what="token", rank=0, factor=1000)
+    assert replay(capfd, "run", planted, status=1)["first_module"] == MLP
+    main(["verify", "--json", "--replay", "run", "train.recompute=true", *planted.split()])
+    verdict = json.loads(capfd.readouterr().out)
+    assert (verdict["same_layout"], verdict["first_inexact"]) == (False, MLP)
 
 
 @slow
