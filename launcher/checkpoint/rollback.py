@@ -14,7 +14,8 @@ from launcher.checkpoint.mirror import Mirror
 from launcher.config.schema import Config
 from launcher.errors import Problem, RequestError, first_line
 
-_LAST_REQUEST = ".rollback"
+LAST_REQUEST = ".rollback"
+"""In the checkpoints folder and in the mirror: the digest of the request that last rolled the run back."""
 
 _log = logging.getLogger(__name__)
 
@@ -22,8 +23,13 @@ _log = logging.getLogger(__name__)
 def is_repeated(asked: Config, run_dir: Path) -> bool:
     """Whether the last rollback there was this very request. torchrun and Kubernetes restart a run by its command."""
     with suppress(OSError):
-        return (run_dir / CHECKPOINTS / _LAST_REQUEST).read_text() == _digest(asked)
+        return (run_dir / CHECKPOINTS / LAST_REQUEST).read_text() == _digest(asked)
     return False
+
+
+def is_repeated_in(asked: Config, mirror: Mirror) -> bool:
+    """The same, for a run that has lost its checkpoints folder."""
+    return mirror.read(LAST_REQUEST) == _digest(asked).encode()
 
 
 def roll_back(asked: Config, run_dir: Path, mirror: str | None) -> None:
@@ -32,7 +38,7 @@ def roll_back(asked: Config, run_dir: Path, mirror: str | None) -> None:
     if step is None or is_repeated(asked, run_dir):
         return
     if mirror:
-        _roll_back_mirror(mirror, step)
+        _roll_back_mirror(mirror, step, _digest(asked))
     folder.mkdir(exist_ok=True)
     if later := [path for path in published(folder) if step_of(path) > step]:
         aside = next(path for number in count(1) if not (path := folder / f"rolled_back_{number}").exists())
@@ -43,19 +49,23 @@ def roll_back(asked: Config, run_dir: Path, mirror: str | None) -> None:
             (folder / BEST).rename(aside / BEST)
         sync(aside)
         _log.info("rolled back to step %d; the later checkpoints are now in %s", step, aside)
-    (folder / _LAST_REQUEST).write_text(_digest(asked))
+    (folder / LAST_REQUEST).write_text(_digest(asked))
     sync(folder)
 
 
-def _roll_back_mirror(url: str, step: int) -> None:
+def _roll_back_mirror(url: str, step: int, digest: str) -> None:
     try:
         mirror = Mirror(url)
         for later in [found for found in mirror.steps() if found > step]:
             _log.info("%s/step_%d is now %s", mirror.url, later, mirror.set_aside(f"step_{later}"))
+        mirror.write(LAST_REQUEST, digest.encode())
     except Exception as error:  # Each kind of store has errors of its own.
         cause = f"the steps after {step} in {url} could not be moved aside: {first_line(error)}"
         raise RequestError(Problem("checkpoint.mirror", cause, "try again, or name another mirror")) from None
 
 
 def _digest(asked: Config) -> str:
-    return checksum(json.dumps(asdict(asked), default=str).encode())
+    """Where the run takes place is left out, since a restart may get another address, other nodes or a new folder."""
+    request = asdict(asked)
+    del request["cluster"], request["run"]["dir"]
+    return checksum(json.dumps(request, default=str).encode())

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.cluster.launch import Launch
-from launcher.cluster.mirroring import mirroring
+from launcher.cluster.mirroring import StopSignal, mirroring
 from launcher.cluster.open_files import most_open_files
 from launcher.cluster.signals import StopRequest, catch_stop_signals
 from launcher.config import freeze
@@ -24,9 +24,9 @@ _OTHER_FILES = 64
 
 
 @contextmanager
-def open_run(launch: Launch) -> Iterator[StopRequest]:
+def open_run(launch: Launch, stop_signal: StopSignal | None = None) -> Iterator[StopRequest]:
     """Lock and fill the run folder, and track the run inside the block."""
-    with catch_stop_signals() as stop, hold(launch.folder), freeze_launch(launch), track_run(launch):
+    with catch_stop_signals() as stop, hold(launch.folder), freeze_launch(launch), track_run(launch, stop_signal):
         yield stop
 
 
@@ -67,7 +67,7 @@ def _trained_at(folder: Path) -> int | None:
 
 
 @contextmanager
-def track_run(launch: Launch) -> Iterator[None]:
+def track_run(launch: Launch, stop_signal: StopSignal | None = None) -> Iterator[None]:
     """Announce a run whose folder is filled and locked, show its progress, and keep its status up to date."""
     from launcher.checkpoint import newest_checkpoint  # Late, since its readers would delay every refusal.
 
@@ -83,7 +83,7 @@ def track_run(launch: Launch) -> Iterator[None]:
     if topology.world + config.cluster.nodes + _OTHER_FILES > most_open_files():
         cause = f"the store needs a socket for each of {topology.world} ranks, and may open {most_open_files()} files"
         _log.warning("%s: have the hard limit (`ulimit -Hn`) raised", cause)
-    with record_outcome(folder), mirroring(config), show_progress(folder, known_steps(config)):
+    with record_outcome(folder), mirroring(config, stop_signal), show_progress(folder, known_steps(config)):
         yield
     if config.checkpoint.enabled and not config.bench.enabled and (checkpoint := newest_checkpoint(folder)):
         _log.info("checkpoint: %s", checkpoint.path)

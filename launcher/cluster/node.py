@@ -75,5 +75,9 @@ def await_published(store: Any, key: str, stop: StopRequest) -> dict[str, Any]:
 def unshared_folder(token: Path) -> Iterator[Problem]:
     """A checkpoint whose parts lie on several nodes' own disks could never be read back."""
     if not wait_to_see(token):
-        fix = "choose a run.dir on a file system that all nodes share, or use checkpoint.enabled=false"
-        yield Problem("run.dir", f"this node does not see the first node's {token.parent}", fix)
+        yield unseen_folder(f"the first node's {token.parent}", ", or use checkpoint.enabled=false")
+
+
+def unseen_folder(what: str, other_fix: str = "") -> Problem:
+    fix = f"choose a run.dir on a file system that all nodes share{other_fix}"
+    return Problem("run.dir", f"this node does not see {what}", fix)

@@ -84,7 +84,7 @@ class SideProcess:
                     level, message = json.loads(line)
                     _log.log(level, "%s", message)
         if (status := self._process.wait()) < 0 and not self._is_expected_to_end:
-            _log.warning("%s was ended by signal %d, and the run goes on without it", self.title, -status)
+            _log.warning("%s was ended by signal %d, and the run goes on", self.title, -status)
         with suppress(OSError):
             self._process.stdin.close()
 

@@ -32,10 +32,15 @@ class Status:
 
 
 def read_status(folder: Path) -> Status:
+    return stored_status(folder) or Status()
+
+
+def stored_status(folder: Path) -> Status | None:
+    """None if the file is missing or cannot be read."""
     try:
         found = json.loads((folder / STATUS).read_text())
     except (OSError, ValueError):
-        return Status()
+        return None
     known = {one.name: found.pop(one.name) for one in fields(Status) if one.name in found and one.name != "site"}
     return Status(**known, site=found)
 

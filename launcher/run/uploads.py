@@ -25,23 +25,28 @@ def keep_mirrored(ending: RunEnd, run_dir: str, url: str) -> int:
     settled: set[tuple[Path, int]] = set()
     waiting: list[tuple[Path, int]] = []
     while True:
-        is_over, present = ending.is_set(), _present(folder)
-        for path, _ in set(waiting) - settled - set(present):
-            _log.warning("%s was pruned before it could be copied to %s; raise checkpoint.keep", path.name, url)
-        waiting = [one for one in present if one not in settled]
-        if not waiting:
-            if is_over:
-                return 0
-            ending.wait(_POLL_SECONDS)
-            continue
-        path = waiting[0][0]
+        is_over, what = ending.is_set(), "the checkpoints"
         try:
-            _copy(folder, path, Mirror(url), is_newest=waiting[0] == present[0])
-        except Exception as error:
-            if not path.exists():
+            present = _present(folder)
+            for path in {path for path, _ in set(waiting) - settled} - {path for path, _ in present}:
+                _log.warning("%s was pruned before it could be copied to %s; raise checkpoint.keep", path.name, url)
+            waiting = [one for one in present if one not in settled]
+            if not waiting:
+                if is_over:
+                    return 0
+                ending.wait(_POLL_SECONDS)
                 continue
+            path = waiting[0][0]
+            what = path.name
+            try:
+                _copy(folder, path, Mirror(url), is_newest=waiting[0] == present[0])
+            except Exception:
+                if path.exists():
+                    raise
+                continue
+        except Exception as error:  # The store has errors of its own, and a shared disk can fail for a moment too.
             failures, last_tries = failures + 1, last_tries + is_over
-            _log.warning("%s could not be copied to %s yet: %s", path.name, url, first_line(error))
+            _log.warning("%s could not be copied to %s yet: %s", what, url, first_line(error))
             if last_tries == _LAST_TRIES:
                 return 1
             if is_over:
@@ -57,7 +62,8 @@ def _present(run_dir: Path) -> list[tuple[Path, int]]:
     """Each with the time of its manifest, since a step that was damaged is saved again under the same name."""
     present = []
     for path in published(run_dir / CHECKPOINTS):
-        with suppress(OSError):
+        # Other errors pass. A checkpoint that was left out for one of them would count as copied.
+        with suppress(FileNotFoundError, PermissionError):
             present.append((path, (path / MANIFEST).stat().st_mtime_ns))
     return present
 

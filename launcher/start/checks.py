@@ -26,10 +26,6 @@ def check(request: Request, site: Site) -> Launch:
     config, folder = request.config, folder_of(request.config)
     problems = [*request.problems, *site.problems(config), *(jobs_using(folder) or folder_problems(folder))]
     problems += unwritable_problems(folder, saves=config.checkpoint.enabled)
-    if config.checkpoint.rollback is not None:
-        from launcher.start.resuming import spent_rollback
-
-        config = changed(config, spent_rollback(request.asked, folder))
     topology: Topology | None = None
     with collect(problems):
         launch = Launch(request.asked, request.learnt, site.ranks_per_node(config), request.resume)
@@ -41,7 +37,11 @@ def check(request: Request, site: Site) -> Launch:
     if config.checkpoint.mirror and not problems:
         from launcher.start.mirror import prepare_mirror
 
-        prepare_mirror(config)
+        prepare_mirror(config, request.asked)
+    if config.checkpoint.rollback is not None:
+        from launcher.start.resuming import spent_rollback
+
+        config = changed(config, spent_rollback(request.asked, folder))
     if not site.has_devices():
         config = changed(config, {"cluster.device": "cpu", "cluster.backend": "gloo"})
     # With a wrong preset we would be checking the default one, and report problems that the user does not have.

@@ -29,7 +29,7 @@ def spent_rollback(asked: Config, run_dir: Path) -> Learnt:
     """`checkpoint.rollback` as null, if this request has been carried out before."""
     if asked.checkpoint.rollback is None or not is_repeated(asked, run_dir):
         return {}
-    again = "to do it again, change a setting or remove checkpoints/.rollback"
+    again = "to do it again, change a setting outside cluster, or remove checkpoints/.rollback"
     _log.warning("this very request has rolled the run back before, so it goes on from its newest step; %s", again)
     return {"checkpoint.rollback": None}
 

@@ -66,6 +66,8 @@ class SweepRow:
 
 def save_summary(folder: Path, rows: Sequence[SweepRow] | None = None) -> None:
     """Bring `rows` up to date and save them. By default they are the rows that were saved before."""
+    if rows is None and not (folder / "sweep.json").exists():  # A job that does not see the folder has said so.
+        return
     # An array's tasks end at once on several nodes. One that died holding the lock must not block the rest.
     lock = take_lock(folder / ".sweep.lock", patience=10)
     try:

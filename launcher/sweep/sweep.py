@@ -1,10 +1,13 @@
 """Run the points of a sweep: check them all, skip the impossible, and finish what an earlier call left."""
 
+import hashlib
+import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -16,7 +19,7 @@ from launcher.cluster.signals import catch_stop_signals
 from launcher.cluster.sites import find_site, jobs_using, wait_for_jobs
 from launcher.cluster.sites.base import Scheduler, Site
 from launcher.config import Config, thaw
-from launcher.config.changes import changed
+from launcher.config.changes import changed, flattened
 from launcher.config.schema.cluster import ClusterConfig, RunConfig
 from launcher.errors import Problem, RequestError, RunError, Stopped, refuse
 from launcher.run.checked_data import read_checked, what_changed
@@ -57,6 +60,7 @@ class Sweep:
         self._argv = argv
         self._needs_losses = needs_losses
         self._taken: set[Path] = set()
+        self._mirrored = Counter[str]()
 
     def run_points(self, batch: list[Point]) -> list[float]:
         """Their `run.sweep_metric`. A point without one gets infinity, so a sweeper goes on and never prefers it."""
@@ -155,9 +159,7 @@ class Sweep:
     def _check(self, point: _Point) -> None:
         point.row.run_dir = str(point.folder)
         if mirror := point.request.config.checkpoint.mirror:
-            # In a mirror that they shared, each point would resume from the one before it.
-            place = point.folder.relative_to(self.folder if point.folder.is_relative_to(self.folder) else "/")
-            point.request = point.request.learning({"checkpoint.mirror": f"{mirror.rstrip('/')}/{place}"})
+            point.request = point.request.learning({"checkpoint.mirror": self._own_mirror(mirror, point)})
         if not point.request.problems and _needs_no_start(point.folder):
             return
         try:
@@ -167,6 +169,14 @@ class Sweep:
             problems = error.problems if isinstance(error, RequestError) else [unknown]
             point.request = replace(point.request, problems=problems)
             point.row = SweepRow(point.row.overrides, None, "skipped", error=str(error))
+
+    def _own_mirror(self, mirror: str, point: _Point) -> str:
+        """A point resumes from whatever its mirror holds. Its number would not do, since other sweeps have it too."""
+        identity = json.dumps(flattened(asdict(_identity(point.request.config))), sort_keys=True, default=str)
+        url = f"{mirror.rstrip('/')}/{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        # Points that differ only in where they run have one identity, and may run at the same time.
+        self._mirrored[url] += 1
+        return url if self._mirrored[url] == 1 else f"{url}-{self._mirrored[url]}"
 
     def _skip_impossible(self, points: list[_Point]) -> None:
         skipped = [point for point in points if point.row.status == "skipped"]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -166,6 +167,33 @@ def test_a_sweep_above_the_largest_array_goes_in_parts_that_keep_to_its_limit(ru
     assert sorted(slurm_says("squeue", "--noheader", "--array", "--format=%i").split()) == sorted(tasks)
     assert job_says(run / "2", "Dependency")[0].startswith(f"afterany:{tasks[0].partition('_')[0]}")
     assert len(json.loads((run / "sweep.json").read_text())) == 3
+
+
+@pytest.mark.slow
+def test_arrays_with_other_resources_run_in_turn_and_keep_the_users_dependency(run, capfd):
+    earlier = slurm_says("sbatch", "--parsable", "--hold", "--wrap=true")
+    words = ["-m", *HELD, "cluster.array_parallelism=1", "cluster.time=10,20", f"hydra.sweep.dir={run}"]
+    assert main([*words, f"cluster.sbatch.dependency=afterok:{earlier}?afternotok:{earlier}"]) == 2
+    assert "cannot add that to a list with `?`" in capfd.readouterr().err and len(listed("State")) == 1
+    assert main([*words, f"cluster.sbatch.dependency=afterok:{earlier}"]) == 0
+    first = status(run / "0")["slurm_job"].partition("_")[0]
+    waits = [re.findall(r"after\w+:\d+", job_says(run / name, "Dependency")[0]) for name in "01"]
+    assert waits == [[f"afterok:{earlier}"], [f"afterok:{earlier}", f"afterany:{first}"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [[], [f"cluster.python={sys.executable}"]], ids=["batch", "step"])
+def test_a_job_whose_checkpoints_are_purged_in_the_queue_goes_on_from_the_mirror(where, run, tmp_path):
+    words = [f"checkpoint.mirror={tmp_path}/mirror", f"run.dir={run}"]
+    assert main(overrides(2, *words)) == 0
+    before = metrics(run)
+    assert main(overrides(3, *words, *where, "cluster=slurm", "cluster.sbatch.hold=true")) == 0
+    shutil.rmtree(run / "checkpoints")
+    slurm_says("scontrol", "release", status(run)["slurm_job"])
+    until(lambda: not listed("State"), "the job")
+    assert status(run)["state"] == "done" and metrics(run)[:2] == before, log_of(run)
+    assert_matches_one_process(run, 3)
+    assert (tmp_path / "mirror/metrics.jsonl").read_bytes() == (run / "metrics.jsonl").read_bytes()
 
 
 @pytest.mark.slow

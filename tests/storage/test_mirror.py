@@ -1,9 +1,11 @@
 """`checkpoint.mirror`, against a real S3 server. What is there is read with botocore, not through the product."""
 
+import errno
 import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +14,11 @@ from s3fs import S3FileSystem
 
 from launcher.checkpoint import Key, Metadata, folders
 from launcher.checkpoint.mirror import Mirror
-from launcher.checkpoint.rollback import roll_back
+from launcher.checkpoint.rollback import is_repeated, roll_back
 from launcher.cli.main import main
-from launcher.config import compose
+from launcher.config import compose, thaw
 from launcher.errors import RequestError
-from launcher.run.side_process import SideProcess
+from launcher.run.side_process import RunEnd, SideProcess
 from launcher.run.uploads import keep_mirrored
 from launcher.start.mirror import prepare_mirror
 from tests.checkpoint.helpers import truncate, write_checkpoint
@@ -25,6 +27,7 @@ from tests.jobs.runs import (
     Commands,
     assert_matches_one_process,
     launch_while,
+    metrics,
     overrides,
     status,
     until,
@@ -76,9 +79,14 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def request(run, url, *more):
+    return compose([f"run.dir={run}", f"checkpoint.mirror={url}", *more])
+
+
 def start(run, url, *more):
     """What a launch does ahead of its checks. Returns the steps that the run then has."""
-    prepare_mirror(compose([f"run.dir={run}", f"checkpoint.mirror={url}", *more]))
+    config = request(run, url, *more)
+    prepare_mirror(config, config)
     return [folders.step_of(path) for path in folders.published(run / "checkpoints")]
 
 
@@ -236,12 +244,84 @@ def test_a_run_that_is_stopped_copies_the_step_that_it_saves(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_point_of_a_sweep_has_a_mirror_of_its_own(tmp_path):
-    words = overrides(2, f"checkpoint.mirror={tmp_path}/mirror", f"hydra.sweep.dir={tmp_path}/sweep", "train.seed=0,1")
-    assert main(["-m", *words]) == 0
-    for point in "01":
-        assert_matches_one_process(tmp_path / "sweep" / point, 2)
-        assert files_in(tmp_path / f"mirror/{point}/step_2") == files_in(tmp_path / f"sweep/{point}/checkpoints/step_2")
+def test_a_point_of_a_sweep_resumes_from_its_own_mirror_and_from_no_other(tmp_path):
+    def sweep(name, *varied):
+        words = overrides(2, f"checkpoint.mirror={tmp_path}/mirror", f"hydra.sweep.dir={tmp_path / name}", *varied)
+        assert main(["-m", *words]) == 0
+        return [Path(thaw(path).checkpoint.mirror) for path in sorted(tmp_path.glob(f"{name}/*/config.yaml"))]
+
+    (other,) = sweep("a", "optim.lr=0.001")
+    alike = sweep("b", "cluster.grace=100,200")
+    assert len({other, *alike}) == 3
+    for point, mirror in zip("01", alike, strict=True):
+        assert_matches_one_process(tmp_path / "b" / point, 2)
+        assert files_in(mirror / "step_2") == files_in(tmp_path / f"b/{point}/checkpoints/step_2")
+    assert sweep("c", "optim.lr=0.001") == [other]
+    assert metrics(tmp_path / "c/0") == metrics(tmp_path / "a/0"), "with the same times, so no step was taken again"
+
+
+@pytest.mark.slow
+def test_a_rollback_is_not_repeated_by_a_run_that_has_lost_its_folder(tmp_path):
+    run, url, back = tmp_path / "run", str(tmp_path / "mirror"), "checkpoint.rollback=1"
+    for step in (1, 2):
+        Mirror(url).upload(save(run, step))
+    roll_back(request(run, url, back), run, url)
+    Mirror(url).upload(save(run, 3))
+    shutil.rmtree(run)
+    for folder in (run, tmp_path / "new"):
+        again = request(folder, url, back, "cluster.rendezvous=localhost:1")
+        assert start(folder, url, back, "cluster.rendezvous=localhost:1") == [3]
+        roll_back(again, folder, url)
+        assert is_repeated(again, folder) and list(Mirror(url).steps()) == [3, 1]
+
+    (run / "checkpoints/.rollback").unlink()
+    assert start(run, url, back) == [3, 1]
+    roll_back(request(run, url, back), run, url)
+    assert list(Mirror(url).steps()) == [1]
+
+
+@pytest.mark.parametrize(("damaged", "more"), [([2], []), ([1, 2], []), ([2], ["checkpoint.rollback=2"])])
+def test_a_damaged_checkpoint_gives_way_to_its_copy(damaged, more, tmp_path):
+    run, url = tmp_path / "run", str(tmp_path / "mirror")
+    for step in (1, 2):
+        Mirror(url).upload(saved := save(run, step))
+    expected = files_in(saved)
+    for step in damaged:
+        truncate(run / f"checkpoints/step_{step}/rank_0.safetensors")
+    assert start(run, url, *more) == [2, 1]
+    assert files_in(saved) == expected != files_in(run / "checkpoints/step_2.damaged")
+
+
+def test_a_step_that_is_damaged_in_both_places_leaves_the_run_its_earlier_one(tmp_path):
+    run, url = tmp_path / "run", str(tmp_path / "mirror")
+    for step in (1, 2):
+        Mirror(url).upload(saved := save(run, step))
+    for folder in (saved, tmp_path / "mirror/step_2"):
+        truncate(folder / "rank_0.safetensors")
+    start(run, url)
+    assert folders.newest_checkpoint(run).step == 1
+
+
+def test_a_request_that_is_wrong_in_itself_fetches_nothing(tmp_path):
+    Mirror(str(tmp_path / "mirror")).upload(save(tmp_path / "old", 1))
+    words = [f"checkpoint.mirror={tmp_path}/mirror", f"run.dir={tmp_path}/run", "cluster.min_nodes=2"]
+    assert main(["cluster.device=cpu", *words]) == 2
+    assert not (tmp_path / "run").exists()
+
+
+def test_uploads_outlast_an_error_of_the_runs_own_disk(tmp_path, monkeypatch, caplog):
+    saved, ending = save(tmp_path / "run", 1), RunEnd()
+    errors = [OSError(errno.ESTALE, "Stale file handle")]
+
+    def published(folder):
+        if errors:
+            ending.set()
+            raise errors.pop()
+        return folders.published(folder)
+
+    monkeypatch.setattr("launcher.run.uploads.published", published)
+    assert keep_mirrored(ending, str(tmp_path / "run"), str(tmp_path / "mirror")) == 0
+    assert files_in(tmp_path / "mirror/step_1") == files_in(saved) and "Stale file handle" in caplog.text
 
 
 def test_without_the_stores_package_the_error_gives_the_install_command(tmp_path, monkeypatch):

@@ -99,7 +99,7 @@ class _StartedRank(Site):
     def run(self, launch: Launch) -> None:
         with ExitStack() as stack:
             if self._placement.rank == 0:
-                stack.enter_context(open_run(launch))
+                stack.enter_context(open_run(launch, stop_signal))
                 self._placement.store.set(_FIRST_FOLDER, str(launch.folder))
                 self._store.set("terms", json.dumps(terms_of(launch)))
             _train(launch, replace(self._placement, store=self._store))

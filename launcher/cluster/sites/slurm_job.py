@@ -17,7 +17,9 @@ from pathlib import Path
 from launcher.checkpoint import newest_checkpoint
 from launcher.cluster.launch import Launch, read_launch
 from launcher.cluster.lifecycle import track_run
+from launcher.cluster.mirroring import fetch_what_is_lost
 from launcher.cluster.network import Address, serve
+from launcher.cluster.node import unseen_folder
 from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.signals import StopRequest
 from launcher.cluster.sites.slurm_allocation import agent_arguments, follow_agents, run_on_allocation
@@ -29,8 +31,8 @@ from launcher.cluster.slurm.record import is_superseded
 from launcher.config import Config
 from launcher.errors import RequestError, RunError, Stopped
 from launcher.run.console import log_to_console, resume_hint, say_stopped
-from launcher.run.folder import hold
-from launcher.run.status import read_status, update_status
+from launcher.run.folder import STATUS, hold
+from launcher.run.status import read_status, recording_failure, update_status
 
 _log = logging.getLogger(__name__)
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -59,7 +61,10 @@ def run_job(folder: Path, stop: StopRequest, in_step: bool = False) -> int:
 
 
 def _check_owner(folder: Path) -> None:
-    if is_superseded(folder, os.environ.get(SUBMISSION)):
+    is_taken = is_superseded(folder, os.environ.get(SUBMISSION))
+    if is_taken is None:
+        raise RequestError(unseen_folder(f"the {folder / STATUS} that the launch wrote"))
+    if is_taken:
         raise _Superseded(folder)
 
 
@@ -80,6 +85,8 @@ def _claim(launch: Launch, allocation: Allocation, stop: StopRequest) -> Iterato
             time.sleep(1)
         _check_owner(launch.folder)
         update_status(launch.folder, slurm_job=allocation.job.id)
+        with recording_failure(launch.folder):
+            fetch_what_is_lost(launch.config)
         yield
 
 
@@ -146,15 +153,16 @@ def _run_task(launch: Launch, allocation: Allocation, stop: StopRequest) -> int:
         return 0
     store, files = serve(*address), folder / "logs" / f".slurm_{os.environ['SLURM_JOB_ID']}"
     wish = files.with_name(f"{files.name}.requeue")
+    stop_signal = _stop_from(files.with_name(f"{files.name}.stop"), stop)
     with _claim(launch, allocation, stop):
         first_step, idle = _count_start(folder)
         if launch.config.checkpoint.enabled and idle < cluster.max_restarts:
             wish.touch()  # Now, since a lost node makes srun kill this task.
         try:
-            with track_run(launch):
+            with track_run(launch, stop_signal):
                 command = [sys.executable, *agent_arguments(launch, store, step.nodes)]
                 agent = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-                follow_agents(agent, store, _stop_from(files.with_name(f"{files.name}.stop"), stop))
+                follow_agents(agent, store, stop_signal)
         except Stopped as stopped:
             say_stopped(stopped, launch.config)
             if _saved_step(folder) > first_step:

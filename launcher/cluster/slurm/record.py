@@ -1,11 +1,12 @@
 """What a run folder's status says of its Slurm job, under the keys that begin with `slurm_`."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.queue import SlurmJob
-from launcher.run.status import Status, read_status
+from launcher.disks import look_again, wait_to_see
+from launcher.run.folder import STATUS
+from launcher.run.status import Status, stored_status
 
 
 def script_name(submission: str) -> str:
@@ -27,8 +28,16 @@ def active_job(status: Status) -> SlurmJob | None:
     return None
 
 
-def is_superseded(folder: Path, submission: str | None) -> bool:
-    """Whether a later launch has taken the folder. A job that an earlier release queued has no `submission`."""
-    with suppress(OSError):
-        list(folder.iterdir())  # NFS then forgets what it has cached of the folder.
-    return read_status(folder).site.get("slurm_submission") != (submission or None)
+def is_superseded(folder: Path, submission: str | None) -> bool | None:
+    """Whether a later launch has taken the folder, or None if its status cannot be read from here.
+
+    A job that an earlier release queued has no `submission`.
+    """
+
+    def is_anothers() -> bool | None:
+        status = stored_status(folder)
+        return None if status is None else status.site.get("slurm_submission") != (submission or None)
+
+    # This node may still have an earlier status in its cache, or none, so only our own is believed at once.
+    look_again(folder / STATUS)
+    return False if wait_to_see(folder / STATUS, lambda: is_anothers() is False) else is_anothers()

@@ -14,7 +14,14 @@ from launcher.cluster.lifecycle import freeze_launch
 from launcher.cluster.open_files import allow_open_files
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.commands import ControllerSilent
-from launcher.cluster.slurm.options import Options, as_options, given, overruled_variables, sbatch_environment
+from launcher.cluster.slurm.options import (
+    Options,
+    as_options,
+    configured,
+    given,
+    overruled_variables,
+    sbatch_environment,
+)
 from launcher.cluster.slurm.queue import NodesUnavailable, SlurmJob
 from launcher.cluster.slurm.record import active_job, script_name
 from launcher.cluster.slurm.resources import as_size, host_choices, resources
@@ -81,30 +88,49 @@ def submit_all(launches: Sequence[Launch], sweep: Path | None) -> None:
         host = list(host_choices(cluster, launch.ranks_per_node, []))
         key = repr((resources(cluster), host, cluster.setup, cluster.srun, cluster.python))
         alike.setdefault(key, []).append(launch)
+    refuse(_turn_problems(list(alike.values()), sweep))
+    # A job can wait only for one on its own cluster.
+    last: dict[str | None, SlurmJob | None] = {}
     for group in alike.values():
-        _submit_alike(group, sweep)
+        clusters = _clusters(group[0].config.cluster)
+        last[clusters] = _submit_alike(group, sweep, last.get(clusters))
 
 
-def _submit_alike(launches: Sequence[Launch], sweep: Path | None) -> None:
+def _turn_problems(groups: Sequence[Sequence[Launch]], sweep: Path | None) -> Iterator[Problem]:
+    """Slurm reads a list of dependencies as all of them, with commas, or as any, with `?`. It takes no mixture."""
+    for index, group in enumerate(groups):
+        cluster = group[0].config.cluster
+        is_in_turn = cluster.array_parallelism and "?" in str(configured(cluster).get("dependency"))
+        if is_in_turn and (index or len(group) > (_array_size(cluster, sweep) or 1)):
+            cause = "the sweep's arrays must wait for each other, and Slurm cannot add that to a list with `?`"
+            yield Problem("cluster.sbatch.dependency", cause, "use commas, or cluster.array_parallelism=null")
+
+
+def _array_size(cluster: ClusterConfig, sweep: Path | None) -> int:
+    return queue.DEFAULT_ARRAY_SIZE if cluster.dry_run or not sweep else queue.largest_array(_clusters(cluster))
+
+
+def _submit_alike(launches: Sequence[Launch], sweep: Path | None, last: SlurmJob | None) -> SlurmJob | None:
+    """`last` is the sweep's latest job so far. Returns the one that is the latest afterwards."""
     cluster = launches[0].config.cluster
     for name, option in overruled_variables(cluster):
         _log.warning("%s=%s is not used, since the job sets --%s", name, os.environ[name], option)
     if any(str(option).startswith("container") for option in cluster.sbatch):
         cause = "cluster.sbatch puts the batch script itself in the container, where it needs Slurm's commands"
         _log.warning("%s: use cluster.srun and cluster.python instead", cause)
-    choices = _choices(launches)
-    size = queue.DEFAULT_ARRAY_SIZE if cluster.dry_run or not sweep else queue.largest_array(_clusters(cluster))
-    last: SlurmJob | None = None
+    choices, size = _choices(launches), _array_size(cluster, sweep)
     for first in range(0, len(launches), size or 1):
         part, log = launches[first : first + (size or 1)], "slurm_%A_%a.log" if sweep and size else "slurm_%j.log"
         after: Options = {}
         if last and cluster.array_parallelism:  # The limit is for the whole sweep, so its parts run in turn.
-            after["dependency"] = f"afterany:{last.id}"
+            own = configured(cluster).get("dependency")
+            after["dependency"] = f"{own},afterany:{last.id}" if own else f"afterany:{last.id}"
             after |= {"clusters": last.cluster} if last.cluster else {}
         if cluster.dry_run:
             print(_script(part, sweep, log, choices[0], None))
         else:
             last = _submit(part, sweep, log, [choice | after for choice in choices])
+    return last
 
 
 def _choices(launches: Sequence[Launch]) -> list[Options]:
