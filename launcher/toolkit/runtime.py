@@ -1,19 +1,19 @@
 """What a plugin's `apply` may use on the ranks."""
 
-from launcher.attention import fused, kernels, sinks
+from launcher.attention import fused, sinks
 from launcher.attention.blocks import Block, visible_blocks
 from launcher.attention.documents import Documents, Starts, with_chunks
 from launcher.comm import collectives, regions, scratch
 from launcher.comm.device import device_type
 from launcher.comm.groups import Groups
 from launcher.models.analysis.attention_kinds import AttentionKind
-from launcher.models.arguments import Arguments, by_key, call_with, value_at, with_value
+from launcher.models.arguments import by_key, call_with, value_at, with_value
 from launcher.models.attention import Attend, follow_queries, scale_of, wrap_attention
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
 from launcher.models.heads import keep_groups, keep_heads, keep_share
 from launcher.models.hooks import map_input, map_output
 from launcher.models.split_norms import split_norm
-from launcher.models.stand_ins import Reached, SkippedLayer, Zeros, first_tensor, put_modules, replacing
+from launcher.models.stand_ins import Reached, SkippedLayer, Zeros, put_modules, replacing
 from launcher.objectives.outputs import Vocabulary
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import Tape, choice, costly
@@ -26,7 +26,6 @@ from launcher.training.recompute import first_choice, recomputed
 from launcher.training.task import Task, run_until_reached
 
 __all__ = [
-    "Arguments",
     "Attend",
     "AttentionKind",
     "Batch",
@@ -54,7 +53,6 @@ __all__ = [
     "costly",
     "device_type",
     "first_choice",
-    "first_tensor",
     "follow_queries",
     "for_any_count",
     "fused",
@@ -63,7 +61,6 @@ __all__ = [
     "keep_groups",
     "keep_heads",
     "keep_share",
-    "kernels",
     "map_input",
     "map_output",
     "opaque",

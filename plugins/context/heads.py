@@ -46,7 +46,8 @@ class MixerShare:
 
     def _slice(self, weight: Tensor, cut: Cut) -> Tensor:
         if cut.get("first_rank_only"):
-            return weight * (self._rank == 0)
+            # The other ranks keep it in their graph, so that all have a gradient to add up.
+            return weight if self._rank == 0 else 0 * weight
         spans = share_of_sections(list(map(self._left_by_mp, cut["sections"])), self._ranks, self._rank).spans
         parts = [weight.narrow(cut["dim"], span.start, len(span)) for span in spans]
         return torch.cat(parts, cut["dim"]) if len(parts) > 1 else parts[0]

@@ -7,8 +7,9 @@ import torch
 
 from launcher.attention import blocks, fused
 from launcher.config.schema.model import ModelConfig
+from launcher.models.analysis.attention_kinds import AttentionKind
 from launcher.models.blueprint import Blueprint
-from launcher.training.attention import _attend, _AttentionKind, _masks_are_plain
+from launcher.training.attention import _attend, _masks_are_plain
 from scripts.tiny_models import tiny_values
 from tests.parity import packed
 from tests.parity.harness import assert_same_steps, model_folder, on_same_ranks, parity_config, slow
@@ -75,14 +76,14 @@ def test_fp32_on_a_gpu_gets_a_key_head_for_each_query_head():
     query, key = (torch.empty(1, heads, 5, 8, device="meta") for heads in (6, 2))
     task = SimpleNamespace(batch=SimpleNamespace(documents=None))
     given = _attend(
-        task, _AttentionKind(None, True, None, False), lambda *args, **options: args, None, query, key, key, None
+        task, AttentionKind(is_sdpa=True), False, lambda *args, **options: args, None, query, key, key, None
     )
     assert [tensor.shape for tensor in given[1:4]] == [query.shape] * 3 and given[4] is None
 
 
 @pytest.mark.parametrize(
     ("model_type", "plain"),
-    [("gemma3_text", True), ("gpt_oss", True), ("qwen3_next", True), ("bloom", False), ("llama4_text", False)],
+    [("gemma3_text", True), ("gpt_oss", True), ("qwen3_next", True), ("bloom", False), ("llama4_text", True)],
 )
 def test_a_model_that_uses_masks_in_its_own_way_keeps_them(model_type, plain):
-    assert _masks_are_plain(Blueprint(ModelConfig(type=model_type, config=tiny_values(model_type))), 21) == plain
+    assert _masks_are_plain(Blueprint(ModelConfig(type=model_type, config=tiny_values(model_type)))) == plain

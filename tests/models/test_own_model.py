@@ -41,7 +41,7 @@ def _split(blueprint):
         slow(f"{PLAN} mp=2 pp=2 model.args.mlp=pairs"),
         slow("cp=2 data.pack=true"),
         slow("pp=2 sharding=2 sharding_stage=3 model.args.quirk=reads_table"),
-        slow("mp=2 model.args.mlp=residual"),
+        "mp=2 model.args.mlp=residual",
         slow("mp=2 model.args.quirk=normalises"),
         slow(f"{PLAN} mp=2 model.lora.r=2"),
         slow("engine=deepspeed sharding=2 sharding_stage=3"),
@@ -60,13 +60,13 @@ def test_how_a_projection_is_fused_is_found_by_trying(mlp, sections):
     assert [(section["units"], section["width"]) for section in cut.get("sections", ())] == sections
 
 
-def test_attention_is_split_once_the_plan_names_its_sizes():
-    assert "attention.qkv.weight" not in _split(_blueprint())
-    assert {"attention.qkv.weight", "attention.temperature", "words.weight"} <= _split(_blueprint(PLAN))
+@pytest.mark.parametrize("plan", ["", PLAN])
+def test_attention_is_split_whether_or_not_the_plan_names_its_sizes(plan):
+    assert {"attention.qkv.weight", "attention.temperature", "words.weight"} <= _split(_blueprint(plan))
 
 
 def test_what_the_plan_keeps_whole_stays_whole():
-    assert _split(_blueprint("model.plan.styles={mlp:replicated,head:replicated}")) == set()
+    assert _split(_blueprint("model.plan.styles={attention:replicated,mlp:replicated,head:replicated}")) == set()
 
 
 def test_a_table_that_the_model_reads_again_for_its_logits_stays_whole_on_every_stage():

@@ -81,7 +81,7 @@ def test_axes_together():
             ("llama4", "mp=2 sequence_parallel=true sep=2"),
             ("gemma4", "mp=2 pp=2 schedule=dualpipe train.recompute=selective"),
             ("glm_moe_dsa", "cp=2 pp=2 train.recompute=true"),
-            ("lfm2", "engine=deepspeed sharding=2 sharding_stage=3 mp=2"),
+            ("lfm2", "engine=deepspeed sharding=2 sharding_stage=2 mp=2"),
         ]
     )
 

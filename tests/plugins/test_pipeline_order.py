@@ -69,13 +69,13 @@ def test_no_schedule_deadlocks_or_loses_time_to_the_order_of_its_messages(schedu
 
 
 def _check_the_pairs(trainer):
-    start, groups = collectives.start_exchange, trainer.groups
+    start, groups = collectives.start_pair_exchange, trainer.groups
 
     def between_two(outgoing, like, group, device):
         assert group.size() == 2 and groups.kinds[group] == "pp"
         return start(outgoing, like, group, device)
 
-    neighbours.collectives = SimpleNamespace(start_exchange=between_two)
+    neighbours.collectives = SimpleNamespace(start_pair_exchange=between_two)
 
 
 @pytest.mark.parametrize("layout", ["pp=3 schedule=interleaved", slow("pp=3 schedule=dualpipe dp=2"), slow("pp=4")])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from launcher.compat.torch import base_of, version_of
+from launcher.compat.torch import base_of, is_hooked, version_of
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
 from launcher.models.arguments import Arguments, Key, by_key, entries, tensors_in, with_value
@@ -80,14 +80,16 @@ class _Flow(TorchFunctionMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        hooked = {name for name in self._places if is_hooked(self._model.get_submodule(name))}
         with ExitStack() as stack:
             stack.enter_context(self._model.register_forward_pre_hook(self._label_weights))
             for name in (*self._ahead, *self._parts.layers):
                 module = self._model.get_submodule(name)
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                # Ahead of the hooks by which transformers collects hidden states.
-                leave = partial(self._leave, name)
-                stack.enter_context(module.register_forward_hook(leave, with_kwargs=True, prepend=True))
+                # Ahead of the hooks by which transformers collects hidden states, which stand-ins run too. A hook of
+                # the user's runs only where its module does, and so counts as a part of it.
+                leave, is_first = partial(self._leave, name), name not in hooked
+                stack.enter_context(module.register_forward_hook(leave, with_kwargs=True, prepend=is_first))
             stack.enter_context(self)
             yield
 
