@@ -15,12 +15,15 @@ from launcher.config.schema.parallel import EngineConfig
 from launcher.config.targets import blaming
 from launcher.errors import Problem, refuse
 from launcher.shards import Shard
+from launcher.shards.custody import Custody, PlainCustody
 from launcher.shards.layout import RankLayout
 from launcher.shards.model_plan import ModelPlan
 from launcher.topology import Degrees
 from launcher.topology.axes import FILL_AXIS
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from launcher.models.blueprint import Blueprint
     from launcher.planning.case import Case
     from launcher.planning.costs import Costs
@@ -57,6 +60,21 @@ class Plugin:
     def check_settings(self) -> Iterable[Problem]:
         """What is wrong with its config keys. It is called also if the plugin is not wanted."""
         return ()
+
+    def take_custody(self, model: nn.Module, styles: Mapping[str, str]) -> dict[str, Custody]:
+        """The parameters that it holds, sums and updates itself on every layout. `styles` is by the modules' names.
+
+        They and their buffers are marked `apart` in the plan, and are in no `job.shards`. Wrap `job.make_engine`.
+        """
+        return {}
+
+    def plain_custody(self, blueprint: Blueprint, model: nn.Module) -> PlainCustody | None:
+        """For `launch verify`: how one process trains those parameters in its own `model`."""
+        return None
+
+    def trial_settings(self) -> Overrides:
+        """For `launch verify`, whose few steps are small: the changes with which they reach all that the plugin does."""
+        return {}
 
     def check_layout(self, plan: ModelPlan) -> Iterable[Problem]:
         """Why `arrange` and `cut` cannot lay these tensors out. `launch reshard` asks only this."""
@@ -145,6 +163,12 @@ def plugins_for(config: Config, degrees: Degrees) -> list[Plugin]:
         if name not in served
     )
     return plugins
+
+
+def custody_of(config: Config, model: nn.Module, styles: Mapping[str, str]) -> dict[str, Custody]:
+    """The parameters that plugins train themselves. They are the same on every layout."""
+    plugins = [plugin for plugin in all_plugins(config, Degrees()) if plugin.wanted()]
+    return {name: one for plugin in plugins for name, one in plugin.take_custody(model, styles).items()}
 
 
 def all_plugins(config: Config, degrees: Degrees) -> list[Plugin]:

@@ -154,7 +154,8 @@ class ParallelModel:
         with self._own_randomness():
             sums = trainer.evaluate(samples)
         weight, tokens = sums.pop("weight"), int(sums.pop("tokens"))
-        return {name: total / (weight or 1) for name, total in sums.items()} | {"tokens": tokens}
+        means = {name: total / (weight or 1) for name, total in sums.items()}
+        return means | trainer.predictions.take_metrics() | {"tokens": tokens}
 
     def token_logprobs(self, batch: Mapping[str, Any]) -> Tensor:
         """[rows, tokens] on the CPU, with no update: each token's given those before it, and 0 if it has no label."""

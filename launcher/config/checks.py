@@ -9,7 +9,8 @@ from launcher.config.nccl import nccl_problems
 from launcher.config.optim import optim_problems
 from launcher.config.paths import path_problems
 from launcher.config.schema import Config
-from launcher.config.schema.data import AUGMENTATIONS
+from launcher.config.schema.data import AUGMENTATIONS, SlotsConfig
+from launcher.config.schema.model import METRICS
 from launcher.config.schema.nccl import NCCL_GROUPS
 from launcher.errors import Problem
 
@@ -58,6 +59,11 @@ def _recipe_problems(config: Config) -> Iterator[Problem]:
     if schedule.warmup_steps and schedule.warmup_ratio:
         cause = f"lr_schedule.warmup_steps={schedule.warmup_steps} already says how long the warm-up is"
         yield Problem("lr_schedule.warmup_ratio", cause, "add lr_schedule.warmup_steps=0, or leave the ratio out")
+    for name in set(config.loss.metrics) - set(METRICS):
+        yield Problem("loss.metrics", f"cannot hold {name!r}", choose_from(name, METRICS))
+    if config.loss.output != "logit" and not config.loss.metrics:
+        yield Problem("loss.output", "only loss.metrics reads it, and there are none", "name some, or leave it out")
+    yield from _slot_problems(config)
     if data.validation_fraction and data.validation_path:
         cause = "data.validation_path already names the validation set"
         yield Problem("data.validation_fraction", cause, "set only one of them")
@@ -76,6 +82,17 @@ def _recipe_problems(config: Config) -> Iterator[Problem]:
         # A script or a callback may log a val_loss of its own.
         if config.run.sweep_metric != "final_loss" and not config.script and not config.callbacks:
             yield Problem("run.sweep_metric", cause, fix)
+
+
+def _slot_problems(config: Config) -> Iterator[Problem]:
+    data = config.data
+    if data.mixture and "slots" in (data.kind, *(part.get("kind") for part in data.mixture)):
+        yield Problem("data.mixture", "slots cannot be mixed", "name their files with a folder or a glob in data.path")
+    elif data.kind != "slots":
+        if data.slots != SlotsConfig():
+            yield Problem("data.slots", f"data={data.kind} does not read it", "use data=slots, or leave it out")
+    elif not data.path:
+        yield Problem("data.path", "data=slots reads files, and none are named", "add data.path=PATH")
 
 
 def batch_problems(config: Config, data_parallel_size: int) -> Iterator[Problem]:

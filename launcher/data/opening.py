@@ -20,6 +20,7 @@ from launcher.data.overlap import shared_rows
 from launcher.data.pairs import PairSamples
 from launcher.data.processed.opening import PROCESSED_KEYS, files_of, is_processed, open_processed, unused_keys
 from launcher.data.processed.source import ProcessedSource
+from launcher.data.slots import open_slots
 from launcher.data.sources import DEFAULT_NAME, open_corpus
 from launcher.data.task import task_of, with_task
 from launcher.data.user_rows import UserRows
@@ -73,11 +74,14 @@ def _has_own_keywords(config: Config) -> bool:
 
 def open_keywords(config: Config, task: str) -> KeywordSource:
     """The training rows of a task whose model takes more than tokens."""
+    if config.data.kind == "slots":
+        return open_slots(config)
     if not config.data._target_ or config.data.validation_path:
         key = "data.validation_path" if config.data._target_ else "data._target_"
         what = "(input, target) pairs" if config.model.input_shape else "rows of its own keyword arguments"
         cause = f"this model takes {what}, which only data._target_ gives"
-        raise RequestError(Problem(key, cause, "set data._target_ and no path, and validate on a fraction of it"))
+        fix = "set data._target_ and no path, and validate on a fraction of it"
+        raise RequestError(Problem(key, cause, fix if config.model.input_shape else f"{fix}; for ids, use data=slots"))
     return KeywordSource(UserRows(config), config, task)
 
 
@@ -132,6 +136,8 @@ def open_validation(config: Config, vocab_size: int, training: Dataset | None = 
 
 
 def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> DataSource:
+    if source.kind == "slots":
+        return open_slots(config, key)
     if is_processed(config, source):
         return open_processed(config, source, key)
     data, name, needs = config.data, source.path or DEFAULT_NAME, row_needs(config)

@@ -15,7 +15,7 @@ from launcher.data.dataset import IGNORED
 from launcher.data.encoders import TokenEncoder
 from launcher.data.rows import Row
 from launcher.data.user_rows import CHECKED_ROWS, UserRows
-from launcher.errors import RequestError
+from launcher.errors import Problem, RequestError
 from launcher.models.named_inputs import OF_IMAGES
 from launcher.models.tasks import described, is_also_causal, saved_task
 from launcher.objectives.base import objective_class
@@ -27,6 +27,11 @@ _ANY_VOCABULARY = 2**62
 def task_of(config: Config) -> str:
     """One of `tasks.TASKS`. A model that can be trained as a causal LM is one, unless its rows hold other inputs."""
     model, objective = config.model, config.objective
+    if config.data.kind == "slots":
+        if model.input_shape or model.task not in (None, tasks.CUSTOM):
+            key = "model.input_shape" if model.input_shape else "model.task"
+            raise RequestError(Problem(key, "data=slots gives a module of your own named tensors", "leave it out"))
+        return tasks.CUSTOM
     if model.input_shape:
         return tasks.CUSTOM
     if model.task == tasks.SEQUENCE_CLASSIFICATION and (objective._target_ or objective.name == tasks.REWARD):

@@ -36,6 +36,7 @@ from launcher.models.named_inputs import MADE_UP, PAIR_INPUT, NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.models.starting_adapter import StartingAdapter
 from launcher.shards import Box
+from launcher.shards.custody import Custody
 from launcher.shards.model_plan import ModelPlan, parents
 
 _NOT_LEFT_TO_RIGHT = "that is built for models that read a row of tokens from left to right, and this one does not"
@@ -52,6 +53,7 @@ class Blueprint:
         plan: ModelPlan | None = None,
         trains: bool = True,
         example: NamedInputs | None = None,
+        find_custody: Callable[[nn.Module, dict[str, str]], dict[str, Custody]] | None = None,
     ) -> None:
         """`made` is a model that a script has made, in place of the config's. If `plan` fits, nothing is searched.
 
@@ -75,8 +77,14 @@ class Blueprint:
             raise
         except Exception as error:
             raise RequestError(_does_not_run(config, self.hf_config.model_type, error, example)) from error
+        self.custody = find_custody(self.model, self.patterns.styles) if find_custody else {}
+        """The parameters that a plugin trains itself."""
+        added = {name: values for one in self.custody.values() for name, values in one.buffers.items()}
+        self.apart = {*self.custody, *added}
+        """Those, and the buffers that the plugin keeps for them."""
         self.parts = find_parts(self.model, self.trace, self.patterns, task)
         sizes = [(name, *weight.shape) for name, weight in self.model.named_parameters()]
+        sizes += [(name,) for name in sorted(self.apart)]
         self.fingerprint = self.trace.fingerprint(sizes)
         # The model's code may have changed while a job waited in the queue.
         if plan and plan.fingerprint != self.fingerprint:
@@ -129,7 +137,7 @@ class Blueprint:
         else:
             self.model.requires_grad_(False)
 
-        tensors = self.model.state_dict(keep_vars=True)
+        tensors = self.model.state_dict(keep_vars=True) | added
         stored_as = {id(tensor): name for name, tensor in reversed(tensors.items())}
         self.aliases = {name: stored_as[id(t)] for name, t in tensors.items() if stored_as[id(t)] != name}
         """The name under which each tied tensor is stored."""

@@ -33,7 +33,7 @@ def count_flops(blueprint: Blueprint) -> Flops | None:
     if blueprint.inputs or parts.routed:
         return None
     per_token = per_label = 0.0
-    no_matmul = (*parts.before, *parts.idle, parts.embedding or "?")
+    no_matmul = (*parts.before, *parts.idle, parts.embedding or "?", *blueprint.apart)
     for name in (*blueprint.shapes, *blueprint.aliases):
         stored, module = blueprint.aliases.get(name, name), name.rpartition(".")[0]
         shape = blueprint.shapes[stored]

@@ -26,8 +26,9 @@ _KINDS: dict[str, Any] = {
     "head": nn.Linear,
 }
 SEQUENCE_BEGIN, SEQUENCE_END = "sequence_begin", "sequence_end"
+TABLE = "table"
 SPLIT_STYLES = tuple(_KINDS)
-_STYLES = (*SPLIT_STYLES, "replicated", SEQUENCE_BEGIN, SEQUENCE_END)
+_STYLES = (*SPLIT_STYLES, "replicated", SEQUENCE_BEGIN, SEQUENCE_END, TABLE)
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:

@@ -21,6 +21,9 @@ class Assignment:
     def __init__(self, optim: OptimConfig, blueprint: Blueprint) -> None:
         self._optim, self._shapes = optim, blueprint.shapes
         settings = group_settings(optim, blueprint)
+        self.apart = {name: settings.pop(name) for name in blueprint.custody if name in settings}
+        """The parameters that a plugin updates."""
+        self._slots_apart = {name: blueprint.custody[name].slots for name in self.apart}
         self.muon = {name: settings.pop(name) for name in muon_matrices(optim, blueprint)}
         self.whole: dict[str, GroupSettings] = {}
         """The parameters that an optimizer of the user's must see whole."""
@@ -33,7 +36,7 @@ class Assignment:
 
     def state_shapes(self) -> StateShapes:
         optim, shapes = self._optim, self._shapes
-        state = {name: {MUON_SLOT: shapes[name]} for name in self.muon}
+        state = {name: {MUON_SLOT: shapes[name]} for name in self.muon} | self._slots_apart
         with blaming(TARGET_KEY, ANY_SHAPE):
             for own, names in self.in_pieces.items():
                 slots = CustomOptimizer(own.applied_to(optim), []).slots if optim._target_ else built_in_slots(optim)

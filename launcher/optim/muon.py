@@ -40,7 +40,7 @@ def muon_matrices(optim: OptimConfig, blueprint: Blueprint) -> list[str]:
         dims = 3 if holders and holders[0] in stacks else 2
         return len(blueprint.shapes[name]) == dims and not layers.isdisjoint(holders) and routers.isdisjoint(holders)
 
-    return list(filter(is_matrix, trained_names(blueprint)))
+    return [name for name in trained_names(blueprint) if is_matrix(name) and name not in blueprint.apart]
 
 
 def orthogonalising_flops(shape: Sequence[int]) -> int:

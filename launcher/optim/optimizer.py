@@ -35,6 +35,7 @@ class RankOptimizer(Optimizer):
 
         # A rank also has the rules of the groups that it holds nothing of, since the first rank saves their numbers.
         assignment, rule = Assignment(optim, blueprint), CustomRule if optim._target_ else BuiltInRule
+        self._apart = assignment.apart
         self._rules: dict[str, UpdateRule] = {
             f"lr_scale={own.lr_scale} weight_decay={own.weight_decay}": rule(
                 own.applied_to(optim), own.lr_scale, among(names)
@@ -53,6 +54,10 @@ class RankOptimizer(Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for rule in self._rules.values():
             rule.step(self.param_groups[0]["lr"])
+
+    def rate_of(self, name: str) -> float:
+        """This step's learning rate for a parameter that a plugin updates."""
+        return self.param_groups[0]["lr"] * self._apart[name].lr_scale
 
     def slots(self) -> list[ShardedTensor]:
         """Live views of the state."""

@@ -137,6 +137,10 @@ class Costs:
         """What it holds all through a step."""
         return 0
 
+    def custody_bytes(self, load: RankLoad) -> tuple[float, float]:
+        """The parameters that are in its custody, and its optimizer's state for them."""
+        return 0, 0
+
 
 class ScheduleCosts(Costs):
     """Of the order in which microbatches run. Here it is one by one."""

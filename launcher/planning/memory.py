@@ -33,7 +33,10 @@ def rank_memory(case: Case, load: RankLoad) -> Memory:
     peak = max(*moments, moments[-1]._replace(activations=0, buffers=case.optimizer.gathering_bytes(load)), key=sum)
     buffers = peak.buffers + sum(costs.buffer_bytes(load) for costs in case.costs)
     runtime = _runtime_bytes(case, load, activations.most)
-    return Memory(peak.parameters, peak.gradients, optimizer, peak.activations, buffers, runtime)
+    apart = [costs.custody_bytes(load) for costs in case.costs]
+    parameters = peak.parameters + sum(weights for weights, _ in apart)
+    optimizer += sum(slots for _, slots in apart)
+    return Memory(parameters, peak.gradients, optimizer, peak.activations, buffers, runtime)
 
 
 def _activations(case: Case, load: RankLoad) -> Activations:

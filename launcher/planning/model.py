@@ -65,7 +65,8 @@ class Model:
         self._parameters = [
             name
             for name, cut in blueprint.plan.tensors.items()
-            if not cut.get("buffer") and all(place in (FIRST, LAST, *self.kinds) for place in self._places(name))
+            if not cut.keys() & {"buffer", "apart"}
+            and all(place in (FIRST, LAST, *self.kinds) for place in self._places(name))
         ]
         """Those of the ends, and of the first layer of each kind."""
         embedding = blueprint.parts.embedding

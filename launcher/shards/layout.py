@@ -85,6 +85,8 @@ class RankLayout:
         self.data_groups: Callable[[Cut], DataGroups] = lambda cut: DataGroups()
         self.split_state: Callable[[Shard, RankLayout], Shard] | None = None
         """Gives this rank's part of a parameter along its state axis. None: those ranks keep the same."""
+        self.placed: set[str] = set()
+        """The tensors whose `cut` also says what is kept between steps, and who owns it."""
         self.leaves_forward_early = True
         """Whether the loss may leave the model's forward pass, as it must to run the head in chunks."""
         for plugin in plugins:
@@ -137,6 +139,8 @@ class RankLayout:
 
     def held(self, shard: Shard) -> Shard:
         """What the rank keeps between steps, and saves, of a shard that it computes with."""
+        if shard.name in self.placed:
+            return shard
         cut = self.plan.tensors[shard.name]
         state_axis, copies = self.data_groups(cut)
         if summed := shard.split_over & {state_axis, *copies}:

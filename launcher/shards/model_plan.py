@@ -28,6 +28,8 @@ class Cut(TypedDict, total=False):
     by_sequence: bool
     """Whether sequence parallelism uses it on a rank's tokens only. Default: if it is in a layer."""
     expert: bool
+    apart: bool
+    """A plugin holds, sums and updates it itself."""
     buffer: bool
     frozen: bool
     fp32_under: list[str]

@@ -21,6 +21,7 @@ from launcher.planning.costs import (
 )
 from launcher.plugin import Options, Overrides, lay_out
 from launcher.shards import ShardedTensor, even_ranges
+from launcher.shards.custody import Custody, PlainCustody
 from launcher.shards.heads import Section, partition_heads, partition_section, share_of_sections
 from launcher.shards.layout import DataGroups, RankLayout, compute_dtype, microbatch_count
 from launcher.shards.model_plan import (
@@ -45,6 +46,7 @@ __all__ = [
     "Carried",
     "Case",
     "Costs",
+    "Custody",
     "Cut",
     "DataGroups",
     "Degrees",
@@ -54,6 +56,7 @@ __all__ = [
     "Moment",
     "Options",
     "Overrides",
+    "PlainCustody",
     "RankLayout",
     "RankLoad",
     "Region",

@@ -12,6 +12,7 @@ from launcher.models.attention import Attend, follow_queries, scale_of, wrap_att
 from launcher.models.experts import by_grouped_matmuls, runs_grouped
 from launcher.models.heads import keep_groups, keep_heads, keep_share
 from launcher.models.hooks import map_input, map_output
+from launcher.models.patterns import matching
 from launcher.models.split_norms import split_norm
 from launcher.models.stand_ins import Reached, SkippedLayer, Zeros, put_modules, replacing
 from launcher.objectives.outputs import Vocabulary
@@ -63,6 +64,7 @@ __all__ = [
     "keep_share",
     "map_input",
     "map_output",
+    "matching",
     "opaque",
     "product",
     "put_modules",

@@ -33,6 +33,7 @@ class Engine(ABC):
         """Run the microbatches, and update the weights if `prepare` agrees.
 
         `prepare` is called once, with the fp32 gradients of `trained` summed over the data axes, and may change them.
+        A gradient may be a coalesced sparse tensor, if the rank owns all of its shard.
         """
 
     @abstractmethod
@@ -41,6 +42,10 @@ class Engine(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Free what `job.run_forward` has gathered."""
+
+    def figures(self) -> dict[str, Tensor]:
+        """Counts on the device that are summed over all ranks and logged. Every rank gives the same names."""
+        return {}
 
     @abstractmethod
     def state(self) -> list[ShardedTensor]:

@@ -57,6 +57,7 @@ class Evaluation(Callback):
         for first in range(0, count, config.train.global_batch):
             if trainer.interrupted():
                 log.warning("The validation of step %d was left out, to save in time.", trainer.step)
+                trainer.predictions.take_metrics()
                 return {}
             rows = trainer.my_rows
             samples = dataset.take(first + rows.start, len(rows))
@@ -65,6 +66,7 @@ class Evaluation(Callback):
                 sums[name] += total
         weight, tokens = sums.pop("weight"), int(sums.pop("tokens"))
         means = {f"val_{name}": total / weight if weight else float("nan") for name, total in sums.items()}
+        means |= {f"val_{name}": value for name, value in trainer.predictions.take_metrics().items()}
         return means | {"val_tokens": tokens, "val_seconds": time.perf_counter() - started}
 
 

@@ -35,7 +35,8 @@ class Job:
         spans = (layout.stage_layers[stage] for stage in layout.stages)
         self.stages = [self.layers[span.start : span.stop] for span in spans]
         """The layers of each pipeline stage on this rank."""
-        self.shards = {name: Shard.whole(name, shape) for name, shape in blueprint.shapes.items()}
+        names = [name for name in blueprint.shapes if name not in blueprint.apart]
+        self.shards = {name: Shard.whole(name, blueprint.shapes[name]) for name in names}
         """What this rank computes with, as the plugins so far have cut it."""
         self.recomputed = [name for index, name in enumerate(blueprint.parts.layers) if index in layout.recomputed]
         """The names of the layers that run again in the backward pass."""
@@ -54,7 +55,7 @@ class Job:
         """What to tell the user if the very first loss is not finite."""
 
         self._homes: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for name in (*blueprint.shapes, *blueprint.aliases):
+        for name in (*names, *blueprint.aliases):
             module, _, attribute = name.rpartition(".")
             self._homes[blueprint.aliases.get(name, name)].append((self.model.get_submodule(module), attribute))
 

@@ -24,6 +24,7 @@ from launcher.training.custom_callbacks import callback_problems
 from launcher.training.evaluation import check_validation, log_notes
 from launcher.training.loss import loss_problems
 from launcher.training.objective_checks import objective_problems, of_teacher, teacher_blueprint
+from launcher.training.predictions import prediction_problems
 from launcher.training.row_checks import check_rows, checked_rows
 from launcher.training.teacher import frozen_config, frozen_degrees
 from launcher.training.tracking import tracking_problems
@@ -45,7 +46,7 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
             dataset = open_dataset(config, blueprint.vocab_size)
             log_notes(dataset)
             check_rows(config, blueprint, checked_rows(dataset))
-            if config.loss._target_ or blueprint.task == tasks.CUSTOM:
+            if config.loss._target_ or (blueprint.task == tasks.CUSTOM and config.data.kind != "slots"):
                 problems += loss_problems(config.loss, blueprint, dataset.take(0, 4))
             resumes = check_resume(config, blueprint, dataset.fingerprint)
         if dataset and any(problem.key == "data" for problem in problems):
@@ -123,6 +124,7 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
     yield from assignment_problems(config.optim, blueprint)
     yield from soundness_problems(config, degrees, blueprint)
     yield from balancing_problems(config, blueprint)
+    yield from prediction_problems(config, blueprint)
     if config.train.router_aux_weight and not blueprint.parts.routers:
         yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
     text_config, parts = blueprint.hf_config.get_text_config(), blueprint.parts

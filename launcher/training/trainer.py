@@ -36,9 +36,10 @@ from launcher.training.batch import Batch, document_lengths, objective_rows, rea
 from launcher.training.blueprints import blueprint_of
 from launcher.training.callback import Metrics
 from launcher.training.figures import Terms, peak_memory_term, summed
-from launcher.training.gradients import owned_square_sum
+from launcher.training.gradients import owned_square_sum, values_of
 from launcher.training.length import with_steps
 from launcher.training.objective_checks import for_task
+from launcher.training.predictions import Predictions
 from launcher.training.rank_model import RankModel
 from launcher.training.reader import Reader
 from launcher.training.reference_scores import ReferenceScores
@@ -91,6 +92,7 @@ class Trainer(RankModel):
         first = rows * groups.topology.data_parallel_rank(groups.rank)
         self.my_rows = range(first, first + rows)
         """The samples of each global batch that this rank reads."""
+        self.predictions = Predictions(config, self.job.task, self.my_rows)
         self.data_seconds = 0.0
         """How long the last step took to get its batch."""
         self.tokens_read = 0
@@ -183,7 +185,9 @@ class Trainer(RankModel):
         with self._teaching(batches), self.evaluating(self.objective):
             self.engine.forward(batches)
             terms: Terms = {**self.job.task.take_sums(), "weight": counts["weight"], "tokens": counts["tokens"]}
-        return {name: total.item() for name, total in summed(terms, self.groups).items()}
+        totals = summed(terms | self.predictions.terms(), self.groups)
+        self.predictions.gather(totals)
+        return {name: total.item() for name, total in totals.items()}
 
     def with_reference(self, samples: Samples) -> Samples:
         return self.reference.attach(samples) if self.reference else samples
@@ -216,21 +220,25 @@ class Trainer(RankModel):
             hook(shards, grads)
         self._shared_sums.add_up(grads)
         sums = self.job.task.take_sums()
-        terms: Terms = {**sums, "squares": owned_square_sum(shards, grads), **counts}
+        figures = self.engine.figures()
+        terms: Terms = {**sums, "squares": owned_square_sum(shards, grads), **counts, **figures}
         terms |= self._router_loss.take() if self._router_loss else {}
         self._reader.while_waiting()
         terms |= {"flags": [ask() for ask in self.flags.values()], "peaks": peak_memory_term(self.groups)}
-        totals = summed(terms, self.groups)
+        totals = summed(terms | self.predictions.terms(), self.groups)
+        self.predictions.gather(totals)
 
         counts |= {name: totals[name].item() for name in counts} | {"peak_memory": totals["peaks"].max().item()}
         self.raised = {name for name, votes in zip(self.flags, totals["flags"].tolist(), strict=True) if votes}
         metrics |= {name: totals[name].item() / (counts["weight"] or 1) for name in sums}
+        metrics |= {name: int(totals[name].item()) for name in figures} | self.predictions.take_metrics()
         loss = metrics["loss"]
         norm = metrics["grad_norm"] = math.sqrt(totals["squares"].item()) / scale
         if self._router_loss:
             metrics |= self._router_loss.metrics(totals)
         if observe:
-            observe([ShardedTensor("grad", shard, grad / scale) for shard, grad in zip(shards, grads, strict=True)])
+            pairs = zip(shards, grads, strict=True)
+            observe([ShardedTensor("grad", shard, grad.to_dense() / scale) for shard, grad in pairs])
 
         finite = math.isfinite(loss) and math.isfinite(norm)
         if self._loss_scale:
@@ -248,7 +256,7 @@ class Trainer(RankModel):
             )
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
         if factor != 1 and grads:
-            foreach_mul_(grads, factor)
+            foreach_mul_([values_of(grad) for grad in grads], factor)
         if self._router_loss:
             self._balancing.update(self.job, totals["expert_load"])
         self._optimizer_steps += 1

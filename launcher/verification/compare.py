@@ -15,7 +15,7 @@ from launcher.errors import Problem, RequestError
 from launcher.training.callback import Metrics
 from launcher.training.preflight import preflight
 from launcher.verification.culprit import first_departure
-from launcher.verification.recording import Tamper, first_step, read_pieces, record
+from launcher.verification.recording import Tamper, first_step, moved_buffers, read_pieces, record
 from launcher.verification.reference import Reference
 from launcher.verification.trial import Trial, plan_trial
 
@@ -134,8 +134,17 @@ def _check_step(verdict: Verdict, folder: Path, reference: Reference, step: int,
         rounding = 2 * torch.finfo(torch.float32).eps * parameter.detach().abs()
         excess = ((weights[name] - parameter.detach()).abs() - rounding).clamp(min=0)
         findings.append(Finding(step, "update", name, _ratio(_norm(excess), _norm(parameter - before[name]))))
+    for name, buffer in reference.buffers_apart.items():
+        findings.append(Finding(step, "state", name, _state_error(biases[name], buffer)))
     reference.adopt(weights | biases)
     return findings + weight_findings
+
+
+def _state_error(actual: Tensor, expected: Tensor) -> float:
+    """Whole numbers, such as ids, are equal or wrong."""
+    if expected.is_floating_point():
+        return _ratio(_norm(actual - expected), _norm(expected))
+    return 0.0 if torch.equal(actual, expected) else math.inf
 
 
 def _bias_errors(step: int, biases: dict[str, Tensor], reference: Reference) -> Iterator[Finding]:
@@ -151,13 +160,13 @@ def _assemble(trial: Trial, folder: Path, slot: str, step: int) -> tuple[dict[st
     blueprint = trial.blueprint
     absent = blueprint.buffers | (blueprint.frozen if slot == "grad" else set())
     shapes = {name: shape for name, shape in blueprint.shapes.items() if name not in absent}
-    if slot == "buffer":  # Only those that training moves.
-        moved = blueprint.router_biases.values() if trial.config.train.router_bias_rate else ()
-        shapes = {name: blueprint.shapes[name] for name in moved}
+    if slot == "buffer":
+        shapes = {name: blueprint.shapes[name] for name in moved_buffers(trial.config, blueprint)}
     tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
     owners = {name: torch.zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
     for name, box, owned, values in read_pieces(folder, slot, step):
         if owned:
+            tensors[name] = tensors[name].to(values.dtype)  # A float cannot hold a 64-bit id.
             tensors[name][box.slices] = values
             owners[name][box.slices] += 1
     findings = [Finding(step, "ownership", name, math.inf) for name, count in owners.items() if (count != 1).any()]

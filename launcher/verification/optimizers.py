@@ -19,7 +19,10 @@ class PlainOptimizers:
     def __init__(self, config: Config, blueprint: Blueprint, parameters: dict[str, Tensor]) -> None:
         self._scaled: list[tuple[float, Optimizer]] = []
         matrices = set(muon_matrices(config.optim, blueprint))
-        for settings, names in by_settings(group_settings(config.optim, blueprint)).items():
+        chosen = group_settings(config.optim, blueprint)
+        self.scales_apart = {name: chosen.pop(name).lr_scale for name in blueprint.custody if name in chosen}
+        """The `lr_scale` of each parameter that a plugin updates."""
+        for settings, names in by_settings(chosen).items():
             optim = settings.applied_to(config.optim)
             if others := [parameters[name] for name in names if name not in matrices]:
                 self._scaled.append((settings.lr_scale, _plain(optim, others)))

@@ -55,18 +55,24 @@ def record(
 
         # So few tokens would never need the loss in chunks, which real runs do.
         trainer.job.task.chunk_logits = trainer.job.task.local_vocab * max(1, config.data.seq_len // 3)
-        biases = trainer.blueprint.router_biases.values() if config.train.router_bias_rate else ()
+        moved = moved_buffers(config, trainer.blueprint)
         metrics = []
 
         def write_state(step: int) -> None:
             write("weight", step, trainer.state())
-            write("buffer", step, [held for held in trainer.state() if held.shard.name in biases])
+            write("buffer", step, [held for held in trainer.state() if held.shard.name in moved])
 
         write_state(0)
         for step in range(1, config.train.steps + 1):
             metrics.append(trainer.train_step(partial(write, "grad", step)))
             write_state(step)
         return metrics, seen
+
+
+def moved_buffers(config: Config, blueprint: Blueprint) -> list[str]:
+    """The buffers that training changes."""
+    biases = blueprint.router_biases.values() if config.train.router_bias_rate else ()
+    return [*biases, *sorted(blueprint.apart & blueprint.buffers)]
 
 
 def first_step(placement: Placement, config: Config, plan: ModelPlan) -> Metrics:

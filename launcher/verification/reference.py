@@ -22,6 +22,7 @@ from launcher.models.named_inputs import NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.objectives.base import make_objective
 from launcher.optim.schedule import learning_rate
+from launcher.plugin import plugins_for
 from launcher.shards import Box
 from launcher.training.batch import objective_rows, real_rows
 from launcher.training.loss import make_loss
@@ -49,6 +50,9 @@ class Reference:
         for name, parameter in self.parameters.items():
             parameter.requires_grad = name in self._trained
         self._dataset = open_dataset(config, blueprint.vocab_size)
+        plugins = plugins_for(config, trial.topology.degrees)
+        self._custodies = [one for plugin in plugins if (one := plugin.plain_custody(blueprint, self.model))]
+        self.buffers_apart = {name: buffer for one in self._custodies for name, buffer in one.buffers.items()}
         self._fill(loaded)
         self._optimizers = PlainOptimizers(config, blueprint, self._trained)
         self.routers = ReferenceRouters(self.model, config, blueprint)
@@ -69,6 +73,8 @@ class Reference:
             results, router_losses = [], []
             for row in rows.tolist():
                 if self._blueprint.labels and samples.inputs:
+                    for custody in self._custodies:
+                        custody.before_row(samples.inputs[row][0])
                     results.append(self._own_loss(samples.inputs[row][0]))
                 else:
                     results.append(self._logits(self.model, samples, row))
@@ -78,7 +84,9 @@ class Reference:
                 metrics[name] += value.item() / total
             if (term := loss / total + sum(router_losses)).requires_grad:  # Text alone may reach nothing trained.
                 term.backward()
-        grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._trained.items()}
+        grads = {
+            name: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for name, p in self._trained.items()
+        }
         return metrics | self.routers.load_metrics() | {"grad_norm": norm_of(grads)}, grads
 
     def update(self, step: int, grads: dict[str, Tensor], norm: float) -> None:
@@ -87,11 +95,14 @@ class Reference:
         factor = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
         for name, grad in grads.items():
             self.parameters[name].grad = grad * factor
-        self._optimizers.step(learning_rate(self._config, step))
+        rate = learning_rate(self._config, step)
+        self._optimizers.step(rate)
+        for custody in self._custodies:
+            custody.update({name: rate * scale for name, scale in self._optimizers.scales_apart.items()})
 
     @torch.no_grad()
     def adopt(self, weights: dict[str, Tensor]) -> None:
-        tensors = self.parameters | self.routers.biases
+        tensors = self.parameters | self.routers.biases | self.buffers_apart
         for name, values in weights.items():
             tensors[name].copy_(values)
 
@@ -182,7 +193,7 @@ class Reference:
         model, blueprint = self._config.model, self._blueprint
         is_ours_to_read = model.path and model.pretrained and not loaded
         pretrained = PretrainedWeights(model.path, blueprint) if model.path and is_ours_to_read else None
-        tensors = self.model.state_dict()
+        tensors = self.model.state_dict() | self.buffers_apart
         for name, shape in blueprint.shapes.items():
             if pretrained and name in pretrained:
                 pretrained.read_into(name, Box.whole(shape), tensors[name])

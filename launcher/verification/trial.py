@@ -26,7 +26,7 @@ from launcher.models.blueprint import Blueprint
 from launcher.models.building import build_model
 from launcher.objectives.base import objective_class
 from launcher.optim.groups import without_idle_patterns
-from launcher.plugin import lay_out
+from launcher.plugin import lay_out, plugins_for
 from launcher.topology import Degrees, Topology, requested_ranks, resolve_topology
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
 from launcher.topology.choices import fitting_order
@@ -81,6 +81,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     trial.config = changed(trial.config, in_steps(steps))
     _keep_matching_groups(trial)
     _choose_batch(trial)
+    _ask_plugins(trial)
     _choose_data(trial, folder, resized=trial.blueprint.vocab_size != blueprint.vocab_size)
     _choose_devices(trial)
     return trial
@@ -192,6 +193,14 @@ def _choose_batch(trial: Trial) -> None:
         if not (problems := list(model_problems(trial.config, degrees, trial.blueprint))):
             return
     refuse(problems)
+
+
+def _ask_plugins(trial: Trial) -> None:
+    for plugin in plugins_for(trial.config, trial.topology.degrees):
+        if settings := plugin.trial_settings():
+            trial.config = changed(trial.config, settings)
+            shown = " ".join(f"{key}={value}" for key, value in settings.items())
+            trial.notes.append(f"so that a few steps reach all that {type(plugin).__name__} does, they take {shown}")
 
 
 def _choose_data(trial: Trial, folder: Path, resized: bool) -> None:

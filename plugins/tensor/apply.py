@@ -29,7 +29,7 @@ def make_copies_equal(job: Job, shards: list[Shard], grads: list[Tensor]) -> Non
 
     A GPU's atomic sums and autotuned kernels round differently on each rank, and the copies would drift apart.
     """
-    pairs = zip(shards, grads, strict=True)
+    pairs = [(held, grad) for held, grad in zip(shards, grads, strict=True) if held.name in job.shards]
     copies = [grad.view(-1) for held, grad in pairs if held.pieces and may_drift(job.shards[held.name], job.layout)]
     if copies:
         flat = torch.cat(copies)

@@ -10,12 +10,12 @@ AUGMENTATIONS = ("crop", "flip")
 class SourceConfig:
     """Where rows come from, and how they are read. Each part of a mixture has its own."""
 
-    kind: str = one_of("text", "chat", "tokens")
-    """Set by `data=text|chat|tokens`."""
+    kind: str = one_of("text", "chat", "tokens", "slots")
+    """Set by `data=text|chat|tokens|slots`."""
     path: str | None = None
     """A file, a folder, a glob or a hub dataset. With `data=text` and none: Python's own help topics."""
     column: str | None = None
-    """The column to train on. Default: `text`, `messages` or `input_ids`, by the kind of data."""
+    """The column to train on. Default: `text`, `messages`, `input_ids` or `label`, by the kind of data."""
     columns: dict[str, Any] = field(default_factory=dict)
     """Your columns for the parts of a row, as in `{prompt: question, completion: reply}`. Null leaves a part out."""
     encoding: str | None = None
@@ -36,6 +36,20 @@ class SourceConfig:
     """What is learnt of a chat: the assistant's turns, only the last of them, or the prompts too."""
     media_dir: str | None = None
     """The folder from which the paths of images and recordings start. Default: that of the file which names them."""
+
+
+@dataclass
+class SlotsConfig:
+    """How `data=slots` reads a row. Each column but the label is an argument of the model, by default a list of ids."""
+
+    dense: list[str] = field(default_factory=list)
+    """The columns that hold quantities, and not ids."""
+    padding: int = number(0, least=-(2**63), most=2**63 - 1)
+    """The id that fills the shorter lists of a slot."""
+    buckets: int | None = number(None, least=2, limit=2**63)
+    """An id that is a text is hashed to a number below this. Default: to 64 bits."""
+    criteo_numbers: int = number(13, least=0)
+    """How many numbers follow the label in a tab-separated line. The other cells are ids."""
 
 
 @dataclass
@@ -64,6 +78,8 @@ class DataConfig(SourceConfig):
     """In place of `path`: the dotted name of a class or function that gives rows by index, as a torch Dataset does."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `_target_`."""
+    slots: SlotsConfig = field(default_factory=SlotsConfig)
+    """For `data=slots`."""
     validation_path: str | None = None
     """Held-out data, named and read as `path` is."""
     validation_split: str = "validation"

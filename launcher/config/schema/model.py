@@ -4,13 +4,16 @@ from typing import Any
 from launcher.config.schema.fields import number, one_of
 from launcher.config.tasks import TASKS
 
+METRICS = ("auc", "accuracy", "mae", "rmse")
+
 
 @dataclass
 class PlanConfig:
     """What to do with the modules that name patterns match. All that it leaves open is inferred."""
 
     styles: dict[str, str] = field(default_factory=dict)
-    """Pattern -> `column`, `row`, `fused`, `embedding`, `head`, `replicated`, `sequence_begin` or `sequence_end`."""
+    """Pattern -> `column`, `row`, `fused`, `embedding`, `head`, `replicated`, `sequence_begin`, `sequence_end` or
+    `table`."""
     layers: str | None = None
     """The repeated layers. Pipelines are cut between them, and by default sequence parallelism spans them."""
     units: list[str] = field(default_factory=list)
@@ -91,3 +94,7 @@ class LossConfig:
     """The dotted name of a function or class that gives the sum of the loss from `(outputs, targets)`."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `_target_`."""
+    metrics: list[str] = field(default_factory=list)
+    """Also log these, for a model with one label a row: `auc`, `accuracy`, `mae`, `rmse`."""
+    output: str = one_of("logit", "value")
+    """What `metrics` take the model's output for. A logit goes through a sigmoid; a value is used as it is."""

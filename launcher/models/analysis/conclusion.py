@@ -90,6 +90,8 @@ def _tensor_cuts(blueprint: Blueprint, splits: Splits) -> dict[str, Cut]:
         cut = tensors[stored]
         if stored in blueprint.frozen:
             cut["frozen"] = True
+        if stored in blueprint.apart:
+            cut["apart"] = True
         dtypes = [dtype for dtype, patterns in kept_in_fp32.items() if _matches(patterns, plain_name(name))]
         if dtypes and not is_adapter(name):
             cut["fp32_under"] = dtypes
@@ -114,7 +116,7 @@ def _place(blueprint: Blueprint, tensors: dict[str, Cut]) -> dict[int | str, int
         stored = blueprint.aliases.get(name, name)
         cut, shape = tensors[stored], blueprint.shapes[stored]
         cost = prod(shape)
-        if cut.get("buffer"):
+        if cut.get("buffer") or cut.get("apart"):
             cost = 0
         elif cut.get("expert"):
             cost = cost * blueprint.trace.experts_per_token(name.rpartition(".")[0]) // shape[0]
@@ -157,7 +159,7 @@ def _units(blueprint: Blueprint, tensors: dict[str, Cut]) -> dict[str, list[str]
         # A tensor that several modules share must be there for all of them.
         aliases = [alias for alias, stored in blueprint.aliases.items() if stored == name]
         holders = (unit for unit in parents(name) if unit in units and all(is_inside(one, unit) for one in aliases))
-        if name not in blueprint.buffers and (unit := next(holders, None)):
+        if name not in blueprint.buffers and name not in blueprint.apart and (unit := next(holders, None)):
             units[unit].append(name)
     return units
 
@@ -169,7 +171,7 @@ def _left_whole(blueprint: Blueprint, tensors: dict[str, Cut], splits: Splits) -
     used = blueprint.trace.sources(blueprint.trace.logits)
     for name, cut in tensors.items():
         shape, module = blueprint.shapes[name], plain_name(name).rpartition(".")[0]
-        is_cut = cut.keys() & {"sections", "first_rank_only", "buffer", "in_block"}
+        is_cut = cut.keys() & {"sections", "first_rank_only", "buffer", "in_block", "apart"}
         if is_cut or len(shape) < 2 or min(shape) < 2 or is_adapter(name):
             continue
         if module in small or any(is_inside(name, tower) for tower in blueprint.idle):

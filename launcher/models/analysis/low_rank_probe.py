@@ -87,6 +87,10 @@ def _product(hidden: Tensor, row: Tensor, width: int, bias: Tensor | None) -> Te
     return wide if bias is None else wide + bias / 4
 
 
+def _vectors(ids: Tensor, weight: Tensor) -> Tensor:
+    return torch.sin((ids[..., None] + 1) * _basis(weight.shape[1], "in")[:, 0] + weight[0])
+
+
 class _LowRank(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -100,5 +104,11 @@ class _LowRank(TorchFunctionMode):
         if func is torch.bmm and len(args) == 2 and args[1].stride(2) == 0:
             return (args[0] @ args[1][..., :1]).repeat(1, 1, args[1].shape[2])
         if func is nn.functional.embedding:
-            return torch.sin((args[0][..., None] + 1) * _basis(args[1].shape[1], "in")[:, 0] + args[1][0])
+            return _vectors(args[0], args[1])
+        if func is nn.functional.embedding_bag:
+            ids, places = args[0].unique(return_inverse=True)
+            padding = ids.tolist().index(kwargs["padding_idx"]) if kwargs.get("padding_idx") in ids.tolist() else None
+            return func(
+                places.to(args[0].dtype), _vectors(ids, args[1]), *args[2:], **kwargs | {"padding_idx": padding}
+            )
         return func(*args, **kwargs)

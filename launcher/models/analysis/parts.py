@@ -12,7 +12,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models.analysis.stacks import by_stack, find_layers
 from launcher.models.analysis.trace import Trace, is_experts
 from launcher.models.named_inputs import PAIR_INPUT
-from launcher.models.patterns import PlanPatterns
+from launcher.models.patterns import TABLE, PlanPatterns
 from launcher.models.scoring import SCORE
 from launcher.shards.model_plan import is_inside, parents
 
@@ -53,7 +53,7 @@ class Parts:
 
 def find_parts(model: Any, trace: Trace, patterns: PlanPatterns, task: str = tasks.CAUSAL_LM) -> Parts:
     names = {module: name for name, module in model.named_modules()}
-    wanted = set(patterns.layers or find_layers(model, trace, has_several=task not in tasks.TEXT_ONLY))
+    wanted = set(patterns.layers or find_layers(model, trace, task not in tasks.TEXT_ONLY, patterns.named(TABLE)))
     layers = tuple(name for name in trace.calls if name in wanted)
     stacks = (layers,) if task in tasks.TEXT_ONLY else by_stack(layers)
     if patterns.layers and not layers:

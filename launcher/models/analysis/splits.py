@@ -9,7 +9,7 @@ from launcher.models.analysis.blocks import BlockSearch
 from launcher.models.analysis.expert_cuts import expert_cuts
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
-from launcher.models.patterns import SPLIT_STYLES, PlanPatterns
+from launcher.models.patterns import SPLIT_STYLES, TABLE, PlanPatterns
 from launcher.shards.heads import Section
 from launcher.shards.model_plan import Cut
 
@@ -67,6 +67,8 @@ class Splits:
             return "the model has no embedding and head that each run once"
         if any(map(self._patterns.keeps_whole, names)):
             return "the embedding or the head has the style replicated"
+        if self._patterns.styles.get(names[0]) == TABLE:
+            return f"the embedding has the style {TABLE}"
         embedding, head = map(self._model.get_submodule, names)
         if self._trace.logits.shape[-1] == 1:
             return "the head gives one score, and the embedding is split only together with a head of words"

@@ -1,5 +1,6 @@
 """Finding the lists of repeated layers, and the modules that the result does not depend on."""
 
+from collections.abc import Collection
 from itertools import groupby
 
 from torch import nn
@@ -9,13 +10,14 @@ from launcher.models.arguments import tensors_in
 from launcher.shards.model_plan import is_inside
 
 
-def find_layers(model: nn.Module, trace: Trace, has_several: bool) -> list[str]:
+def find_layers(model: nn.Module, trace: Trace, has_several: bool, tables: Collection[str] = ()) -> list[str]:
     """Those of the largest list that runs. If the model `has_several`, also those that run wholly ahead or behind."""
     lists = [
         {f"{name}.{key}".lstrip("."): child for key, child in module.named_children()}
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(set(map(type, module))) == 1)
     ]
+    lists = [one for one in lists if one.keys().isdisjoint(tables)]
     lists = sorted((one for one in lists if next(iter(one), None) in trace.calls), key=_size, reverse=True)
     if not lists or not has_several:
         return list(lists[0]) if lists else []

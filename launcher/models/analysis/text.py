@@ -15,6 +15,7 @@ def describe_model_plan(plan: ModelPlan) -> str:
     parts = {
         "Split by tensor parallelism": _collapsed(_splits(plan)),
         "Split only because model.plan.styles says so; `launch verify` judges it": _collapsed(plan.overruled.items()),
+        "Spread over the ranks by a plugin": _collapsed((name, "") for name in _apart(plan)),
         "Whole on every tensor-parallel rank": _collapsed(plan.whole.items()),
         "Styles that cannot be followed": _collapsed(plan.unmet_styles.items()),
         "Sequence parallelism": [f"from {region.begin} to {region.end}"] if region else [],
@@ -34,6 +35,10 @@ def _splits(plan: ModelPlan) -> Iterator[tuple[str, str]]:
             yield name, "on the first rank only"
         elif cut.get("in_block"):
             yield name, "whole, with its gradient summed"
+
+
+def _apart(plan: ModelPlan) -> list[str]:
+    return [name for name, cut in plan.tensors.items() if cut.get("apart") and not cut.get("buffer")]
 
 
 def _mixers(plan: ModelPlan) -> Iterator[tuple[str, str]]:

@@ -264,6 +264,8 @@ class _SkipMatmuls(TorchFunctionMode):
             return _depending_on((*args[0].shape[:2], args[1].shape[2]), *args)
         if func is nn.functional.embedding and not args[0].is_floating_point():
             return _depending_on((*args[0].shape, args[1].shape[1]), args[1])
+        if func is nn.functional.embedding_bag:  # All rows are alike, and a table may take ids beyond its rows.
+            return func(torch.zeros_like(args[0]), args[1][:1], *args[2:], **kwargs | {"padding_idx": None})
         result = func(*args, **kwargs)
         if func is torch.arange and len(result) == self._tokens:
             self._on_count()
