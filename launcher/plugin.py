@@ -73,7 +73,7 @@ class Plugin:
         return None
 
     def trial_settings(self) -> Overrides:
-        """For `launch verify`, whose few steps are small: the changes with which they reach all that the plugin does."""
+        """For `launch verify`, whose few steps are small: changes with which they reach all that the plugin does."""
         return {}
 
     def check_layout(self, plan: ModelPlan) -> Iterable[Problem]:

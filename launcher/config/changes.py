@@ -13,7 +13,17 @@ def changed(config: Config, values: dict[str, Any]) -> Config:
     for key, value in values.items():
         section, _, name = key.partition(".")
         sections[section][name] = value
-    return replace(config, **{name: replace(getattr(config, name), **keys) for name, keys in sections.items()})
+    return replace(config, **{name: _with(getattr(config, name), keys) for name, keys in sections.items()})
+
+
+def _with(section: Any, values: dict[str, Any]) -> Any:
+    """A section that is a dict, as `plugins` is, takes dotted keys of any depth."""
+    if not isinstance(section, dict):
+        return replace(section, **values)
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        section = section | {name: _with(section.get(name) or {}, {rest: value}) if rest else value}
+    return section
 
 
 def as_overrides(values: dict[str, Any]) -> list[str]:
