@@ -50,6 +50,7 @@ bench: install
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.step_time --model smollm2_135m --rounds 3
 	$(BIN)/python -m benchmarks.savings
+	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.whole_runs
 
 lint: install

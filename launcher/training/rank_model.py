@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.checkpoint.published.weights import PretrainedWeights
+from launcher.checkpoint.tiling import slabs
 from launcher.comm.collectives import all_reduce
 from launcher.comm.groups import Groups
 from launcher.config import Config
@@ -23,6 +24,9 @@ from launcher.topology.axes import LAYER_AXIS
 from launcher.training.batch import Batch, real_rows
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
+
+# Initial values are made so many at a time, since a table may take most of the host's memory by itself.
+_INITIAL_ELEMENTS = 2**26
 
 
 class RankModel:
@@ -55,7 +59,8 @@ class RankModel:
                 if pretrained and shard.name in pretrained:
                     pretrained.read_into(shard.name, piece.box, view)
                 else:
-                    view.copy_(self.blueprint.initial_values(shard.name, piece.box))
+                    for slab in slabs(piece.box, _INITIAL_ELEMENTS):
+                        view[slab.within(piece.box).slices] = self.blueprint.initial_values(shard.name, slab)
         self.engine.publish()
 
     def state(self) -> list[ShardedTensor]:
