@@ -46,6 +46,14 @@ class ModelInputs:
         for fault in self._faults(row):
             raise RequestError(Problem(row.where, *fault))
 
+    def check_all(self, rows: Sequence[NamedInputs]) -> None:
+        """A microbatch may have thousands of small rows. Where no value can be wrong, one of each form is checked."""
+        if self.task == tasks.CUSTOM and not self.classes and not any("input_ids" in row for row in rows):
+            forms = [(*row, *[getattr(one, "ndim", None) for one in row.values()]) for row in rows]
+            rows = [rows[forms.index(form)] for form in dict.fromkeys(forms)]
+        for row in rows:
+            self.check(row)
+
     def join(self, rows: Sequence[NamedInputs]) -> dict[str, Any]:
         """Arrays with a row for each, padded to the longest. `labels` are among them."""
         names = [name for name in rows[0] if name not in ("attention_mask", *self.unused(rows[0]))]

@@ -52,11 +52,12 @@ class NamedInputs(dict[str, Any]):
 
 def stacked(arrays: Sequence[np.ndarray], fill: int, length: int | None = None) -> np.ndarray:
     """On a new dim 0, each padded at its ends to the largest. With `length`, their first dim is padded to that."""
-    shape = [max(sizes) for sizes in zip(*(np.shape(array) for array in arrays), strict=True)]
+    shapes = {array.shape for array in arrays}
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
     if length is not None:
         shape[0] = length
-    if all(list(np.shape(array)) == shape for array in arrays):
-        return np.stack(arrays)
+    if shapes == {tuple(shape)}:
+        return np.array(arrays)
     result = np.full((len(arrays), *shape), fill, np.result_type(*{array.dtype for array in arrays}))
     for row, array in zip(result, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array

@@ -24,9 +24,7 @@ def make_keyword_batch(
     inputs = blueprint.inputs
     assert inputs is not None and samples.inputs is not None
 
-    for row in samples.inputs:
-        for document in row:
-            inputs.check(document)
+    inputs.check_all([document for row in samples.inputs for document in row])
     if blueprint.labels is None:
         return _with_images(make_batch(samples, share, device), share, blueprint, dtype)
 

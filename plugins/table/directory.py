@@ -7,7 +7,7 @@ counts for it, and changes it only between steps. So every layout gives each id 
 import torch
 from torch import Tensor
 
-from .cuts import ADMITTED, BUCKET_ROWS, FREE, WAITING
+from .cuts import ADMITTED, BUCKET_ROWS, BY_ROW, CLOCK, FREE, WAITING
 from .settings import TableSettings
 
 _NEVER = torch.iinfo(torch.int64).max
@@ -33,14 +33,20 @@ def bucket_starts(ids: Tensor, capacity: int) -> Tensor:
 class IdDirectory:
     """Of one rank's rows."""
 
-    def __init__(
-        self, buffers: dict[str, Tensor], rows: range, capacity: int, settings: TableSettings, seed: int
-    ) -> None:
-        self._ids, self._status, self._last_seen = buffers["ids"], buffers["status"], buffers["last_seen"]
-        self._shows, self._clicks, self._clock = buffers["shows"], buffers["clicks"], buffers["clock"]
+    def __init__(self, rows: range, capacity: int, settings: TableSettings, seed: int, device: torch.device) -> None:
         self._rows, self._capacity, self._settings, self._seed = rows, capacity, settings, seed % 2**63
-        self.admitted = self._clock.new_zeros(())
-        """How many rows are in use. It is kept up, since counting would read every row in every step."""
+        shape = (-(-len(rows) // BUCKET_ROWS), BUCKET_ROWS)
+        self._by_bucket = {
+            key: torch.zeros(shape, dtype=getattr(torch, dtype), device=device) for key, dtype in BY_ROW.items()
+        }
+        # The table's last bucket may be short. No id can take the rows that fill it up.
+        self._by_bucket["last_seen"].view(-1)[len(rows) :] = _NEVER
+        self._clock = torch.zeros((), dtype=torch.int64, device=device)
+        self.buffers = {key: one.view(-1)[: len(rows)] for key, one in self._by_bucket.items()} | {CLOCK: self._clock}
+        self._ids, self._status, self._last_seen = (self.buffers[key] for key in ("ids", "status", "last_seen"))
+        self._shows, self._clicks = self.buffers["shows"], self.buffers["clicks"]
+        self.admitted = self.turned_away = torch.zeros_like(self._clock)
+        """How many rows are in use, and how many of the last step's new ids found no row."""
         self._steps = 0
 
     def reload(self) -> None:
@@ -48,29 +54,32 @@ class IdDirectory:
         self.admitted, self._steps = (self._status == ADMITTED).sum(), int(self._clock)
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's local row, and whether it is admitted. The row of any other means nothing."""
-        rows, is_known = self._search(ids)
-        return rows, is_known & (self._status[rows] == ADMITTED)
+        """Each id's local row, and its status. The row of an id that is `FREE` means nothing."""
+        buckets = self._buckets(ids)
+        is_same = self._of_buckets("ids", buckets) == ids[:, None]
+        status, place = self._of_buckets("status", buckets).where(is_same, FREE).max(dim=1)
+        return buckets * BUCKET_ROWS + place, status
 
-    def count(self, ids: Tensor, shows: Tensor, clicks: Tensor) -> Tensor:
-        """Take a step's counts of distinct, ascending ids, and admit. Returns how many new ones found no row."""
+    def count(self, ids: Tensor, shows: Tensor, clicks: Tensor) -> tuple[Tensor, Tensor]:
+        """Take a step's counts of distinct, ascending ids, and admit. Returns what `find` gave during the step."""
         self._steps += 1
         self._clock.fill_(self._steps)
-        rows, is_known = self._search(ids)
-        self._last_seen[rows[is_known]] = self._steps
+        found, status = self.find(ids)
+        rows, is_known = found.clone(), status != FREE
+        self._last_seen.index_fill_(0, rows[is_known], self._steps)
         new = (~is_known & self._draw(ids, shows)).nonzero()[:, 0]
         new = new[shows[new].argsort(descending=True, stable=True)]
         rows[new], is_known[new] = self._place(ids[new])
-        turned_away = (~is_known[new]).sum()
+        self.turned_away = (~is_known[new]).sum()
 
         kept = is_known.nonzero()[:, 0]
         rows = rows[kept]
-        self._shows[rows] += shows[kept]
-        self._clicks[rows] += clicks[kept]
-        is_due = (self._status[rows] == WAITING) & (self._shows[rows] >= self._settings.admit_after)
-        self._status[rows[is_due]] = ADMITTED
-        self.admitted = self.admitted + is_due.sum()
-        return turned_away
+        self._shows.index_add_(0, rows, shows[kept])
+        self._clicks.index_add_(0, rows, clicks[kept])
+        due = rows[(status[kept] != ADMITTED) & (self._shows[rows] >= self._settings.admit_after)]
+        self._status.index_fill_(0, due, ADMITTED)
+        self.admitted = self.admitted + len(due)
+        return found, status
 
     def evict(self) -> Tensor | None:
         """If it is time: let the counts decay, and free rows. Returns those that had been admitted."""
@@ -88,37 +97,42 @@ class IdDirectory:
         self.admitted = self.admitted - len(freed)
         return freed
 
-    def _bucket_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """[ids, BUCKET_ROWS] local rows, and which exist. The table's last bucket may be short."""
-        starts = bucket_starts(ids, self._capacity) - self._rows.start
-        rows = starts[:, None] + torch.arange(BUCKET_ROWS, device=ids.device)
-        return rows.clamp(max=len(self._rows) - 1), rows < len(self._rows)
+    def _buckets(self, ids: Tensor) -> Tensor:
+        return (bucket_starts(ids, self._capacity) - self._rows.start) // BUCKET_ROWS
 
-    def _search(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        rows, _ = self._bucket_rows(ids)
-        is_known, place = ((self._ids[rows] == ids[:, None]) & (self._status[rows] != FREE)).max(dim=1)
-        return rows.gather(1, place[:, None])[:, 0], is_known
+    def _of_buckets(self, key: str, buckets: Tensor) -> Tensor:
+        """[buckets, BUCKET_ROWS]"""
+        return self._by_bucket[key].index_select(0, buckets)
 
     def _draw(self, ids: Tensor, shows: Tensor) -> Tensor:
-        """Whether any of an id's sightings in this step wins, each with `admit_probability`."""
+        """Whether any of an id's sightings in this step wins, each with `admit_probability`. Padding has none."""
         if self._settings.admit_probability == 1:
-            return torch.ones_like(ids, dtype=torch.bool)
+            return shows > 0
         chance = _shifted(mixed(mixed(ids ^ self._seed) + self._steps), 11).double() / 2**53
         return chance >= (1 - self._settings.admit_probability) ** shows.double()
 
     def _place(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Give new ids, in turn, a free row or else that of the waiting id that has been unseen for longest."""
-        rows, exists = self._bucket_rows(ids)
-        can_take = exists & (self._status[rows] != ADMITTED) & (self._last_seen[rows] < self._steps)
+        buckets = self._buckets(ids)
         # A free row was last seen at step 0.
-        seen, choices = self._last_seen[rows].where(can_take, _NEVER).sort(dim=1, stable=True)
-        buckets, order = rows[:, 0].sort(stable=True)
+        seen = self._of_buckets("last_seen", buckets).masked_fill_(
+            self._of_buckets("status", buckets) == ADMITTED, _NEVER
+        )
+        seen, choices = seen.sort(dim=1, stable=True)
+        in_order, order = buckets.sort(stable=True)
         ahead = torch.empty_like(order)
-        ahead[order] = torch.arange(len(ids), device=ids.device) - torch.searchsorted(buckets, buckets)
+        ahead[order] = torch.arange(len(ids), device=ids.device) - torch.searchsorted(in_order, in_order)
         turn = ahead.clamp(max=BUCKET_ROWS - 1)[:, None]
-        rows = rows.gather(1, choices.gather(1, turn))[:, 0]
-        is_placed = (ahead < BUCKET_ROWS) & (seen.gather(1, turn)[:, 0] != _NEVER)
-        taken = rows[is_placed]
-        self._ids[taken], self._status[taken], self._last_seen[taken] = ids[is_placed], WAITING, self._steps
-        self._shows[taken] = self._clicks[taken] = 0
+        rows = buckets * BUCKET_ROWS + choices.gather(1, turn)[:, 0]
+        is_placed = (ahead < BUCKET_ROWS) & (seen.gather(1, turn)[:, 0] < self._steps)
+        placed = is_placed.nonzero()[:, 0]
+        taken = rows[placed]
+        self._ids.index_copy_(0, taken, ids[placed])
+        for buffer, value in (
+            (self._status, WAITING),
+            (self._last_seen, self._steps),
+            (self._shows, 0),
+            (self._clicks, 0),
+        ):
+            buffer.index_fill_(0, taken, value)
         return rows, is_placed

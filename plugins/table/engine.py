@@ -68,7 +68,7 @@ class TableEngine(Engine):
         for rows in self._tables:
             if rows.directory:
                 admitted = admitted + rows.directory.admitted.to(self._device)
-                turned_away = turned_away + rows.turned_away.to(self._device)
+                turned_away = turned_away + rows.directory.turned_away.to(self._device)
         return self._inner.figures() | {"table_ids": admitted, "table_ids_turned_away": turned_away}
 
     def forward(self, batches: list[Batch]) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from launcher import Job, Shard
 from launcher.toolkit import ShardedTensor
 
-from .cuts import BY_ROW, CLOCK, holder_index, row_ranges, slot_shapes, takes_any_ids
+from .cuts import ADMITTED, holder_index, row_ranges, slot_shapes, takes_any_ids
 from .directory import IdDirectory, bucket_starts
 from .exchange import IdRoute, TableHolders
 from .settings import TableSettings
@@ -30,16 +30,9 @@ class TableRows:
             for slot, shape in slot_shapes(settings.optimizer, self.shard.local_shape).items()
             if self.is_trained
         }
-        self._buffers: dict[str, Tensor] = {}
         self.directory = None
         if takes_any_ids(plan, table):
-            for key, dtype in (BY_ROW | {CLOCK: "int64"}).items():
-                shape = self._shard(key).local_shape
-                self._buffers[key] = torch.zeros(shape, dtype=getattr(torch, dtype), device=self._home)
-            seed = job.config.train.seed
-            self.directory = IdDirectory(self._buffers, self._rows, self.shard.shape[0], settings, seed)
-        self.turned_away = torch.zeros((), dtype=torch.int64)
-        """The new ids of the last step whose buckets were full."""
+            self.directory = IdDirectory(self._rows, self.shard.shape[0], settings, job.config.train.seed, self._home)
         self._terms: list[tuple[Tensor, Tensor]] = []
 
     def fetch(self, ids: Tensor) -> Tensor:
@@ -49,8 +42,8 @@ class TableRows:
         if self.directory is None:
             rows = self._weight.index_select(0, wanted - self._rows.start)
         else:
-            places, is_admitted = self.directory.find(wanted)
-            rows = self._weight.index_select(0, places).where(is_admitted[:, None], 0)
+            places, status = self.directory.find(wanted)
+            rows = self._weight.index_select(0, places).where(status[:, None] == ADMITTED, 0)
         return route.back(rows.to(self._device, self._job.dtype))
 
     def add_term(self, ids: Tensor, values: Tensor) -> None:
@@ -74,10 +67,9 @@ class TableRows:
         if self.directory is None:
             rows = ids - self._rows.start
         else:
-            at_home, (shows, clicks) = ids.to(self._home), values[:, width:].to(self._home).T
-            rows, is_admitted = (found.to(self._device) for found in self.directory.find(at_home))
-            is_touched &= is_admitted
-            self.turned_away = self.directory.count(at_home[shows > 0], shows[shows > 0], clicks[shows > 0])
+            found = self.directory.count(ids.to(self._home), *values[:, width:].to(self._home).T)
+            rows, status = (one.to(self._device) for one in found)
+            is_touched &= status == ADMITTED
         touched = is_touched.nonzero()[:, 0]
         rows, order = rows[touched].sort()
         grad = values[:, :width].index_select(0, touched[order])
@@ -96,7 +88,8 @@ class TableRows:
 
     def state(self) -> list[ShardedTensor]:
         state = [ShardedTensor("weight", self.shard, self._weight)]
-        state += [ShardedTensor("buffer", self._shard(key), buffer) for key, buffer in self._buffers.items()]
+        for key, buffer in self.directory.buffers.items() if self.directory else ():
+            state.append(ShardedTensor("buffer", self._shard(key), buffer))
         for slot, tensor in self._slots.items():
             whole = Shard.whole(self.shard.name, self.shard.shape[: tensor.ndim])
             shard = whole.select(0, [self._rows]) if tensor.ndim else whole.replicated(self._is_first)

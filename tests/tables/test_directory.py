@@ -1,20 +1,20 @@
 import pytest
 import torch
 
-from launcher.plugins.table.cuts import ADMITTED, BY_ROW
+from launcher.plugins.table.cuts import ADMITTED
 from launcher.plugins.table.directory import IdDirectory
 from launcher.plugins.table.settings import TableSettings
 
 
 def directory_of(rows, seed=0, **settings):
-    buffers = {key: torch.zeros(rows, dtype=getattr(torch, dtype)) for key, dtype in BY_ROW.items()}
-    buffers["clock"] = torch.zeros((), dtype=torch.int64)
-    return IdDirectory(buffers, range(rows), rows, TableSettings("sgd", False, **settings), seed), buffers
+    directory = IdDirectory(range(rows), rows, TableSettings("sgd", False, **settings), seed, torch.device("cpu"))
+    return directory, directory.buffers
 
 
 def show(directory, ids, times=1):
     ids = torch.as_tensor(ids)
-    return directory.count(ids, torch.ones(len(ids)) * torch.as_tensor(times), torch.zeros(len(ids))).item()
+    directory.count(ids, torch.ones(len(ids)) * torch.as_tensor(times), torch.zeros(len(ids)))
+    return directory.turned_away.item()
 
 
 def admitted(buffers):
