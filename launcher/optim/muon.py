@@ -36,8 +36,8 @@ def muon_matrices(optim: OptimConfig, blueprint: Blueprint) -> list[str]:
 
     def is_matrix(name: str) -> bool:
         holders = list(parents(name))
-        # What has two dims in a stack of experts is their biases.
-        dims = 3 if holders and holders[0] in stacks else 2
+        # What has two dims in a stack of experts is their biases or their norms.
+        dims = 2 if stacks.isdisjoint(holders) else 3
         return len(blueprint.shapes[name]) == dims and not layers.isdisjoint(holders) and routers.isdisjoint(holders)
 
     return list(filter(is_matrix, trained_names(blueprint)))

@@ -42,7 +42,7 @@ class ExpertPlugin(Plugin):
         elif uneven := blueprint.parts.uneven_experts:
             cause = f"{uneven[0]} does not get each row's tokens, so a rank may skip it while others wait"
             yield Problem("parallel.ep", cause, "use parallel.sharding instead")
-        elif any(len(weight) != module.num_experts for module in modules for weight in module.parameters()):
+        elif any(_shares_parameters(blueprint, name) for name in blueprint.parts.experts):
             yield Problem("parallel.ep", "the model's experts share parameters", "use parallel.sharding instead")
         else:
             yield from self.check_layout(blueprint.plan)
@@ -76,3 +76,11 @@ class ExpertPlugin(Plugin):
     @property
     def _mp_shares_tokens(self) -> bool:
         return self.degrees.mp > 1 and not self.config.parallel.sequence_parallel
+
+
+def _shares_parameters(blueprint: Blueprint, experts: str) -> bool:
+    module, cuts = blueprint.model.get_submodule(experts), blueprint.plan.tensors
+    return any(
+        not cuts[blueprint.aliases.get(name, name)].get("expert") or len(weight) != module.num_experts
+        for name, weight in module.named_parameters(experts)
+    )

@@ -95,9 +95,23 @@ def _tensor_cuts(blueprint: Blueprint, splits: Splits) -> dict[str, Cut]:
             cut["fp32_under"] = dtypes
         if stored in blueprint.buffers:
             cut["buffer"] = True
-        elif name.rpartition(".")[0] in blueprint.parts.experts:
+        elif _is_stacked_by_expert(blueprint, name):
             cut["expert"] = True
     return tensors
+
+
+def _is_stacked_by_expert(blueprint: Blueprint, name: str) -> bool:
+    """A module inside the experts, such as a norm, may have a row for each of them too."""
+    if (experts := _experts_around(blueprint, name)) is None:
+        return False
+    if experts == name.rpartition(".")[0]:
+        return True
+    shape = blueprint.shapes[blueprint.aliases.get(name, name)]
+    return len(shape) > 1 and shape[0] == blueprint.model.get_submodule(experts).num_experts
+
+
+def _experts_around(blueprint: Blueprint, name: str) -> str | None:
+    return next((module for module in parents(name) if module in blueprint.parts.experts), None)
 
 
 def _matches(patterns: list[str], name: str) -> bool:
@@ -116,8 +130,8 @@ def _place(blueprint: Blueprint, tensors: dict[str, Cut]) -> dict[int | str, int
         cost = prod(shape)
         if cut.get("buffer"):
             cost = 0
-        elif cut.get("expert"):
-            cost = cost * blueprint.trace.experts_per_token(name.rpartition(".")[0]) // shape[0]
+        elif cut.get("expert") and (experts := _experts_around(blueprint, name)):
+            cost = cost * blueprint.trace.experts_per_token(experts) // shape[0]
         elif parts.embedding and is_inside(name, parts.embedding):
             cost //= _EMBEDDING_DISCOUNT
         for module in parents(name):
