@@ -33,7 +33,7 @@ class Row:
         if "on text alone" in cause:
             cause = "it does not run on text alone"
         # What comes ahead of the last colon only names the axis again.
-        note = " ".join(cause.split(": ")[-1].split()).replace("|", "/")
+        note = " ".join(re.split("(?<!Error): ", cause)[-1].split()).replace("|", "/")
         if note and note not in self.notes and result != UNBUILT:
             self.notes.append(note)
 

@@ -23,6 +23,9 @@ def map_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Removab
     """Apply `change` to the module's result, or to the first of its results."""
 
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
-        return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+        if isinstance(output, Tensor):
+            return change(output)
+        changed = [change(output[0]), *output[1:]]
+        return changed if isinstance(output, list) else tuple(changed)
 
     return module.register_forward_hook(hook)
