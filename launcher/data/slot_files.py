@@ -171,7 +171,7 @@ class _SlotWriter:
         if buckets is None:
             return _signed(value)
         value %= buckets - 1
-        return value + 1 if value >= self._slots.padding >= 0 else value
+        return value + 1 if value >= self._slots.padding else value
 
     def _flush(self) -> None:
         for column in self._columns.values():
@@ -181,7 +181,8 @@ class _SlotWriter:
         if not self._rows:
             raise RequestError(Problem(str(self._data.path), "it has no rows", "name other data"))
         self._flush()
-        columns, padding = {}, self._slots.padding
+        columns: dict[str, dict[str, Any]] = {}
+        padding = self._slots.padding
         for name, column in self._columns.items():
             is_padded = column.shape is None and column.shortest < max(1, column.longest)
             if is_padded and column.holds_padding:

@@ -52,7 +52,7 @@ class NamedInputs(dict[str, Any]):
 
 def stacked(arrays: Sequence[np.ndarray], fill: int, length: int | None = None) -> np.ndarray:
     """On a new dim 0, each padded at its ends to the largest. With `length`, their first dim is padded to that."""
-    shapes = {array.shape for array in arrays}
+    shapes = set(map(np.shape, arrays))
     shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
     if length is not None:
         shape[0] = length

@@ -57,11 +57,11 @@ def test_criteo(tmp_path):
 
 def test_late_slots_long_lists_and_a_validation_file(tmp_path):
     rows = [{"clicked": 0, "a": 1}, {"clicked": 1, "a": 2, "b": [5, 6, 0, 8]}]
-    more = ["data.column=clicked", "data.seq_len=3", "data.slots.padding=-1", "data.learn=all"]
+    more = ["data.column=clicked", "data.seq_len=3", "data.slots.padding=9", "data.learn=all"]
     held_out = written(tmp_path / "other.jsonl", rows[1:])
     config = config_for(written(tmp_path / "rows.jsonl", rows), *more, f"data.validation_path={held_out}")
     dataset = open_dataset(config, 0)
-    assert [row["b"] for row in rows_of(dataset)] == [[-1, -1, -1], [5, 6, 0]]
+    assert [row["b"] for row in rows_of(dataset)] == [[9, 9, 9], [5, 6, 0]]
     notes = [warning.partition(": ")[2] for warning in dataset.warnings]
     assert notes == ["1 list of ids truncated to data.seq_len=3", "data.learn is not used"]
     assert rows_of(open_validation(config, 0, dataset)) == rows_of(dataset)[1:]

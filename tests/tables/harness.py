@@ -11,9 +11,9 @@ EVICTING = " ".join(
 )
 
 
-def words(more=""):
+def words(more="", tables="tables.*"):
     return expand(
-        "model=hf model._target_=tests.tables.plain.Clicks model.plan.styles={tables.*:table} "
+        f"model=hf model._target_=tests.tables.plain.Clicks model.plan.styles={{{tables}:table}} "
         "data._target_=tests.tables.plain.rows data.shuffle=false "
         "loss._target_=torch.nn.BCEWithLogitsLoss loss.args.reduction=sum "
         f"train.global_batch={plain.BATCH} train.micro_batch=2 train.steps={plain.STEPS} train.clip_norm={plain.CLIP} "

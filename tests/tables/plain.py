@@ -178,3 +178,26 @@ def train(start, optimizer, admissions=None):
         }
         steps.append(Step(loss.item(), norm, grads, weights, logits.detach(), labels, counts))
     return steps
+
+
+class _Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.up, self.down = nn.Embedding(64, 8), nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def forward(self, hidden, ids):
+        return hidden + self.down(self.up(hidden * self.table(ids).sum(dim=1)).tanh())
+
+
+class Deep(nn.Module):
+    """Each of its layers has a table."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tables, self.last = nn.Linear(2, 8), nn.ModuleList([_Block(), _Block()]), nn.Linear(8, 1)
+
+    def forward(self, single, dense):
+        hidden = self.first(dense)
+        for block in self.tables:
+            hidden = block(hidden, single)
+        return self.last(hidden).squeeze(1)

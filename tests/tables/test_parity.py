@@ -1,16 +1,20 @@
 """Spread tables on real ranks, against plain torch with sparse gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from launcher.comm.meter import Meter
+from launcher.config import compose
 from launcher.errors import RequestError, RunError
 from launcher.hardware import find_hardware
 from launcher.planning.model import Model
 from launcher.planning.plan import find_nodes, make_plan
+from launcher.plugins.tensor.apply import make_copies_equal
 from tests.parity.harness import assemble, assert_close, assert_same_steps, on_ranks, on_same_ranks, pieces
 from tests.tables import plain
-from tests.tables.harness import ANY_IDS, EVICTING, config_for
+from tests.tables.harness import ANY_IDS, EVICTING, config_for, words
 
 METRICS = "loss.metrics=[auc,accuracy,mae,rmse]"
 
@@ -97,9 +101,7 @@ def check_layouts(cases):
 
 
 def test_three_ranks():
-    check_layouts(
-        [("dp=3", "adam", False), ("sharding=3", "sgd", False), ("dp=3", "adagrad", True), ("sharding=3", "adam", True)]
-    )
+    check_layouts([("dp=3", "adam", False), ("sharding=3", "adagrad", True)])
 
 
 @pytest.mark.slow
@@ -107,12 +109,13 @@ def test_three_ranks():
     "layouts",
     [
         ["dp=1", "dp=1 train.micro_batch=12"],
+        ["dp=3"],
         ["dp=2 plugins.table.host=true", "sharding=2 sharding_stage=3 offload=true", "dp=2 cluster.backend=auto"],
         ["dp=2 sharding=2 train.micro_batch=3", "dp=2 sharding=2 order=[sharding,dp] train.micro_batch=1"],
     ],
 )
 def test_more_layouts(layouts):
-    cases = [("adagrad", False), ("adam", False), ("sgd", True)]
+    cases = [("adagrad", False), ("sgd", False), ("adam", True)]
     check_layouts([(layout, *case) for layout in layouts for case in cases])
 
 
@@ -126,6 +129,22 @@ def test_a_table_that_is_too_small_and_admits_by_chance_is_the_same_on_every_lay
         for key in ("table_ids", "table_ids_turned_away"):
             assert three[0][1][index][0][key] == one[0][1][index][0][key]
         assert_close(*(assemble([steps[index][2] for _, steps, _ in ranks]) for ranks in (three, one)), "the value")
+
+
+def as_on_gpus(trainer):
+    """There, mp's ranks take the first one's gradient of what they all hold."""
+    trainer.job.gradient_hooks.append(partial(make_copies_equal, trainer.job))
+    return record(trainer)
+
+
+@pytest.mark.slow
+def test_ranks_that_run_the_same_rows_count_them_once():
+    deep = "model._target_=tests.tables.plain.Deep plugins.table.any_ids=[tables.0.table] loss.metrics=[auc,mae]"
+    one, four = (compose(words(f"{deep} {layout}", tables="table")) for layout in ("dp=1", "mp=2 pp=2"))
+    expected, ranks = on_ranks(one, record), on_ranks(four, as_on_gpus)
+    assert whole_buffers(ranks, -1) == whole_buffers(expected, -1)
+    for name in ("loss", "auc", "mae", "table_ids"):
+        assert [steps[-1][0][name] for _, steps, _ in ranks] == pytest.approx([expected[0][1][-1][0][name]] * 4, 1e-4)
 
 
 def sent_and_held(trainer):

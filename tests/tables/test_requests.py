@@ -95,6 +95,20 @@ def test_the_embedding_of_a_language_model_on_the_other_axes(layout):
     assert_parity(*expand(f"{LLAMA} {layout}"), plugin="table")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "mp=2 pp=2 train.recompute=true",
+        "sharding=2 sharding_stage=3 train.recompute=selective",
+        "dp=2 train.compile=true train.compile_backend=aot_eager",
+    ],
+)
+def test_tables_inside_the_layers(layout):
+    deep = f"model._target_=tests.tables.plain.Deep plugins.table.any_ids=[tables.0.table] {EVICTING} {layout}"
+    assert_parity(*words(f"{deep} loss.metrics=[auc]", tables="table"), plugin="table")
+
+
 def lose_a_term(trainer):
     rows = trainer.engine._tables[0]
     add_term = rows.add_term

@@ -44,7 +44,7 @@ class SlotsConfig:
 
     dense: list[str] = field(default_factory=list)
     """The columns that hold quantities, and not ids."""
-    padding: int = number(0, least=-(2**63), most=2**63 - 1)
+    padding: int = number(0, least=0, limit=2**63 - 1)
     """The id that fills the shorter lists of a slot."""
     buckets: int | None = number(None, least=2, limit=2**63)
     """An id that is a text is hashed to a number below this. Default: to 64 bits."""
