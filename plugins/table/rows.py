@@ -108,6 +108,8 @@ class TableRows:
 
 def _by_id(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct ids in ascending order, and the sum of each one's values."""
+    if not len(ids):
+        return ids, values
     distinct, places = ids.unique(return_inverse=True)
     # On a GPU, index_add_ sums in an order that changes from run to run. An embedding's backward pass does not.
     return distinct, torch.ops.aten.embedding_dense_backward(values, places, len(distinct), -1, False)
