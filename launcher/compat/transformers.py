@@ -20,9 +20,17 @@ grouped_linear = _grouped_linear
 
 def collect_like(original: Any, stand_in: Any) -> None:
     """Give a stand-in the hooks by which a model collects the hidden states of its layers."""
-    for hook in original._forward_hooks.values():
-        if getattr(hook, "__module__", "") == "transformers.utils.output_capturing":
-            stand_in.register_forward_hook(hook)
+    for hook in filter(_collects, original._forward_hooks.values()):
+        stand_in.register_forward_hook(hook)
+
+
+def has_other_hooks(module: Any) -> bool:
+    """Whether its result goes to a hook that a stand-in does not get."""
+    return not all(map(_collects, module._forward_hooks.values()))
+
+
+def _collects(hook: Any) -> bool:
+    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
 def attention_implementation(config: Any) -> str:

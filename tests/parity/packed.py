@@ -49,9 +49,11 @@ def samples_of(rows):
 
 
 @cache
-def reference(path, batch):
+def reference(path, batch, dtype=torch.float32):
     steps = [[one for row in range(batch) for one in documents(step, row)] for step in range(STEPS)]
-    return train_plainly(path, steps, partial(torch.optim.SGD, lr=LR, momentum=MOMENTUM), CLIP, balances=False)
+    return train_plainly(
+        path, steps, partial(torch.optim.SGD, lr=LR, momentum=MOMENTUM), CLIP, balances=False, dtype=dtype
+    )
 
 
 def record_packed_steps(trainer, prepare=None):

@@ -28,9 +28,9 @@ def uneven_rows(count, length, vocab):
     return rows
 
 
-def train_plainly(path, batches, make_optimizer, clip_norm, balances=True):
+def train_plainly(path, batches, make_optimizer, clip_norm, balances=True, dtype=torch.float32):
     """Each row runs alone and unpadded."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype, attn_implementation="eager")
     router_weight = (balances and getattr(model.config, "router_aux_loss_coef", None)) or None
     if any(hasattr(module, "has_gate") for module in model.modules()):
         model.set_experts_implementation("eager")
@@ -43,7 +43,9 @@ def train_plainly(path, batches, make_optimizer, clip_norm, balances=True):
             options = {} if router_weight is None else {"output_router_logits": True}
             output = model(input_ids=torch.tensor([row["input_ids"]]), **options)
             targets = torch.tensor(row["labels"][1:], dtype=torch.long)
-            term = torch.nn.functional.cross_entropy(output.logits[0, :-1], targets, reduction="sum") / predicted
+            term = (
+                torch.nn.functional.cross_entropy(output.logits[0, :-1].float(), targets, reduction="sum") / predicted
+            )
             loss += term.item()
             if router_weight is not None:
                 balance = _balance(model, output.router_logits) / len(rows)

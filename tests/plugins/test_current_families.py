@@ -26,6 +26,7 @@ from tests.parity.harness import (
     reference,
     scratch,
 )
+from tests.parity.models import MODELS
 from tests.parity.watching import Operators
 
 AXES = [
@@ -109,9 +110,18 @@ def test_rows_that_are_not_packed():
 
 
 @pytest.mark.slow
+def test_heads_of_width_512(monkeypatch):
+    """One step only. Gemma 4 does not scale its scores, so with random weights an update magnifies rounding."""
+    monkeypatch.setitem(MODELS, "wide_heads", ("gemma4_text", CURRENT["gemma4"][1] | {"global_head_dim": 512}))
+    configs = [packed.packed_config("wide_heads", layout) for layout in ("sep=2", "cp=2")]
+    for ranks in on_same_ranks(configs, packed.record_packed_steps):
+        assert_same_steps([steps[:1] for steps in ranks], packed.reference(model_folder("wide_heads"), 4)[:1])
+
+
+@pytest.mark.slow
 def test_adapters_on_a_share_of_a_mixers_heads():
     words = f"model=hf model.path={model_folder('qwen3_5')} model.lora.r=2 sep=2 mp=2 data=tokens data.pack=true"
-    data = f"data.path={parity_config('', '').data.path} data.seq_len=21 cluster.device=cpu"
+    data = f"data.path={parity_config(model_folder('qwen3_5'), '').data.path} data.seq_len=21 cluster.device=cpu"
     assert_parity(*expand(f"{words} {data}"), steps=2)
 
 
@@ -123,7 +133,9 @@ def test_each_family_runs_in_bf16(layout):
     for model, ranks in zip(CURRENT, on_same_ranks(configs, packed.record_packed_steps), strict=True):
         metrics, expected = ranks[0][0][0], packed.reference(model_folder(model), 4)[0]
         assert metrics["loss"] == pytest.approx(expected.loss, rel=0.01), model
-        # Rounding sends a few tokens to other experts.
+        if metrics["grad_norm"] != pytest.approx(expected.grad_norm, rel=0.15):
+            # Rounding may send a token with a large gradient to another expert. Plain transformers must then do so too.
+            expected = packed.reference(model_folder(model), 4, torch.bfloat16)[0]
         assert metrics["grad_norm"] == pytest.approx(expected.grad_norm, rel=0.15), model
 
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from launcher.compat.torch import base_of, is_hooked, version_of
+from launcher.compat.torch import base_of, version_of
+from launcher.compat.transformers import has_other_hooks
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
 from launcher.models.arguments import Arguments, Key, by_key, entries, tensors_in, with_value
@@ -80,7 +81,7 @@ class _Flow(TorchFunctionMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        hooked = {name for name in self._places if is_hooked(self._model.get_submodule(name))}
+        hooked = {name for name in self._places if has_other_hooks(self._model.get_submodule(name))}
         with ExitStack() as stack:
             stack.enter_context(self._model.register_forward_pre_hook(self._label_weights))
             for name in (*self._ahead, *self._parts.layers):
