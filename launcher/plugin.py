@@ -44,6 +44,8 @@ class Plugin:
     """The keys that its `variants` and `savings` set."""
     preload: tuple[str, ...] = ()
     """Modules that `apply` imports. The process from which all ranks are forked imports them once."""
+    keeps_dropout_exact: bool = False
+    """Whether modules still run once a microbatch, on the rows and tokens that the layout names. If not, it is fast."""
 
     def __init__(self, config: Config, degrees: Degrees) -> None:
         self.config, self.degrees = config, degrees

@@ -34,6 +34,7 @@ from launcher.objectives.base import Objective, make_objective, objective_class
 from launcher.training.blueprints import blueprint_of
 from launcher.training.callback import Metrics
 from launcher.training.custom_callbacks import make_plain
+from launcher.training.dropout import dropout_warning
 from launcher.training.loop import Loop
 from launcher.training.loss import loss_problems
 from launcher.training.preflight import check_objective, model_problems
@@ -294,5 +295,5 @@ def _problems(config: Config, groups: Groups, blueprint: Blueprint) -> Iterator[
     for key in blueprint.randomness:
         if key.endswith("layerdrop"):
             yield Problem("parallelize", f"with {key}, each rank would skip other layers", "set it to 0")
-    if blueprint.randomness:
-        log.warning("The model has dropout (%s), whose masks depend on the layout.", ", ".join(blueprint.randomness))
+    if warning := dropout_warning(config, groups.degrees, blueprint):
+        log.warning("%s", warning)

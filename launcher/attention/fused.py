@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from launcher.attention import capped, kernels, sinks, varlen
+from launcher.attention import kernels, sinks, unfused, varlen
 from launcher.attention.blocks import Block, visible_blocks
 from launcher.attention.documents import Documents, starts_of
+from launcher.attention.dropout import AttentionDropout
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import costly
 
@@ -32,10 +33,11 @@ def attend(
     scale: float,
     softcap: float | None = None,
     sink_scores: Tensor | None = None,
+    dropout: AttentionDropout | None = None,
 ) -> Tensor:
     """Each query sees the last `window` tokens of its document. With no `documents`, each row is one."""
     bounds = (None, None) if documents is None else (documents.host_bounds, documents.device_bounds)
-    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale, softcap, sink_scores)
+    output = _Attention.apply(*aligned(query, key, value), *bounds, window, scale, softcap, sink_scores, dropout)
     return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]].contiguous()
 
 
@@ -54,14 +56,15 @@ def forward(
     window: int | None,
     scale: float,
     softcap: float | None = None,
+    dropout: AttentionDropout | None = None,
 ) -> Sequence[Tensor]:
     """The output, and the log-sum-exp of each query's scores as [rows, heads, tokens]."""
-    if softcap is None and kernels.has_flash(query):
+    if softcap is None and dropout is None and kernels.has_flash(query):
         return varlen.forward(query, key, value, host_bounds, device_bounds, window, scale)
     output, lse = _forward_shapes(query)
-    for block in _blocks(query, host_bounds, window, softcap):
+    for block in _blocks(query, host_bounds, window, softcap is not None or dropout is not None):
         q, _ = block.indices
-        output.transpose(1, 2)[q], lse[q] = block_forward(block, query, key, value, scale, softcap)
+        output.transpose(1, 2)[q], lse[q] = block_forward(block, query, key, value, scale, softcap, dropout)
     return output, lse
 
 
@@ -77,27 +80,35 @@ def backward(
     window: int | None,
     scale: float,
     softcap: float | None = None,
+    dropout: AttentionDropout | None = None,
 ) -> Sequence[Tensor]:
-    if softcap is None and kernels.has_flash(query):
+    if softcap is None and dropout is None and kernels.has_flash(query):
         return varlen.backward(grad, output, lse, query, key, value, host_bounds, device_bounds, window, scale)
     # Under a window, neighbouring blocks share keys, and their terms add up.
     totals = [_tokens_first(tensor).zero_() for tensor in (query, key, value)]
-    for block in _blocks(query, host_bounds, window, softcap):
+    for block in _blocks(query, host_bounds, window, softcap is not None or dropout is not None):
         q, k = block.indices
-        terms = block_backward(block, grad, output, lse, query, key, value, scale, softcap)
+        terms = block_backward(block, grad, output, lse, query, key, value, scale, softcap, dropout)
         for total, index, term in zip(totals, (q, k, k), terms, strict=True):
             total.transpose(1, 2)[index].add_(term)
     return totals
 
 
 def block_forward(
-    block: Block, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None
+    block: Block,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    softcap: float | None,
+    dropout: AttentionDropout | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The block's output as [rows, heads, queries, dim], and its log-sum-exp."""
     q, k = block.indices
-    if softcap is None:
+    if softcap is None and dropout is None:
         return kernels.forward(query[q], key[k], value[k], block.bias(query), block.is_causal, scale)
-    return capped.forward(query[q], key[k], value[k], block.seen(query.device), scale, softcap)
+    factors = dropout.factors(block) if dropout else None
+    return unfused.forward(query[q], key[k], value[k], block.seen(query.device), scale, softcap, factors)
 
 
 def block_backward(
@@ -110,19 +121,21 @@ def block_backward(
     value: Tensor,
     scale: float,
     softcap: float | None,
+    dropout: AttentionDropout | None = None,
 ) -> tuple[Tensor, ...]:
     """The block's terms of the three gradients, each as [rows, heads, its tokens, dim]."""
     q, k = block.indices
     inputs = grad.transpose(1, 2)[q], query[q], key[k], value[k], output.transpose(1, 2)[q], lse[q]
-    if softcap is None:
+    if softcap is None and dropout is None:
         return kernels.backward(*inputs, block.bias(query), block.is_causal, scale)
-    return capped.backward(*inputs, block.seen(query.device), scale, softcap)
+    factors = dropout.factors(block) if dropout else None
+    return unfused.backward(*inputs, block.seen(query.device), scale, softcap, factors)
 
 
-def _blocks(query: Tensor, host_bounds: Tensor | None, window: int | None, softcap: float | None) -> Iterator[Block]:
+def _blocks(query: Tensor, host_bounds: Tensor | None, window: int | None, few_queries: bool) -> Iterator[Block]:
     rows, _, length, _ = query.shape
     starts = None if host_bounds is None else starts_of(host_bounds, rows, length)
-    return visible_blocks(range(length), range(length), window, starts, few_queries=softcap is not None)
+    return visible_blocks(range(length), range(length), window, starts, few_queries=few_queries)
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:
@@ -159,17 +172,22 @@ class _Attention(torch.autograd.Function):
         scale: float,
         softcap: float | None,
         sink_scores: Tensor | None,
+        dropout: AttentionDropout | None,
     ) -> Tensor:
-        output, lse = _attention(query, key, value, host_bounds, device_bounds, window, scale, softcap)
+        inputs = query, key, value, host_bounds, device_bounds, window, scale, softcap
+        # With dropout it is never compiled, and so needs no operator.
+        output, lse = costly(lambda: forward(*inputs, dropout)) if dropout else _attention(*inputs)
         if sink_scores is not None:
             output, lse = sinks.merge(output, lse, sink_scores)
         ctx.save_for_backward(output, lse, query, key, value, host_bounds, device_bounds, sink_scores)
-        ctx.options = window, scale, softcap
+        ctx.options, ctx.dropout = (window, scale, softcap), dropout
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         output, lse, *inputs, sink_scores = ctx.saved_tensors
-        grads = [one.transpose(1, 2) for one in _attention_backward(grad, output, lse, *inputs, *ctx.options)]
+        given = (grad, output, lse, *inputs, *ctx.options)
+        terms = backward(*given, dropout=ctx.dropout) if ctx.dropout else _attention_backward(*given)
+        grads = [one.transpose(1, 2) for one in terms]
         grad_sinks = None if sink_scores is None else sinks.gradient(grad, output, lse, sink_scores)
-        return *grads, None, None, None, None, None, grad_sinks
+        return *grads, None, None, None, None, None, grad_sinks, None

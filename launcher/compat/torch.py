@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, overrides
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -83,6 +83,19 @@ def is_view(tensor: Tensor) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@contextmanager
+def outside_modes(kind: type) -> Iterator[None]:
+    """Leave the innermost function modes for a while, as far as they are of this kind."""
+    left = []
+    while isinstance(overrides._get_current_function_mode(), kind):
+        left.append(overrides._pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(left):
+            overrides._push_mode(mode)
 
 
 # The compiler.

@@ -17,6 +17,7 @@ from launcher.errors import Problem, RequestError
 from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
+from launcher.models.analysis.draws import Draws, find_draws
 from launcher.models.analysis.expert_cuts import EXPERT_ALIGNMENT
 from launcher.models.analysis.parts import Parts, find_parts, last_stack
 from launcher.models.analysis.router_bias import find_router_bias
@@ -219,6 +220,11 @@ class Blueprint:
             return keys
         names = (name for name, module in self.model.named_modules() if getattr(module, "p", 0))
         return list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)) or ["its forward pass"]
+
+    @cached_property
+    def draws(self) -> Draws:
+        """Where the forward pass draws its random numbers. Read it before the model is cut."""
+        return find_draws(self)
 
     @cached_property
     def router_biases(self) -> dict[str, str]:

@@ -71,14 +71,14 @@ def trace_microbatch(
         layout = lay_out(blueprint.plan, config, degrees)
         layout.leaves_forward_early = real.leaves_forward_early
         job = Job(layout, groups, _only(blueprint, layers))
-        shorten_mixers(job.blueprint, tracker)
+        shorten_mixers(job, tracker)
         prepare_model(job)
         _give_weights(job, tracker)
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits = CHUNK_LOGITS[device]
         task.objective = objective
-        task.batch = job.make_batch(samples)
+        task.batch = job.with_keys(job.make_batch(samples), 0, range(len(samples.lengths)))
         if task.objective.columns:  # Without the data, their shapes are not known.
             task.objective = _SumOfLogprobs()
         if task.objective.teacher:
@@ -87,7 +87,7 @@ def trace_microbatch(
             )
         if blueprint.task == tasks.CUSTOM:  # Without the data, the shape of the targets is not known.
             task.cross_entropy = lambda outputs, _: outputs.float().sum()
-        if device == "cuda":
+        if device == "cuda" and not job.exact_draws:
             fused = partial(_without_dropout, nn.functional.scaled_dot_product_attention)
             stack.enter_context(patched(nn.functional, "scaled_dot_product_attention", fused))
         with tracker:
@@ -118,6 +118,8 @@ def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
     def kept(names: Any) -> list[str]:
         return [name for name in names if not f"{name}.".startswith(prefixes)]
 
+    if blueprint.randomness:
+        blueprint.draws  # noqa: B018 (the copy shares it, and could not find it without its layers)
     small, parts, plan, trace = copy.copy(blueprint), blueprint.parts, blueprint.plan, blueprint.trace
     skips = {id(blueprint.model.get_submodule(name)): skip for name, skip in skipped_layers(blueprint, layers).items()}
     small.model = copy.deepcopy(blueprint.model, skips)

@@ -1,6 +1,7 @@
 """A recurrent mixer's costs from its first tokens. Its code loops over a row's chunks, which is slow to trace."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,16 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from launcher.models.arguments import by_key, call_with, value_at, with_value
-from launcher.models.blueprint import Blueprint
 from launcher.planning.cost_tracker import CostTracker
 from launcher.shards.model_plan import Mixer, is_inside
+from launcher.training.job import Job
+from launcher.training.task import Task
 
 # A multiple of the usual sizes of a chunk.
 _TOKENS = 256
 
 
-def shorten_mixers(blueprint: Blueprint, tracker: CostTracker) -> None:
+def shorten_mixers(job: Job, tracker: CostTracker) -> None:
     """Call it ahead of the plugins, so that their collectives still see whole rows."""
+    blueprint = job.blueprint
     with_collectives = [block.row for block in blueprint.plan.blocks if not block.is_mixer]
     for mixer in blueprint.plan.mixers:
         is_recurrent = not mixer.remade and len(mixer.by_token) == len(mixer.results) == 1
@@ -25,11 +28,17 @@ def shorten_mixers(blueprint: Blueprint, tracker: CostTracker) -> None:
         module = blueprint.model.get_submodule(mixer.name)
         # Only a convolution tells a recurrence from attention in code of its own, whose costs are not linear.
         if is_recurrent and is_plain and any(isinstance(part, nn.Conv1d) for part in module.modules()):
-            module.forward = partial(_run_short, tracker, mixer, module, module.forward)
+            module.forward = partial(_run_short, job.task, tracker, mixer, module, module.forward)
 
 
 def _run_short(
-    tracker: CostTracker, mixer: Mixer, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    task: Task,
+    tracker: CostTracker,
+    mixer: Mixer,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     arguments, (path, _), (result_path, _) = by_key(args, kwargs), mixer.by_token[0], mixer.results[0]
     hidden = value_at(arguments, path)
@@ -40,9 +49,10 @@ def _run_short(
         tuple(sorted(part.weight.shape)) for part in module.modules() if isinstance(part, nn.Linear)
     }
     short = _Resize.apply(hidden, _TOKENS, tracker, 1.0)
-    tracker.scale = scale
+    keys, tracker.scale = task.batch.keys, scale
     try:
-        result = call_with(forward, with_value(arguments, path, short))
+        with task.drawing_with(keys and replace(keys, tokens=(keys.tokens[0][:_TOKENS],))):
+            result = call_with(forward, with_value(arguments, path, short))
     finally:
         tracker.scale = 1.0
     return with_value(

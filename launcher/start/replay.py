@@ -23,6 +23,7 @@ from launcher.config.schema.planning import ProfileConfig
 from launcher.config.schema.train import EvalConfig, TrackConfig
 from launcher.errors import Problem, RequestError, RunError, refuse
 from launcher.run.folder import CONFIG, read_metrics
+from launcher.shards.model_plan import ModelPlan
 from launcher.start.request import Request
 from launcher.start.start import prepare_launch
 
@@ -30,7 +31,7 @@ _log = logging.getLogger(__name__)
 _TAKE = "launcher.verification.replay.ReplayTake"
 # Overrides change the second take alone, except those that say where both run and which samples both read.
 _LAYOUT_OF_CLUSTER = ("nodes", "ranks_per_node", "gpus_per_node", "device", "backend", "rotate")
-_ALSO_SHARED = ("train.global_batch", "train.seed", "checkpoint.restart_data", "run.force")
+_ALSO_SHARED = ("train.global_batch", "train.seed", "train.dropout", "checkpoint.restart_data", "run.force")
 _ONE_STEP = {
     "checkpoint.enabled": False,
     "checkpoint.keep_best": False,
@@ -113,9 +114,10 @@ def _run_takes(takes: Sequence[tuple[Site, Launch]], tolerance: float | None) ->
 
     (_, first), (_, second) = takes
     same_layout = _layout(first) == _layout(second)
+    keeps_dropout = same_layout or all(map(_has_exact_dropout, (first, second)))
     notes = []
     for site, launch in takes:
-        take = {"_target_": _TAKE, "same_layout": same_layout, "tolerance": tolerance}
+        take = {"_target_": _TAKE, "same_layout": same_layout, "keeps_dropout": keeps_dropout, "tolerance": tolerance}
         if launch is second:
             take["against"] = str(first.folder)
             if same_layout and second.config.cluster.rotate == first.config.cluster.rotate:
@@ -132,7 +134,7 @@ def _run_takes(takes: Sequence[tuple[Site, Launch]], tolerance: float | None) ->
 
     found = [json.loads((launch.folder / TAKE_FILE).read_text()) for launch in (first, second)]
     losses = [next((step["loss"] for step in read_metrics(launch.folder)), None) for launch in (first, second)]
-    if found[0]["dropout"] and not same_layout:
+    if found[0]["dropout"] and not keeps_dropout:
         notes.append(f"dropout is off: {', '.join(found[0]['dropout'])}")
     limits = found[1]["limits"]
     if spared := limits["spared"]:
@@ -143,6 +145,14 @@ def _run_takes(takes: Sequence[tuple[Site, Launch]], tolerance: float | None) ->
     ]
     summary = {"limits": limits, "same_layout": same_layout, "takes": described, "notes": notes}
     return judge_takes(found[0], found[1], losses) | summary
+
+
+def _has_exact_dropout(launch: Launch) -> bool:
+    from launcher.training.blueprints import blueprint_of
+    from launcher.training.dropout import is_exact
+
+    plan = ModelPlan.from_json(launch.model_plan) if launch.model_plan else None
+    return is_exact(launch.config, launch.topology().degrees, blueprint_of(launch.config, plan=plan))
 
 
 def _layout(launch: Launch) -> list[Any]:

@@ -3,6 +3,7 @@
 from launcher.attention import fused, sinks
 from launcher.attention.blocks import Block, visible_blocks
 from launcher.attention.documents import Documents, Starts, with_chunks
+from launcher.attention.dropout import AttentionDropout
 from launcher.comm import collectives, regions, scratch
 from launcher.comm.device import device_type
 from launcher.comm.groups import Groups
@@ -27,6 +28,7 @@ from launcher.training.task import Task, run_until_reached
 
 __all__ = [
     "Attend",
+    "AttentionDropout",
     "AttentionKind",
     "Batch",
     "Block",

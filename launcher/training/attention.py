@@ -9,6 +9,7 @@ from torch import Tensor
 from launcher.attention import fused
 from launcher.attention.blocks import visible_blocks
 from launcher.attention.documents import with_chunks
+from launcher.attention.dropout import AttentionDropout
 from launcher.models.analysis.attention_kinds import AttentionKind
 from launcher.models.attention import Attend, as_bias, make_no_masks, scale_of, wrap_attention
 from launcher.models.blueprint import Blueprint
@@ -61,6 +62,9 @@ def _attend(
     documents, (window, chunk, softcap, is_sdpa) = task.batch.documents if task else None, kind
     documents = with_chunks(documents, chunk, query, query.shape[2])
     only_causal = documents is None and window is None
+    if isinstance(dropout := options.get("dropout"), AttentionDropout):
+        scale = scale_of(query, options)
+        return fused.attend(query, key, value, documents, window, scale, softcap, options.get("s_aux"), dropout), None
     # The fused kernels have no dropout.
     if not options.get("dropout") and (taped or not only_causal or not is_sdpa):
         scale = scale_of(query, options)

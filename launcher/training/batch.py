@@ -13,6 +13,7 @@ from launcher.comm.device import to_device
 from launcher.data import IGNORED, Samples
 from launcher.models.image_text import RowCut
 from launcher.objectives.outputs import Rows
+from launcher.randomness.keys import BatchKeys
 from launcher.shards.layout import TokenShare
 
 _TOKEN_ALIGNMENT = 8
@@ -57,6 +58,8 @@ class Batch:
     """How an image-text model's whole rows become this rank's documents and tokens, if they are not those already."""
     has_images: bool = False
     """Whether an image-text model's tower runs."""
+    keys: BatchKeys | None = None
+    """What exact dropout makes its masks from, in a training step."""
 
     @property
     def sizes(self) -> Hashable:

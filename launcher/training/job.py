@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from launcher.comm.groups import Groups
 from launcher.data import Samples
 from launcher.models.blueprint import Blueprint
+from launcher.models.exact_draws import ExactDraws
 from launcher.shards import Shard
 from launcher.shards.layout import RankLayout
 from launcher.training.batch import Batch, make_batch
+from launcher.training.dropout import batch_keys
 from launcher.training.engine import Engine, GradientSync, TorchEngine
 from launcher.training.keyword_batch import make_keyword_batch
 from launcher.training.loss import make_loss
@@ -42,6 +44,8 @@ class Job:
         # Padding is left out unless the model would notice.
         notices = blueprint.trace.changed_buffers or self.config.data.seq_len > blueprint.fixed_rope_length
         self.tokens = replace(layout.tokens, trims=not notices)
+        self.exact_draws: ExactDraws | None = None
+        """None unless the model has dropout, and that is exact."""
 
         # A plugin may replace each of these four. A second one must call what the first has put there.
         self.run_microbatches: Callable[[list[Batch], GradientSync], None] = self._one_by_one
@@ -62,6 +66,13 @@ class Job:
         if self.blueprint.inputs is None:
             return make_batch(samples, self.tokens, self.groups.device)
         return make_keyword_batch(samples, self.blueprint, self.tokens, self.groups.device, self.dtype)
+
+    def with_keys(self, batch: Batch, step: int, rows: range) -> Batch:
+        """For training on `rows` of the step's global batch."""
+        if self.exact_draws is None:
+            return batch
+        length = batch.length if self.blueprint.labels is None else None
+        return replace(batch, keys=batch_keys(self.config.train.seed, step, rows, length, self.tokens, self.groups))
 
     def tensor(self, name: str) -> Tensor:
         """The parameter or buffer that is stored as `name`."""

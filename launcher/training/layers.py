@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from launcher.compat.torch import mark_dynamic, set_up_compiler
+from launcher.models.exact_draws import ExactDraws
 from launcher.models.hooks import map_input, map_output
 from launcher.training.adapter_check import watch_adapters_in_mixers
 from launcher.training.applying import apply_plugins
 from launcher.training.attention import attend_by_document
+from launcher.training.dropout import is_exact
 from launcher.training.job import Job
-from launcher.training.mixers import mix_by_document
+from launcher.training.mixers import make_preludes, mix_by_document
 from launcher.training.recompute import recompute
 from launcher.training.router import RouterLoss
 
@@ -23,7 +25,10 @@ _COMPILATIONS = 64
 def prepare_model(job: Job) -> RouterLoss | None:
     """Compilation and recomputation go inside each layer, so that hooks on the layer run once and uncompiled."""
     train = job.config.train
-    mix_by_document(job)
+    preludes = make_preludes(job)
+    if is_exact(job.config, job.layout.degrees, job.blueprint, job.layout.plugins):
+        job.exact_draws = ExactDraws(job.model, job.blueprint.draws.sites, job.task.random_keys, job.groups.device)
+    mix_by_document(job, preludes)
     watch_adapters_in_mixers(job)
     if job.blueprint.frozen and job.layers:
         _end_backward_alike(job)
@@ -38,6 +43,8 @@ def prepare_model(job: Job) -> RouterLoss | None:
         recompute(job, name)
     router_loss = RouterLoss(job) if job.blueprint.parts.routers else None
     apply_plugins(job)
+    if job.exact_draws:
+        job.exact_draws.finish(job.blueprint.parts.layers)
     # A loss of the user's own may do what no graph can.
     if train.compile and job.blueprint.trace.reads_tokens and not job.config.loss._target_:
         compiled = torch.compile(job.task.cross_entropy, backend=train.compile_backend)

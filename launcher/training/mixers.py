@@ -1,7 +1,8 @@
 """The model's mixers on the documents of a microbatch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from launcher.compat.torch import FakeTensor
 from launcher.models.arguments import Arguments, by_key, call_with, value_at, with_value
 from launcher.models.mixing import LayerArguments, Prelude, run_alone, run_by_document
 from launcher.operators.tape import Tape
+from launcher.randomness.keys import BatchKeys
 from launcher.shards.model_plan import Mixer
 from launcher.training.batch import Batch
 from launcher.training.job import Job
@@ -23,16 +25,20 @@ _TRIAL_LENGTHS = [24, 40]
 _TRIAL_TOLERANCE = 0.05
 
 
-def mix_by_document(job: Job) -> None:
-    """Each mixer is then to be given whole rows. Call it before anything else changes the model."""
+def make_preludes(job: Job) -> "_Preludes | None":
+    """Call it before anything changes the model, which it copies."""
     blueprint, mixers = job.blueprint, job.blueprint.plan.mixers
-    if not mixers or not job.layout.cuts_documents:
+    if not job.layout.cuts_documents or not any(mixer.remade for mixer in mixers):
+        return None
+    like = torch.empty(0, dtype=job.dtype, device=job.groups.device)
+    return _Preludes(job, Prelude(job.model, blueprint.parts, blueprint.trace, mixers, like))
+
+
+def mix_by_document(job: Job, preludes: "_Preludes | None") -> None:
+    """Each mixer is then to be given whole rows. Call it ahead of all that is to run once for a microbatch."""
+    if not job.layout.cuts_documents:
         return
-    preludes = None
-    if any(mixer.remade for mixer in mixers):
-        like = torch.empty(0, dtype=job.dtype, device=job.groups.device)
-        preludes = _Preludes(job, Prelude(job.model, blueprint.parts, blueprint.trace, mixers, like))
-    for mixer in mixers:
+    for mixer in job.blueprint.plan.mixers:
         module = job.model.get_submodule(mixer.name)
         forward = _ByDocument(job, mixer, module.forward, preludes if mixer.remade else None)
         # Compiled code would take the documents as constants.
@@ -65,7 +71,8 @@ class _ByDocument:
     def __init__(self, job: Job, mixer: Mixer, forward: Callable[..., Any], preludes: _Preludes | None) -> None:
         self._task, self._mixer, self._forward, self._preludes = job.task, mixer, forward, preludes
         is_recurrent = not mixer.remade and len(mixer.by_token) == len(mixer.results) == 1
-        self._takes_boundaries = None if is_recurrent else False
+        self._draws = job.exact_draws is not None and job.exact_draws.draws_in(mixer.name)
+        self._takes_boundaries = None if is_recurrent and not self._draws else False
         """Whether its kernels keep documents apart themselves. None until that has been tried."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +85,14 @@ class _ByDocument:
             self._takes_boundaries = not isinstance(hidden, FakeTensor) and self._try_boundaries(arguments, hidden)
         if self._takes_boundaries:
             return self._with_boundaries(arguments, hidden, lengths)
-        return run_by_document(mixer, self._forward, arguments, lengths, alone or [None] * len(lengths))
+        forward = self._forward
+        if self._draws and batch.keys:
+            forward = partial(self._with_next_keys, _keys_by_document(batch.keys, batch))
+        return run_by_document(mixer, forward, arguments, lengths, alone or [None] * len(lengths))
+
+    def _with_next_keys(self, keys: Iterator[BatchKeys], /, *args: Any, **kwargs: Any) -> Any:
+        with self._task.drawing_with(next(keys)):
+            return self._forward(*args, **kwargs)
 
     def _with_boundaries(self, arguments: Arguments, hidden: Tensor, lengths: list[int]) -> Any:
         """One call on all rows end to end, with the documents given as transformers hands them to fused kernels."""
@@ -105,6 +119,13 @@ class _ByDocument:
                 return False
             alone = value_at(call_with(self._forward, with_value(arguments, hidden_path, one[:, first:])), path)
         return torch.equal(*results) and bool((results[0] - alone).norm() < _TRIAL_TOLERANCE * alone.float().norm())
+
+
+def _keys_by_document(keys: BatchKeys, batch: Batch) -> Iterator[BatchKeys]:
+    assert batch.documents is not None
+    for row, starts in enumerate(batch.documents.starts):
+        for start, stop in pairwise([*starts, batch.length]):
+            yield keys.of_document(row, start, stop)
 
 
 def _lengths(batch: Batch) -> list[int]:

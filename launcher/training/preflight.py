@@ -21,6 +21,7 @@ from launcher.training.balancing import balancing_problems, unbalanced_warning
 from launcher.training.blueprints import blueprint_of
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
+from launcher.training.dropout import dropout_problems, dropout_warning
 from launcher.training.evaluation import check_validation, log_notes
 from launcher.training.loss import loss_problems
 from launcher.training.objective_checks import objective_problems, of_teacher, teacher_blueprint
@@ -73,12 +74,8 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
             sizes = {name: prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers}
             trained = sum(size for name, size in sizes.items() if name not in blueprint.frozen)
             log.info("training %s of %s parameters", f"{trained:,}", f"{sum(sizes.values()):,}")
-        if not problems and blueprint.randomness:
-            log.warning(
-                "The model has dropout (%s), whose masks depend on the layout. Set these to 0 (under model.config) "
-                "to get the same weights on every layout.",
-                ", ".join(blueprint.randomness),
-            )
+        if not problems and (warning := dropout_warning(config, topology.degrees, blueprint)):
+            log.warning("%s", warning)
         if not problems and (warning := unbalanced_warning(config, blueprint)):
             log.warning("%s", warning)
     refuse(problems)
@@ -122,6 +119,7 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
         yield Problem("data.seq_len", cause, f"use data.seq_len={positions} or less")
     yield from assignment_problems(config.optim, blueprint)
     yield from soundness_problems(config, degrees, blueprint)
+    yield from dropout_problems(config, degrees, blueprint)
     yield from balancing_problems(config, blueprint)
     if config.train.router_aux_weight and not blueprint.parts.routers:
         yield Problem("train.router_aux_weight", "the model has no router", "leave it out")

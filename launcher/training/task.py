@@ -1,6 +1,8 @@
 """The model with its objective: the module that engines wrap and run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from launcher.models.stand_ins import Reached, StandIn, replacing
 from launcher.objectives.base import Objective
 from launcher.objectives.lm import LanguageModelling
 from launcher.objectives.outputs import Vocabulary
+from launcher.randomness.keys import BatchKeys
 from launcher.training.batch import Batch
 from launcher.training.loss import Loss
 from launcher.training.outputs import HeadInput, RankOutputs
@@ -75,6 +78,18 @@ class Task(nn.Module):
             for name, value in outputs.logged.items():
                 self.sums[name] = self.sums[name] + value if name in self.sums else value
         return loss
+
+    def random_keys(self) -> BatchKeys | None:
+        return self.batch.keys
+
+    @contextmanager
+    def drawing_with(self, keys: BatchKeys | None) -> Iterator[None]:
+        """For a module that is given only a part of the microbatch."""
+        whole, self.batch = self.batch, replace(self.batch, keys=keys)
+        try:
+            yield
+        finally:
+            self.batch = whole
 
     def take_sums(self) -> dict[str, Tensor | float]:
         """The same names on every rank."""

@@ -24,7 +24,9 @@ from launcher.training.task import Task
 def frozen_config(config: Config, model: ModelConfig) -> Config:
     """The run's layout, batch and precision, without what belongs to the model that is trained."""
     parallel = replace(config.parallel, stage_layers=None, offload=False)
-    train = replace(config.train, recompute=False, router_aux_weight=0, router_z_weight=0, router_bias_rate=0)
+    train = replace(
+        config.train, recompute=False, dropout="fast", router_aux_weight=0, router_z_weight=0, router_bias_rate=0
+    )
     kept: dict[str, Any] = {name: getattr(config, name) for name in ("data", "cluster", "hardware", "run")}
     return Config(model=model, parallel=parallel, train=train, **kept)
 

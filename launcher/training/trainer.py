@@ -149,7 +149,7 @@ class Trainer(RankModel):
             samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
         samples = self.with_reference(samples)
         torch.manual_seed(derive_seed(train.seed, self.step, *(at[axis] for axis in SEED_AXES)))
-        batches = self.microbatches(samples)
+        batches = self._with_keys(self.microbatches(samples))
         self.data_seconds, self.tokens_read = time.perf_counter() - started, int(samples.lengths.sum())
 
         counts = self._counts(samples)
@@ -187,6 +187,13 @@ class Trainer(RankModel):
 
     def with_reference(self, samples: Samples) -> Samples:
         return self.reference.attach(samples) if self.reference else samples
+
+    def _with_keys(self, batches: list[Batch]) -> list[Batch]:
+        each = self.objective.rows_per_example
+        rows, size = range(self.my_rows.start * each, self.my_rows.stop * each), self.config.train.micro_batch * each
+        return [
+            self.job.with_keys(batch, self.step, rows[n * size : (n + 1) * size]) for n, batch in enumerate(batches)
+        ]
 
     def _teaching(self, batches: list[Batch]) -> AbstractContextManager[None]:
         return self._teacher.teaching(batches) if self._teacher else nullcontext()

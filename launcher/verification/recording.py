@@ -84,7 +84,8 @@ def _trainer(placement: Placement, config: Config, plan: ModelPlan) -> Iterator[
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel, placement.world))) as groups:
         trainer = Trainer(config, groups, blueprint=blueprint_of(config, plan=plan))
         trainer.fill_weights()
-        if trainer.blueprint.randomness:  # No config key switches off the dropout of the user's own model.
+        # No config key switches off the dropout of the user's own model.
+        if trainer.blueprint.randomness and not trainer.job.exact_draws:
             trainer.job.task.eval()
         if trainer.reference:
             trainer.reference.prepare()

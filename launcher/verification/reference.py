@@ -17,13 +17,17 @@ from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models import hub
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import auto_class_of, build_model, experts_option
+from launcher.models.exact_draws import ExactDraws
+from launcher.models.initialisation import derive_seed
 from launcher.models.lora import add_adapters, plain_name
 from launcher.models.named_inputs import NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.objectives.base import make_objective
 from launcher.optim.schedule import learning_rate
+from launcher.randomness.keys import BatchKeys, keys_of
 from launcher.shards import Box
 from launcher.training.batch import objective_rows, real_rows
+from launcher.training.dropout import is_exact
 from launcher.training.loss import make_loss
 from launcher.training.teacher import teacher_config
 from launcher.verification.optimizers import PlainOptimizers
@@ -32,6 +36,8 @@ from launcher.verification.published import load_published
 from launcher.verification.recording import comparable_modules, watch_modules
 from launcher.verification.routing import ReferenceRouters
 from launcher.verification.trial import Trial
+
+_CPU = torch.device("cpu")
 
 
 class Reference:
@@ -42,6 +48,11 @@ class Reference:
         PlanPatterns(config.model.plan, self.model, blueprint.hf_config.model_type)
         if blueprint.adapted:
             add_adapters(self.model, blueprint.lora, blueprint.adapted)
+        self._is_exact = is_exact(config, trial.topology.degrees, blueprint)
+        self._keys: BatchKeys | None = None
+        """Those of the row that is being trained on, and then of its running document."""
+        if self._is_exact:
+            ExactDraws(self.model, blueprint.draws.sites, lambda: self._keys, _CPU).finish(blueprint.parts.layers)
         self.model.train(not blueprint.randomness)
         self._loss = make_loss(config.loss, blueprint.labels is None or blueprint.labels.by_token)
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
@@ -64,10 +75,12 @@ class Reference:
         total = self._objective.weight(objective_rows(samples.rows(examples.flatten()), torch.from_numpy)) or 1
         metrics: dict[str, float] = defaultdict(float)
         self.model.zero_grad()
+        self.model.train(self._is_exact or not self._blueprint.randomness)
         self.routers.begin_step()
         for rows in examples:
             results, router_losses = [], []
             for row in rows.tolist():
+                self._keys = BatchKeys(keys_of(row, _CPU, derive_seed(self._config.train.seed, step - 1)))
                 if self._blueprint.labels and samples.inputs:
                     results.append(self._own_loss(samples.inputs[row][0]))
                 else:
@@ -166,14 +179,19 @@ class Reference:
     def _logits(self, model: Any, samples: Samples, row: int) -> Tensor:
         """[tokens, words] of a row, each of whose documents runs alone."""
         if samples.inputs:
-            return torch.cat([model(**self._arguments(one), use_cache=False).logits[0] for one in samples.inputs[row]])
-        length = int(samples.lengths[row])
-        starts = [0] if samples.positions is None else np.flatnonzero(samples.positions[row, :length] == 0).tolist()
-        documents = []
-        for start, stop in pairwise([*starts, length]):
-            self._place = (row, start)
-            input_ids = torch.tensor(samples.input_ids[None, row, start:stop])
-            documents.append(model(input_ids=input_ids, use_cache=False).logits[0])
+            given = [self._arguments(one) for one in samples.inputs[row]]
+        else:
+            length = int(samples.lengths[row])
+            starts = [0] if samples.positions is None else np.flatnonzero(samples.positions[row, :length] == 0).tolist()
+            spans = pairwise([*starts, length])
+            given = [{"input_ids": torch.tensor(samples.input_ids[None, row, start:stop])} for start, stop in spans]
+        documents, start = [], 0
+        for arguments in given:
+            self._place, stop = (row, start), start + arguments["input_ids"].shape[1]
+            if self._keys:
+                self._keys = BatchKeys(self._keys.rows, (keys_of(range(start, stop), _CPU),))
+            documents.append(model(**arguments, use_cache=False).logits[0])
+            start = stop
         return torch.cat(documents)
 
     @torch.no_grad()

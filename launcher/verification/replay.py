@@ -47,9 +47,12 @@ _MAGNIFIED, _MOST_ROUNDING = 4.0, 0.9
 
 
 class ReplayTake(Callback):
-    def __init__(self, same_layout: bool, against: str | None = None, tolerance: float | None = None) -> None:
+    def __init__(
+        self, same_layout: bool, keeps_dropout: bool, against: str | None = None, tolerance: float | None = None
+    ) -> None:
         """`against` is the run folder of the first take, if this is the second."""
         self._same_layout, self._tolerance = same_layout, tolerance
+        self._keeps_dropout = keeps_dropout
         self._rounding = 0.0
         """The largest error of an activation's gradient, with no token spared."""
         self._against = Path(against) if against else None
@@ -57,7 +60,7 @@ class ReplayTake(Callback):
     def on_start(self, trainer: Trainer) -> None:
         if trainer.job.dtype == torch.float32:
             forbid_tf32()
-        if trainer.blueprint.randomness and not self._same_layout:
+        if trainer.blueprint.randomness and not self._keeps_dropout:
             trainer.job.task.eval()
         self._sketcher = Sketcher(trainer, self._same_layout)
         # All is done ahead of the update, which a loss that is not finite never reaches.

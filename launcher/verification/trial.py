@@ -31,6 +31,7 @@ from launcher.topology import Degrees, Topology, requested_ranks, resolve_topolo
 from launcher.topology.axes import DATA_AXES, LAYER_AXIS, TOKEN_AXES, WEIGHT_AXES
 from launcher.topology.choices import fitting_order
 from launcher.training.blueprints import blueprint_of
+from launcher.training.dropout import is_exact
 from launcher.training.objective_checks import teacher_blueprint
 from launcher.training.preflight import model_problems
 from launcher.verification.shrink import like, shrink_degrees, smaller_architecture
@@ -57,16 +58,18 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     request = with_task(request)
     asked, blueprint = topology.degrees, blueprint_of(request)
     problems = [*model_problems(request, asked, blueprint), *batch_problems(request, asked.data_parallel_size)]
-    if blueprint.randomness:
+    is_off = blueprint.randomness and not is_exact(request, asked, blueprint)
+    if is_off:
         # Dropout is about to be switched off, but training would still refuse it where it does now.
         model = _with_values(request.model, dict.fromkeys(random_settings(blueprint.hf_config, blueprint.task), 0.0))
         request = replace(request, model=replace(model, lora=replace(model.lora, dropout=0.0)))
+        request = changed(request, {"train.dropout": "fast"})
     refuse(problem for problem in problems if problem.key != "train.global_batch")
 
     trial = Trial(copy.deepcopy(request), topology, blueprint)
     trial.notes += [f"training would refuse this batch: {problem.cause}" for problem in problems]
     if blueprint.randomness:
-        trial.notes.append(f"dropout is off: {', '.join(blueprint.randomness)}")
+        trial.notes.append(f"dropout is {'off' if is_off else 'on'}: {', '.join(blueprint.randomness)}")
     if request.script:
         trial.notes.append("the script is not run: this checks the config's model and data")
     if asked.world > most_ranks:
@@ -123,7 +126,9 @@ def _shrink_model(trial: Trial, asked: Degrees, stages: int) -> None:
     if blueprint.starting_adapter:
         # Its tensors do not fit the smaller model, so new adapters take their places.
         patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in blueprint.adapted))
-        config.model.lora = replace(blueprint.lora, path=None, target_modules=patterns, dropout=0.0)
+        config.model.lora = replace(
+            blueprint.lora, path=None, target_modules=patterns, dropout=config.model.lora.dropout
+        )
     config.parallel.stage_layers = None
     try:
         trial.blueprint = blueprint_of(config)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class ContextPlugin(Plugin):
     order = 10
+    keeps_dropout_exact = True
     serves = ("sep", "cp")
     preload = (f"{__name__}.apply",)
 
@@ -27,7 +28,7 @@ class ContextPlugin(Plugin):
 
     def check(self, blueprint: Blueprint) -> Iterator[Problem]:
         axes = self.group_kinds()
-        found = [(axis, *one) for axis in axes for one in unsupported(blueprint, axis, self.config.data.seq_len)]
+        found = [(axis, *one) for axis in axes for one in unsupported(blueprint, axis, self.config)]
         found = found or [(axes[0], *one) for one in mixer_problems(blueprint, self.degrees)]
         # A cause that holds for both axes is given once.
         for axis, cause, fix in {cause: (axis, cause, fix) for axis, cause, fix in found}.values():

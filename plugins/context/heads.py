@@ -21,7 +21,7 @@ class MixerShare:
         self._module, self._block = job.model.get_submodule(mixer.name), plan.block_of(mixer)
         self._cuts = {name: cut for name, cut in plan.cuts_in(mixer.name).items() if cut.keys() & _SHARED_OUT}
         self._rank, self._ranks, self._mp, self._mp_rank = rank, ranks, job.groups.degrees.mp, job.groups.at["mp"]
-        self._knows_its_heads = False
+        self._exact_draws, self._knows_its_heads = job.exact_draws, False
 
     @contextmanager
     def sliced(self) -> Iterator[None]:
@@ -61,6 +61,10 @@ class MixerShare:
     def _keep_heads(self) -> None:
         block = self._block
         assert block is not None
+        if self._exact_draws:
+            sections = list(map(self._left_by_mp, block.sections[block.row]))
+            width = sum(section["units"] * section["width"] for section in sections)
+            self._exact_draws.keep(block, share_of_sections(sections, self._ranks, self._rank).spans, width)
         if block.groups:
             left = len(even_ranges(block.groups.count, self._mp)[self._mp_rank])
             keep_groups(self._module, block.groups, len(even_ranges(left, self._ranks)[self._rank]))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.toolkit.runtime import (
+    AttentionDropout,
     AttentionKind,
     Block,
     Documents,
@@ -59,7 +60,8 @@ def ring_attention(
     else:
         local = documents.within(mine)
     starts = documents.starts if documents else None
-    ring = _Ring(group, length, kind.window, starts, local, scale_of(query, options), kind.softcap)
+    dropout = options.get("dropout") or None
+    ring = _Ring(group, length, kind.window, starts, local, scale_of(query, options), kind.softcap, dropout)
     width = value.shape[-1]
     query, key, value = fused.aligned(query, key, value)
     return _RingAttention.apply(query, torch.stack([key, value]), options.get("s_aux"), ring)[..., :width], None
@@ -75,6 +77,8 @@ class _Ring:
     """The documents inside this rank's chunks, which one call of the kernel attends to."""
     scale: float
     softcap: float | None
+    dropout: AttentionDropout | None
+    """Of whole rows."""
 
     @property
     def local_options(self) -> tuple[Tensor, Tensor, int | None, float, float | None]:
@@ -86,30 +90,31 @@ class _Ring:
         finish = collectives.start_exchange({ahead: tensor}, {behind: tensor}, self.group, tensor.device)
         return lambda: finish()[behind]
 
-    def turns(self, keys_values: Tensor) -> Iterator[tuple[bool, Tensor, Iterator[Block]]]:
-        """Each rank's keys and values in turn, whether they are our own, and the blocks that reach across chunks."""
+    def turns(self, keys_values: Tensor) -> Iterator[tuple[bool, Tensor, Iterator[Block], AttentionDropout | None]]:
+        """For each rank in turn: whether it is this one, its keys and values, the blocks across chunks, and dropout."""
         ranks, rank = self.group.size(), self.group.rank()
-        mine = zigzag(self.length, ranks, rank)
+        mine, few_queries = zigzag(self.length, ranks, rank), self.softcap is not None or self.dropout is not None
         for turn in range(ranks):
             arriving = self.pass_on(keys_values) if turn < ranks - 1 else None
             theirs = zigzag(self.length, ranks, (rank - turn) % ranks)
             yield (
                 turn == 0,
                 keys_values,
-                blocks_between(mine, theirs, self.window, self.starts, self.softcap is not None),
+                blocks_between(mine, theirs, self.window, self.starts, few_queries),
+                self.dropout.between(mine, theirs) if self.dropout else None,
             )
             if arriving:
                 keys_values = arriving()
 
     def attend(self, query: Tensor, keys_values: Tensor, sink_scores: Tensor | None) -> list[Tensor]:
         """The output as [rows, tokens, heads, dim], and the log-sum-exp."""
-        for is_own, (key, value), blocks in self.turns(keys_values):
+        for is_own, (key, value), blocks, dropout in self.turns(keys_values):
             if is_own:
-                output, lse = fused.forward(query, key, value, *self.local_options)
+                output, lse = fused.forward(query, key, value, *self.local_options, dropout)
                 output = output.float().transpose(1, 2)
             for block in blocks:
                 q, _ = block.indices
-                part, part_lse = fused.block_forward(block, query, key, value, self.scale, self.softcap)
+                part, part_lse = fused.block_forward(block, query, key, value, self.scale, self.softcap, dropout)
                 output[q].lerp_(part.float(), torch.sigmoid(part_lse - lse[q])[..., None])
                 lse[q] = torch.logaddexp(lse[q], part_lse)
         output = output.transpose(1, 2)
@@ -132,15 +137,17 @@ class _RingAttention(torch.autograd.Function):
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         # The gradient of a rank's keys and values follows them round, and one more step brings it home.
         arriving = None
-        for is_own, (key, value), blocks in ring.turns(keys_values):
+        for is_own, (key, value), blocks, dropout in ring.turns(keys_values):
             shared = torch.zeros_like(keys_values, dtype=torch.float32)
             if is_own:
-                terms = fused.backward(grad, output, lse, query, key, value, *ring.local_options)
+                terms = fused.backward(grad, output, lse, query, key, value, *ring.local_options, dropout)
                 for total, term in zip((grad_query, *shared), terms, strict=True):
                     total.add_(term.transpose(1, 2))
             for block in blocks:
                 q, k = block.indices
-                terms = fused.block_backward(block, grad, output, lse, query, key, value, ring.scale, ring.softcap)
+                terms = fused.block_backward(
+                    block, grad, output, lse, query, key, value, ring.scale, ring.softcap, dropout
+                )
                 for total, term in zip((grad_query[q], shared[0][k], shared[1][k]), terms, strict=True):
                     total.add_(term)
             arriving = ring.pass_on(shared.add_(arriving()) if arriving else shared)

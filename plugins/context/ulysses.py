@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher.toolkit import partition_heads
-from launcher.toolkit.runtime import Attend, follow_queries, regions
+from launcher.toolkit.runtime import Attend, AttentionDropout, follow_queries, regions
 
 
 def ulysses_attention(
@@ -34,6 +34,8 @@ def ulysses_attention(
 
     if (sink_scores := options.get("s_aux")) is not None:
         options["s_aux"] = sink_scores[mine.queries.start : mine.queries.stop]
+    if isinstance(dropout := options.get("dropout"), AttentionDropout):
+        options["dropout"] = dropout.of_heads(mine.queries)
     if mine.queries:
         key, value = follow_queries(key, mine.key_of_query), follow_queries(value, mine.key_of_query)
         output = inner(module, query, key, value, mask, **options)[0]

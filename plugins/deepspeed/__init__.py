@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class DeepSpeedPlugin(Plugin):
     order = 60
+    keeps_dropout_exact = True
     serves = ("deepspeed", "sharding", "pp", "ep")
     searched = ("parallel.sharding_stage",)
 

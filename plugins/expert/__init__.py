@@ -21,6 +21,7 @@ _EXPERT_GROUPS = DataGroups("moe_sharding", ("dp",))
 
 class ExpertPlugin(Plugin):
     order = 30
+    keeps_dropout_exact = True
     serves = ("ep",)
     preload = (f"{__name__}.apply",)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from launcher import Job
-from launcher.toolkit import Region, is_inside
+from launcher.toolkit import Region, is_inside, share_of_sections
 from launcher.toolkit.runtime import Linear, keep_share, map_input, map_output, regions, split_norm
 
 from .columns import ColumnParallelLinears
@@ -37,7 +37,11 @@ def split_layers(job: Job) -> None:
         keep_share(home, block, group.rank(), group.size())
         for norm in block.norms:
             split_norm(home, norm, group.rank(), group.size(), partial(_add_up, group))
-        if job.blueprint.randomness and not by_sequence:
+        if job.exact_draws:
+            sections = block.sections[block.row]
+            width = sum(section["units"] * section["width"] for section in sections)
+            job.exact_draws.keep(block, share_of_sections(sections, group.size(), group.rank()).spans, width)
+        elif job.blueprint.randomness and not by_sequence:
             own_randomness(module, end, job.groups)
     for name in plan.experts:
         if is_left_to_ep(plan.tensors[f"{name}.down_proj"], job.groups.degrees):
@@ -97,7 +101,7 @@ def _split_tokens(job: Job, region: Region) -> None:
     for name in filter(region.in_its_layers, whole):
         enter_block(job, name, by_sequence=True)
         map_output(model.get_submodule(name), lambda hidden: regions.local_chunk(hidden, group, 1))
-    if job.blueprint.randomness:
+    if job.blueprint.randomness and not job.exact_draws:
         for module in map(model.get_submodule, (*region.layers, *region.modules)):
             own_randomness(module, module, job.groups)
 

@@ -1,4 +1,4 @@
-"""Dropout masks that differ between mp ranks where their activations do, and agree everywhere else."""
+"""Fast dropout's masks, which differ between mp ranks where their activations do, and agree everywhere else."""
 
 from typing import Any
 

@@ -22,6 +22,8 @@ class TrainConfig:
     """Scale the gradient down to this global L2 norm. 0 or null: never."""
     seed: int = number(0, least=0)
     """Seeds the initial weights, the order of samples, and dropout."""
+    dropout: str = one_of("auto", "exact", "fast")
+    """`exact`: the same masks on every layout. `fast`: torch's own. `auto`: exact unless attention has dropout."""
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
     """What the model computes in. `auto`: bf16 on GPUs, fp32 on CPUs. Master weights stay fp32."""
     recompute: bool | int | str = switch_or_count(False, "selective")

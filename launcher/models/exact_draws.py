@@ -1,0 +1,210 @@
+"""Making a model's own code draw the numbers of the unsplit tensors, whatever part of them it is given."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from launcher.attention.dropout import AttentionDropout, DroppingWeights
+from launcher.compat.torch import outside_modes
+from launcher.errors import RunError
+from launcher.models.analysis.draws import DrawSite
+from launcher.models.attention import Attend, wrap_attention
+from launcher.models.initialisation import derive_seed
+from launcher.randomness.keys import BatchKeys, counting_keys, kept_elements, keys_of, uniform_elements
+from launcher.randomness.operations import OPERATIONS, Chance, dropout, is_one_number
+from launcher.shards.model_plan import ParallelBlock, is_inside
+
+CurrentKeys = Callable[[], BatchKeys | None]
+"""Those of the rows that are running. None outside a training step, where torch's own operations run."""
+
+
+class ExactDraws:
+    """Make it before anything else changes the model, and call `finish` when all else has."""
+
+    def __init__(self, model: nn.Module, sites: Sequence[DrawSite], keys: CurrentKeys, device: torch.device) -> None:
+        self._model, self._keys = model, keys
+        modules = dict(model.named_modules())
+        by_owner: dict[str, list[_KeyedSite]] = defaultdict(list)
+        self._sites: list[_KeyedSite] = []
+        for site in sites:
+            if site.module not in modules:  # A plan runs only some of the layers.
+                continue
+            if site.dims:
+                self._sites.append(_KeyedSite(site, len(by_owner[site.owner]), device))
+                by_owner[site.owner].append(self._sites[-1])
+            else:
+                self._sites.append(_KeyedSite(site, "attention", device))
+                wrap_attention(modules[site.module], _attend_with_own_function)
+        self._watched: list[str] = []
+        """The modules in whose code each operation is looked at."""
+        for owner, owned in by_owner.items():
+            self._take_over(modules, owner, _InOrder(owned, keys))
+
+    def _take_over(self, modules: dict[str, Any], owner: str, chance: "_InOrder") -> None:
+        for name in dict.fromkeys(one.site.module for one in chance.sites):
+            module = modules[name]
+            if type(module) is nn.Dropout and "forward" not in vars(module):
+                module.forward = partial(_drop, module, chance)
+            else:
+                module.forward = partial(_watching, chance, module.forward)
+                self._watched.append(name)
+        modules[owner].forward = partial(_from_the_first_draw, chance, modules[owner].forward)
+
+    def keep(self, block: ParallelBlock, spans: Sequence[range], width: int) -> None:
+        """Of the `width` inputs of the block's row that this rank has had so far, it now has only `spans`."""
+        for one in self._sites:
+            if one.site.block == block and one.site.split_dim is not None:
+                each = width // len(one.share)  # A head is several inputs.
+                one.share = torch.cat([one.share[span.start // each : span.stop // each] for span in spans])
+
+    def draws_in(self, module: str) -> bool:
+        return any(is_inside(one.site.module, module) for one in self._sites)
+
+    def finish(self, layers: Sequence[str]) -> None:
+        modules = dict(self._model.named_modules())
+        for one in self._sites:
+            if not one.site.dims and one.site.module in modules:
+                wrap_attention(modules[one.site.module], partial(_attend_with_keys, one, self._keys))
+        for layer in layers:
+            if any(name != layer and (not name or is_inside(layer, name)) for name in self._watched):
+                modules[layer].forward = partial(_unwatched, modules[layer].forward)
+
+
+class _KeyedSite:
+    """Its keys are tensors, so that layers which differ only in them share their compiled code."""
+
+    def __init__(self, site: DrawSite, number: int | str, device: torch.device) -> None:
+        self.site, self.dims, self.split_dim = site, site.dims, site.split_dim
+        self.key = keys_of(0, device, seed=derive_seed(site.owner, number))
+        self.share = keys_of(np.arange(site.split_size), device)
+        """The keys of this rank's part along `split_dim`."""
+
+    def draw(self, make: Callable[..., Tensor], keys: BatchKeys, shape: Sequence[int], *options: Any) -> Tensor:
+        """`make` gives the rows on dim 0, and the other dims in their order."""
+        if len(shape) != len(self.dims):
+            raise self.unexpected(shape)
+        rows, rows_at = keys.rows.shape[0], 0
+        sizes: list[int] = []
+        indices: list[Tensor | None] = []
+        for dim, (kind, size) in enumerate(zip(self.dims, shape, strict=True)):
+            if kind in ("rows", "rows x tokens"):
+                rows_at, size = dim, size // rows
+                if size * rows != shape[dim] or (kind == "rows" and size != 1):
+                    raise self.unexpected(shape)
+            if kind != "rows":
+                sizes.append(size)
+                indices.append(self._keys_along(dim, size, keys, shape))
+        return make(keys.rows, self.key, indices, sizes, *options).movedim(0, rows_at).reshape(shape)
+
+    def _keys_along(self, dim: int, size: int, keys: BatchKeys, shape: Sequence[int]) -> Tensor | None:
+        if dim == self.split_dim:
+            parts: Sequence[Tensor] = (self.share,)
+        elif self.dims[dim] != "fixed" and keys.tokens:
+            # Each axis that splits the tokens leaves fewer, so their number tells which they are.
+            parts = keys.tokens
+        else:
+            return None
+        for part in parts:
+            if part.shape[0] == size:
+                return part
+        raise self.unexpected(shape)
+
+    def unexpected(self, shape: Sequence[int]) -> RunError:
+        return RunError(
+            f"{self.site.module or 'the model'} draws random numbers of shape {list(shape)}, which it did not on trial "
+            "rows, so their place in the unsplit tensor is not known. Set train.dropout=fast."
+        )
+
+
+class _InOrder(Chance):
+    """The draws of one owner."""
+
+    def __init__(self, sites: list[_KeyedSite], keys: CurrentKeys) -> None:
+        self.sites, self.keys, self.drawn = sites, keys, 0
+
+    def kept(self, shape: Sequence[int], rate: float, of: Tensor) -> Tensor:
+        return self._next(kept_elements, shape, rate)
+
+    def uniform(self, shape: Sequence[int]) -> Tensor:
+        return self._next(uniform_elements, shape)
+
+    def _next(self, make: Callable[..., Tensor], shape: Sequence[int], *options: Any) -> Tensor:
+        keys = self.keys()
+        assert keys is not None
+        if self.drawn == len(self.sites):
+            raise self.sites[-1].unexpected(shape)
+        self.drawn += 1
+        return self.sites[self.drawn - 1].draw(make, keys, shape, *options)
+
+
+class _Redirecting(TorchFunctionMode):
+    def __init__(self, chance: Chance) -> None:
+        super().__init__()
+        self._chance = chance
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in OPERATIONS and not is_one_number(func, args):
+            return OPERATIONS[func](self._chance, *args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _from_the_first_draw(chance: _InOrder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    chance.drawn = 0
+    return forward(*args, **kwargs)
+
+
+def _drop(module: nn.Dropout, chance: _InOrder, input: Tensor) -> Tensor:
+    if chance.keys() is None:
+        return nn.Dropout.forward(module, input)
+    return dropout(chance, input, module.p, module.training, module.inplace)
+
+
+def _watching(chance: _InOrder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if chance.keys() is None:
+        return forward(*args, **kwargs)
+    with _Redirecting(chance):
+        return forward(*args, **kwargs)
+
+
+def _unwatched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A layer runs alike when it is recomputed, and pays nothing for the draws of the modules around it."""
+    with outside_modes(_Redirecting):
+        return forward(*args, **kwargs)
+
+
+# Compiled code would take the blocks as constants.
+@torch.compiler.disable
+def _attend_with_keys(
+    site: _KeyedSite,
+    current: CurrentKeys,
+    inner: Attend,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """Ahead of all that a plugin does to attention."""
+    if options.get("dropout") and (keys := current()) is not None:
+        if query.shape[:2] != (len(keys.rows), len(site.share)):
+            raise site.unexpected((*query.shape[:3], key.shape[2]))
+        queries, others = (
+            keys.tokens[0] if keys.tokens else counting_keys(one.shape[2], one.device) for one in (query, key)
+        )
+        options["dropout"] = AttentionDropout(options["dropout"], site.key, keys.rows, site.share, queries, others)
+    with outside_modes(_Redirecting):
+        return inner(module, query, key, *rest, **options)
+
+
+def _attend_with_own_function(own: Attend, *args: Any, **options: Any) -> Any:
+    if not isinstance(given := options.get("dropout"), AttentionDropout):
+        return own(*args, **options)
+    with DroppingWeights(given):
+        return own(*args, **options | {"dropout": given.rate})
