@@ -50,11 +50,11 @@ class ExactDraws:
         for name in dict.fromkeys(one.site.module for one in chance.sites):
             module = modules[name]
             if type(module) is nn.Dropout and "forward" not in vars(module):
-                module.forward = partial(_drop, module, chance)
+                module.forward = _Forwards(module, chance).as_dropout
             else:
-                module.forward = partial(_watching, chance, module.forward)
+                module.forward = _Forwards(module, chance).watching
                 self._watched.append(name)
-        modules[owner].forward = partial(_from_the_first_draw, chance, modules[owner].forward)
+        modules[owner].forward = _Forwards(modules[owner], chance).from_the_first_draw
 
     def keep(self, block: ParallelBlock, spans: Sequence[range], width: int) -> None:
         """Of the `width` inputs of the block's row that this rank has had so far, it now has only `spans`."""
@@ -81,6 +81,7 @@ class _KeyedSite:
 
     def __init__(self, site: DrawSite, number: int | str, device: torch.device) -> None:
         self.site, self.dims, self.split_dim = site, site.dims, site.split_dim
+        self._is_flat = site.in_flat_block and site.dims[0] == "rows x tokens"
         self.key = keys_of(0, device, seed=derive_seed(site.owner, number))
         self.share = keys_of(np.arange(site.split_size), device)
         """The keys of this rank's part along `split_dim`."""
@@ -100,7 +101,11 @@ class _KeyedSite:
             if kind != "rows":
                 sizes.append(size)
                 indices.append(self._keys_along(dim, size, keys, shape))
-        return make(keys.rows, self.key, indices, sizes, *options).movedim(0, rows_at).reshape(shape)
+        drawn = make(keys.rows, self.key, indices, sizes, *options)
+        if self._is_flat and keys.runs > 1 and sizes[0] == keys.tokens[-2].shape[0]:
+            # Such a block gathers all rows of one rank's run, and then all rows of the next one's.
+            drawn = drawn.unflatten(1, (keys.runs, -1)).transpose(0, 1)
+        return drawn.movedim(0, rows_at).reshape(shape)
 
     def _keys_along(self, dim: int, size: int, keys: BatchKeys, shape: Sequence[int]) -> Tensor | None:
         if dim == self.split_dim:
@@ -155,22 +160,26 @@ class _Redirecting(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _from_the_first_draw(chance: _InOrder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    chance.drawn = 0
-    return forward(*args, **kwargs)
+class _Forwards:
+    """What may take the place of a module's `forward`. Compiled code is shared between methods, but not partials."""
 
+    def __init__(self, module: Any, chance: _InOrder) -> None:
+        self._module, self._forward, self._chance = module, module.forward, chance
 
-def _drop(module: nn.Dropout, chance: _InOrder, input: Tensor) -> Tensor:
-    if chance.keys() is None:
-        return nn.Dropout.forward(module, input)
-    return dropout(chance, input, module.p, module.training, module.inplace)
+    def from_the_first_draw(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._chance.drawn = 0
+        return self._forward(*args, **kwargs)
 
+    def as_dropout(self, input: Tensor) -> Tensor:
+        if self._chance.keys() is None:
+            return self._forward(input)
+        return dropout(self._chance, input, self._module.p, self._module.training, self._module.inplace)
 
-def _watching(chance: _InOrder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if chance.keys() is None:
-        return forward(*args, **kwargs)
-    with _Redirecting(chance):
-        return forward(*args, **kwargs)
+    def watching(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._chance.keys() is None:
+            return self._forward(*args, **kwargs)
+        with _Redirecting(self._chance):
+            return self._forward(*args, **kwargs)
 
 
 def _unwatched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 """A recurrent mixer's costs from its first tokens. Its code loops over a row's chunks, which is slow to trace."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from launcher.models.arguments import by_key, call_with, value_at, with_value
 from launcher.planning.cost_tracker import CostTracker
+from launcher.randomness.keys import BatchKeys
 from launcher.shards.model_plan import Mixer, is_inside
 from launcher.training.job import Job
 from launcher.training.task import Task
@@ -51,7 +51,7 @@ def _run_short(
     short = _Resize.apply(hidden, _TOKENS, tracker, 1.0)
     keys, tracker.scale = task.batch.keys, scale
     try:
-        with task.drawing_with(keys and replace(keys, tokens=(keys.tokens[0][:_TOKENS],))):
+        with task.drawing_with(keys and BatchKeys(keys.rows, (keys.tokens[0][:_TOKENS],))):
             result = call_with(forward, with_value(arguments, path, short))
     finally:
         tracker.scale = 1.0

@@ -30,6 +30,8 @@ class BatchKeys:
     """[rows], from the seed, the step and each row's place in the global batch."""
     tokens: tuple[Tensor, ...] = ()
     """Those of a whole row's tokens, and then of each smaller part of it that this rank runs. Empty: rows are whole."""
+    runs: int = 1
+    """Above 1, the last of `tokens` is one of so many equal runs of the one before, which blocks gather."""
 
     def of_document(self, row: int, start: int, stop: int) -> "BatchKeys":
         return BatchKeys(self.rows[row : row + 1], (self.tokens[0][start:stop],))

@@ -55,7 +55,9 @@ def batch_keys(seed: int, step: int, rows: range, length: int | None, share: Tok
     for axis in share.between_blocks:
         parts.append(np.split(parts[-1], groups.degrees.size(axis))[groups.at[axis]])
     of_rows = keys_of(rows, groups.device, derive_seed(seed, step))
-    return BatchKeys(of_rows, tuple(keys_of(part, groups.device) for part in parts))
+    return BatchKeys(
+        of_rows, tuple(keys_of(part, groups.device) for part in parts), groups.degrees.size(*share.between_blocks)
+    )
 
 
 def _has_attention_dropout(blueprint: Blueprint) -> bool:

@@ -80,7 +80,8 @@ class Task(nn.Module):
         return loss
 
     def random_keys(self) -> BatchKeys | None:
-        return self.batch.keys
+        """None also while a probe runs the model, ahead of the first microbatch."""
+        return self.batch.keys if hasattr(self, "batch") else None
 
     @contextmanager
     def drawing_with(self, keys: BatchKeys | None) -> Iterator[None]:

@@ -45,6 +45,8 @@ class DrawSite:
     split_dim: int | None = None
     """Where it has the block's heads, or the input of the block's row. None if that is not known."""
     split_size: int = 0
+    in_flat_block: bool = False
+    """Whether it is in a block that takes [rows x tokens, width]."""
 
     @property
     def is_attention(self) -> bool:
@@ -85,7 +87,8 @@ def find_draws(blueprint: Blueprint) -> Draws:
             shapes = f"{list(small.shape)} for one row and {list(large.shape)} for {_ROWS}"
             draws.unplaced.append(f"{module or 'the model'} draws {shapes}, where rows and tokens cannot be told")
         else:
-            draws.sites.append(DrawSite(module, owner, dims, *_split(blueprint, one.trace, small, dims)))
+            split = _split(blueprint, one.trace, small, dims)
+            draws.sites.append(DrawSite(module, owner, dims, *split, _in_flat_block(blueprint, one.trace, small)))
     for name, call in one.trace.attention.items():
         if not call.options.get("dropout"):
             continue
@@ -185,6 +188,12 @@ def _split(
             return block, 1, block.heads.queries
         return block, None, 0
     return None, None, 0
+
+
+def _in_flat_block(blueprint: Blueprint, trace: Trace, seen: _Seen) -> bool:
+    around = (block for module in reversed(seen.running) for block in blueprint.plan.blocks if block.home == module)
+    block = next(around, None)
+    return block is not None and getattr(trace.calls[block.name][0].input, "ndim", None) == 2
 
 
 class _Pass(TorchFunctionMode, Chance):
