@@ -1,6 +1,6 @@
-"""What packing, leaving padding out, and selective recomputation save, on one CPU rank of one thread.
+"""What packing, leaving padding out, and selective recomputation save, and exact dropout costs, on one CPU thread.
 
-    python -m benchmarks.savings [--rounds N] [packing] [padding] [selective]
+    python -m benchmarks.savings [--rounds N] [packing] [padding] [selective] [dropout]
 
 The variants of a case live in one process and take turns step by step. For memory each has a process of its own.
 """
@@ -82,6 +82,21 @@ class Cases:
             "`train.recompute=selective` over `false`: activations", self._module.kept_bytes, selective, none
         )
 
+    def dropout(self) -> Iterator[str]:
+        # With a small vocabulary, the head does not hide what the layers cost.
+        gpt2 = (
+            "model=gpt2 model.pretrained=false model.tokenizer=bytes model.config.vocab_size=256 model.config.n_layer=2"
+        )
+        cases = {
+            "GPT-2's layers without attention dropout": f"{gpt2} model.config.attn_pdrop=0.0",
+            "LoRA's dropout at width 128": f"{WIDTH_128} model.lora.r=8 model.lora.dropout=0.1",
+            "GPT-2's layers with attention dropout": gpt2,
+        }
+        for what, words in cases.items():
+            common = f"{words} data.seq_len=1024 train.global_batch=1 train.steps=1000 cluster.device=cpu"
+            configs = [self._rows(f"{common} train.dropout={mode}", 4, 1024) for mode in ("exact", "fast")]
+            yield self._times(f"{what}, `exact` over `fast`: step", *configs)
+
     def _rows(self, words: str, count: int, length: int) -> Config:
         path = self._folder / f"{count}_{length}.jsonl"
         rows = torch.randint(256, (count, length), generator=torch.Generator().manual_seed(0))
@@ -99,7 +114,7 @@ class Cases:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["packing", "padding", "selective"])
+    parser.add_argument("cases", nargs="*", default=["packing", "padding", "selective", "dropout"])
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     print("| | This | The other | Ratio |\n|---|---|---|---|")

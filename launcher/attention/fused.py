@@ -4,6 +4,7 @@ Queries, keys and values are [rows, heads, tokens, dim]. Outputs and gradients a
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -186,8 +187,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         output, lse, *inputs, sink_scores = ctx.saved_tensors
-        given = (grad, output, lse, *inputs, *ctx.options)
-        terms = backward(*given, dropout=ctx.dropout) if ctx.dropout else _attention_backward(*given)
+        compute = partial(backward, dropout=ctx.dropout) if ctx.dropout else _attention_backward
+        terms = compute(grad, output, lse, *inputs, *ctx.options)
         grads = [one.transpose(1, 2) for one in terms]
         grad_sinks = None if sink_scores is None else sinks.gradient(grad, output, lse, sink_scores)
         return *grads, None, None, None, None, None, grad_sinks, None

@@ -48,11 +48,14 @@ class ExactDraws:
 
     def _take_over(self, modules: dict[str, Any], owner: str, chance: "_InOrder") -> None:
         for name in dict.fromkeys(one.site.module for one in chance.sites):
-            module = modules[name]
-            if type(module) is nn.Dropout and "forward" not in vars(module):
+            module: Any = modules[name]
+            is_plain = type(module) is nn.Dropout
+            if is_plain and "forward" not in vars(module):
                 module.forward = _Forwards(module, chance).as_dropout
             else:
                 module.forward = _Forwards(module, chance).watching
+                if not all(one.site.compiles for one in chance.sites if one.site.module == name):
+                    module.forward = torch.compiler.disable(module.forward)
                 self._watched.append(name)
         modules[owner].forward = _Forwards(modules[owner], chance).from_the_first_draw
 

@@ -49,7 +49,7 @@ def _run_short(
         tuple(sorted(part.weight.shape)) for part in module.modules() if isinstance(part, nn.Linear)
     }
     short = _Resize.apply(hidden, _TOKENS, tracker, 1.0)
-    keys, tracker.scale = task.batch.keys, scale
+    keys, tracker.scale = task.random_keys(), scale
     try:
         with task.drawing_with(keys and BatchKeys(keys.rows, (keys.tokens[0][:_TOKENS],))):
             result = call_with(forward, with_value(arguments, path, short))

@@ -111,3 +111,5 @@ OPERATIONS: dict[Any, Callable[..., Tensor]] = {
     Tensor.normal_: _normal_,
     Tensor.exponential_: _exponential_,
 }
+UNSEEN_WHEN_COMPILED = (torch.rand_like, torch.randn_like)
+"""The compiler shows no function mode these, and would draw them from torch's generator."""

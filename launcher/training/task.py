@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,6 +66,7 @@ class Task(nn.Module):
         """This rank's terms of the step's `loss` and of the objective's metrics."""
         self.loss_scale, self.token_weight = torch.ones((), device=device), torch.ones((), device=device)
         self.chunk_logits = CHUNK_LOGITS[device.type]
+        self._keys_of_part: BatchKeys | None = None
 
     def forward(self, *activations: Tensor) -> Tensor:
         return self.compute(*activations)
@@ -81,16 +81,18 @@ class Task(nn.Module):
 
     def random_keys(self) -> BatchKeys | None:
         """None also while a probe runs the model, ahead of the first microbatch."""
+        if self._keys_of_part is not None:
+            return self._keys_of_part
         return self.batch.keys if hasattr(self, "batch") else None
 
     @contextmanager
     def drawing_with(self, keys: BatchKeys | None) -> Iterator[None]:
         """For a module that is given only a part of the microbatch."""
-        whole, self.batch = self.batch, replace(self.batch, keys=keys)
+        outer, self._keys_of_part = self._keys_of_part, keys
         try:
             yield
         finally:
-            self.batch = whole
+            self._keys_of_part = outer
 
     def take_sums(self) -> dict[str, Tensor | float]:
         """The same names on every rank."""

@@ -133,7 +133,8 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (query, keys_values, sink_scores, output, lse), ring = ctx.saved_tensors, ctx.ring
+        query, keys_values, sink_scores, output, lse = ctx.saved_tensors
+        ring: _Ring = ctx.ring
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         # The gradient of a rank's keys and values follows them round, and one more step brings it home.
         arriving = None

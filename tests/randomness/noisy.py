@@ -57,10 +57,14 @@ class Layer(nn.Module):
 
 
 class Noisy(nn.Module):
-    def __init__(self, noises=()):
+    def __init__(self, noises=(), quirk=None):
         super().__init__()
         self.words, self.layers = nn.Embedding(256, WIDTH), nn.ModuleList(Layer(list(noises)) for _ in range(3))
         self.head = nn.Linear(WIDTH, 256)
+        if quirk == "hook":
+            self.words.register_forward_hook(lambda module, args, out: out + torch.zeros_like(out).uniform_(-1, 1))
+        if quirk == "one_dropout":
+            self.layers[1].mlp.drop = self.layers[0].mlp.drop
 
     def forward(self, input_ids):
         hidden = functional.dropout(self.words(input_ids), 0.1, self.training)

@@ -9,8 +9,9 @@ from launcher.attention import dropout as attention_dropout
 from launcher.attention import fused
 from launcher.attention.dropout import AttentionDropout, DroppingWeights
 from launcher.config import compose
+from launcher.models.exact_draws import _Redirecting
 from launcher.randomness.keys import counting_keys, kept_elements, keys_of, uniform_elements
-from launcher.randomness.operations import OPERATIONS, Chance
+from launcher.randomness.operations import OPERATIONS, UNSEEN_WHEN_COMPILED, Chance
 from tests.parity.harness import expand, on_ranks
 
 CPU = torch.device("cpu")
@@ -73,7 +74,7 @@ class _Keyed(Chance):
         return uniform_elements(keys_of(range(shape[0]), CPU), keys_of(0, CPU, 1), [None] * 2, shape[1:])
 
 
-@pytest.mark.parametrize(
+each_operation = pytest.mark.parametrize(
     ("operation", "more"),
     [
         (torch.nn.functional.dropout, (0.3,)),
@@ -87,6 +88,9 @@ class _Keyed(Chance):
         (torch.Tensor.exponential_, (4.0,)),
     ],
 )
+
+
+@each_operation
 def test_each_operation_has_the_distribution_of_torchs(operation, more):
     torch.manual_seed(0)
     given = torch.full((200, 200, 2), 0.6)
@@ -95,6 +99,24 @@ def test_each_operation_has_the_distribution_of_torchs(operation, more):
     assert ((ours[..., None] < points).float() - (theirs[..., None] < points).float()).mean(
         (0, 1, 2)
     ).abs().max() < 0.015
+
+
+@pytest.mark.slow
+@each_operation
+def test_the_compiler_shows_us_each_operation_that_we_leave_to_it(operation, more):
+    chance, name = _Keyed(), operation.__name__
+    rows, site = keys_of(range(4), CPU), keys_of(0, CPU)
+    chance.kept = lambda shape, rate, of: kept_elements(rows, site, [None] * 2, list(shape[1:]), rate)
+    chance.uniform = lambda shape: uniform_elements(rows, site, [None] * 2, list(shape[1:]))
+
+    def draw(tensor):
+        with _Redirecting(chance):
+            return getattr(tensor.clone(), name)(*more) if name.endswith("_") else operation(tensor, *more)
+
+    torch.compiler.reset()
+    given = torch.full((4, 9, 9), 0.6)
+    compiled = torch.compile(draw, backend="eager", fullgraph=True)(given)
+    assert operation in UNSEEN_WHEN_COMPILED or torch.equal(compiled, draw(given))
 
 
 def _attention(rows, heads, tokens):

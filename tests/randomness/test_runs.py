@@ -49,6 +49,7 @@ def _request(words):
         (noisy.words_for("integers"), "layers.* draws with randint_like"),
         (noisy.words_for("numpy"), "numpy"),
         (noisy.words_for("tokens_first"), "rows and tokens cannot be told"),
+        (f"{noisy.words_for()} model.args.quirk=one_dropout", "is called by both"),
         (noisy.words_for("shifted"), "rows and tokens cannot be told"),
         slow(f"{LORA} model.lora.target_modules=[lm_head]", "lm_head.lora_dropout.default is part of the head"),
     ],
@@ -107,9 +108,11 @@ def _assert_verified(words):
 @pytest.mark.parametrize(
     "words",
     [
-        f"{PLACED} mp=2 sequence_parallel=true train.micro_batch=2 train.recompute=true",
-        slow(f"{noisy.words_for('turned')} sep=2 pp=2 train.micro_batch=2"),
+        slow(f"{PLACED} mp=2 sequence_parallel=true train.micro_batch=2 train.recompute=true"),
+        f"{PLACED} train.micro_batch=2",
+        slow(f"{noisy.words_for('turned')} model.args.quirk=hook sep=2 pp=2 train.micro_batch=2"),
         slow(f"{PLACED} mp=2 {COMPILED} train.micro_batch=2 train.recompute=true"),
+        slow(f"{noisy.words_for('drop_path', 'flat')} mp=2 {COMPILED} train.micro_batch=2 train.recompute=true"),
         slow(f"{OPT} mp=2 train.micro_batch=2 train.recompute=true"),
         slow(f"{BLOOM} {EXACT} dp=2 train.micro_batch=2"),
         slow(f"{GPTJ} {EXACT} mp=2 data.pack=true"),
@@ -176,7 +179,14 @@ def test_hidden_dropout_breaks_no_graph_and_layers_share_theirs():
     configs = [parity_config(folder_of("gpt2_hidden"), f"{CAPTURED} {layout}", seq_len=29) for layout in layouts]
     configs.append(parity_config(folder_of("mixtral"), f"{CAPTURED} mp=2", seq_len=29))
     configs.append(parity_config(model_folder("llama"), f"{CAPTURED} {LORA} mp=2", seq_len=29))
-    assert on_same_ranks(configs, _graphs, [29, 29]) == [((2, []), (2, []))] * 4
+    # One for the layers and one for the loss. GPT-2's attention gains an attribute in its first call, and so a graph.
+    assert on_same_ranks(configs, _graphs, [29, 29]) == [((count, []),) * 2 for count in (3, 3, 2, 2)]
+
+
+@pytest.mark.slow
+def test_one_more_graph_serves_all_lengths():
+    config = parity_config(model_folder("llama"), f"{CAPTURED} {LORA}", seq_len=29)
+    assert on_ranks(config, _graphs, [29, 8, 16, 24, 9]) == [(3, [])]
 
 
 def _losses(trainer):

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from launcher.compat.transformers import attention_implementation
 from launcher.models.analysis.trace import AttentionCall, Trace, trace_model
-from launcher.randomness.operations import OPERATIONS, Chance, is_one_number
+from launcher.randomness.operations import OPERATIONS, UNSEEN_WHEN_COMPILED, Chance, is_one_number
 from launcher.shards.model_plan import ParallelBlock, is_inside
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ class DrawSite:
     split_size: int = 0
     in_flat_block: bool = False
     """Whether it is in a block that takes [rows x tokens, width]."""
+    compiles: bool = True
 
     @property
     def is_attention(self) -> bool:
@@ -65,6 +66,7 @@ class _Seen(NamedTuple):
     running: tuple[str, ...]
     shape: tuple[int, ...]
     tensor: Tensor | None
+    compiles: bool = True
 
 
 def find_draws(blueprint: Blueprint) -> Draws:
@@ -77,25 +79,29 @@ def find_draws(blueprint: Blueprint) -> Draws:
     if [seen.running for seen in one.seen] != [seen.running for seen in three.seen]:
         draws.unplaced.append("the model makes other draws for other rows")
         return draws
+    owners: dict[str, str] = {}
     for small, large in zip(one.seen, three.seen, strict=True):
         module = small.running[-1]
         owner = next(name for name in reversed(small.running) if len(one.trace.calls[name]) == 1)
         dims = _dims(small.shape, large.shape, one, three)
         if reason := _out_of_reach(blueprint, small.running, owner):
             draws.unplaced.append(f"{module or 'the model'} {reason}")
+        elif owners.setdefault(module, owner) != owner:
+            draws.unplaced.append(f"{module} is called by both {owners[module]} and {owner}")
         elif dims is None:
             shapes = f"{list(small.shape)} for one row and {list(large.shape)} for {_ROWS}"
             draws.unplaced.append(f"{module or 'the model'} draws {shapes}, where rows and tokens cannot be told")
         else:
-            split = _split(blueprint, one.trace, small, dims)
-            draws.sites.append(DrawSite(module, owner, dims, *split, _in_flat_block(blueprint, one.trace, small)))
+            split, is_flat = _split(blueprint, one.trace, small, dims), _in_flat_block(blueprint, one.trace, small)
+            draws.sites.append(DrawSite(module, owner, dims, *split, is_flat, small.compiles))
     for name, call in one.trace.attention.items():
         if not call.options.get("dropout"):
             continue
         if reason := _out_of_reach(blueprint, (name,), name) or _odd_attention(blueprint, name, one, three):
             draws.unplaced.append(f"the attention of {name} {reason}")
-        block = next((block for block in blueprint.plan.blocks if block.attention == name), None)
-        draws.sites.append(DrawSite(name, name, (), block, 1, call.query.shape[1]))
+        block = next((block for block in blueprint.plan.blocks if is_inside(name, block.name)), None)
+        split_dim = 1 if block and block.attention == name else None
+        draws.sites.append(DrawSite(name, name, (), block, split_dim, call.query.shape[1]))
     return draws
 
 
@@ -219,7 +225,8 @@ class _Pass(TorchFunctionMode, Chance):
         with ExitStack() as stack:
             for name, module in self._model.named_modules():
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-                stack.enter_context(module.register_forward_hook(self._leave))
+                # What a module's own hooks draw is then counted to its caller, in whose `forward` they run.
+                stack.enter_context(module.register_forward_hook(self._leave, prepend=True))
             with self:
                 self.trace = trace_model(self._model, inputs, blueprint.trace.reads_tokens)
         if _other_generators() != before:
@@ -250,7 +257,10 @@ class _Pass(TorchFunctionMode, Chance):
                 self.unknown.append(f"{module or 'the model'} draws one number for all the rows of a microbatch")
             return func(*args, **kwargs)
         if func in OPERATIONS and _takes(OPERATIONS[func], (self, *args), kwargs):
-            return OPERATIONS[func](self, *args, **kwargs)
+            result = OPERATIONS[func](self, *args, **kwargs)
+            if func in UNSEEN_WHEN_COMPILED:
+                self.seen[-1] = self.seen[-1]._replace(compiles=False)
+            return result
         before = torch.get_rng_state()
         result = func(*args, **kwargs)
         if kwargs.get("generator") is not None or not torch.equal(before, torch.get_rng_state()):
