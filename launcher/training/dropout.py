@@ -44,7 +44,7 @@ def dropout_warning(config: Config, degrees: Degrees, blueprint: Blueprint) -> s
         return f"{said}, since train.dropout=fast."
     if obstacles := _obstacles(degrees, blueprint, plugins_for(config, degrees)):
         return f"{said}. train.dropout=auto falls back to fast, since {obstacles}."
-    return f"{said}. train.dropout=exact gives the same weights on every layout, with slower attention."
+    return f"{said}. train.dropout=exact gives the same weights on every layout, without the fused attention kernel."
 
 
 def batch_keys(seed: int, step: int, rows: range, length: int | None, share: TokenShare, groups: Groups) -> BatchKeys:

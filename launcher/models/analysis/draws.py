@@ -72,7 +72,7 @@ class _Seen(NamedTuple):
 def find_draws(blueprint: Blueprint) -> Draws:
     """Call it before the model is cut."""
     try:
-        one, three = _Pass(blueprint, rows=1, more_tokens=0), _other_pass(blueprint)
+        one, three = _DrawTrace(blueprint, rows=1, more_tokens=0), _larger_trace(blueprint)
     except Exception as error:
         return Draws(unplaced=[f"the model raises {type(error).__name__} on a trial batch of {_ROWS} rows: {error}"])
     draws = Draws(unplaced=[*one.unknown, *_in_experts(blueprint)])
@@ -105,15 +105,15 @@ def find_draws(blueprint: Blueprint) -> Draws:
     return draws
 
 
-def _other_pass(blueprint: Blueprint) -> _Pass:
+def _larger_trace(blueprint: Blueprint) -> _DrawTrace:
     # A row may be as long as the model allows, or of the only length that it takes.
     for more_tokens in (_MORE_TOKENS, -1):
         with suppress(Exception):
-            return _Pass(blueprint, _ROWS, more_tokens)
-    return _Pass(blueprint, _ROWS, 0)
+            return _DrawTrace(blueprint, _ROWS, more_tokens)
+    return _DrawTrace(blueprint, _ROWS, 0)
 
 
-def _dims(small: Sequence[int], large: Sequence[int], one: _Pass, three: _Pass) -> tuple[Dim, ...] | None:
+def _dims(small: Sequence[int], large: Sequence[int], one: _DrawTrace, three: _DrawTrace) -> tuple[Dim, ...] | None:
     """None unless each dim is understood, and just one has the rows."""
     known: dict[tuple[int, int], Dim] = {}
     if one.tokens != three.tokens:
@@ -156,7 +156,7 @@ def _in_experts(blueprint: Blueprint) -> Iterator[str]:
                 yield f"{name} is in an expert, which gets only some of the tokens"
 
 
-def _odd_attention(blueprint: Blueprint, name: str, one: _Pass, three: _Pass) -> str | None:
+def _odd_attention(blueprint: Blueprint, name: str, one: _DrawTrace, three: _DrawTrace) -> str | None:
     implementation = attention_implementation(blueprint.model.get_submodule(name).config)
     if implementation not in ("sdpa", "eager"):
         return f"has its dropout inside {implementation}"
@@ -202,7 +202,7 @@ def _in_flat_block(blueprint: Blueprint, trace: Trace, seen: _Seen) -> bool:
     return block is not None and getattr(trace.calls[block.name][0].input, "ndim", None) == 2
 
 
-class _Pass(TorchFunctionMode, Chance):
+class _DrawTrace(TorchFunctionMode, Chance):
     """Making one runs the trace."""
 
     def __init__(self, blueprint: Blueprint, rows: int, more_tokens: int) -> None:
