@@ -134,8 +134,10 @@ def _retag(node: yaml.Node, path: Path, free: bool) -> None:
             _retag(item, path, free)
     if not isinstance(node, yaml.MappingNode):
         return
-    # A file does not know its section, so keys go by their last part. No two of those differ in being text.
+    # A file does not know its section, so keys go by their last part. Where two of those differ in being text,
+    # as with `dropout`, the text key takes only words that YAML reads as text anyway.
     texts = {key.field.name for key in schema_keys().values() if key.is_text} | set(PADDLE_SPELLINGS)
+    texts -= {key.field.name for key in schema_keys().values() if not key.is_text}
     frees = {key.field.name for key in schema_keys().values() if key.is_free}
     seen = set()
     for key, value in node.value:

@@ -54,10 +54,8 @@ def assert_parity(name, layouts):
 @pytest.mark.parametrize(
     ("name", "layouts"),
     [
-        (
-            "gpt2",
-            ["dp=2 train.micro_batch=2", "mp=2 sequence_parallel=true", "sep=2", "cp=2", "pp=2 train.recompute=true"],
-        ),
+        ("gpt2", ["mp=2 sequence_parallel=true train.micro_batch=2", "cp=2"]),
+        slow("gpt2", ["dp=2 train.micro_batch=2", "sep=2", "pp=2 train.recompute=true"]),
         slow("gpt2", ["dp=1", "train.micro_batch=4 train.recompute=selective"]),
         slow("gpt2", ["mp=2", "sharding=2 sharding_stage=3", "pp=2 schedule=zero_bubble", "dp=2 engine=deepspeed"]),
         slow("gpt2", ["mp=2 sep=2 sequence_parallel=true", "sep=2 cp=2 train.recompute=selective", "mp=2 pp=2"]),
@@ -84,7 +82,8 @@ def _bert_steps():
 
 
 @pytest.mark.parametrize(
-    "layouts", [["dp=2", "mp=2", "pp=2 train.recompute=true"], slow(["mp=2 sharding=2", "pp=2 mp=2"]), slow(["mp=3"])]
+    "layouts",
+    [["mp=2"], slow(["dp=2", "pp=2 train.recompute=true"]), slow(["mp=2 sharding=2", "pp=2 mp=2"]), slow(["mp=3"])],
 )
 def test_bert_matches_one_process(layouts):
     own = "train.dropout=exact model.config.hidden_dropout_prob=0.1 model.config.attention_probs_dropout_prob=0.1"

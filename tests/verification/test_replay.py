@@ -130,6 +130,7 @@ def test_a_device_that_is_always_wrong_is_found_on_one_layout(tmp_path, capfd, m
         ("data.pack=true sharding=2 sharding_stage=3 train.micro_batch=2", "sharding=1 sep=2 train.micro_batch=1"),
         ("pp=2 parallel.schedule=zero_bubble model.config.attention_dropout=0.1", ""),
         ("model.config.attention_dropout=0.1 model.lora.r=2", "mp=2"),
+        ("model.config.attention_dropout=0.1 train.dropout=exact", "cp=2"),
         ("mp=2 train.compile=true train.compile_backend=aot_eager", ""),
         ("sharding=2", "engine=deepspeed"),
     ],
@@ -140,6 +141,8 @@ def test_right_layouts_agree(first, second, capfd):
     assert verdict["errors"].keys() >= {"output", "gradient", "parameter's gradient"}
     assert verdict["same_layout"] == (not second)
     assert second or verdict["first_inexact"] is None
+    is_off = "dropout" in first and "exact" not in first and bool(second)
+    assert any(note.startswith("dropout is off") for note in verdict["notes"]) == is_off
 
 
 @slow
