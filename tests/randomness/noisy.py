@@ -35,6 +35,10 @@ NOISES = {
 }
 
 
+def _add_noise(module, args, result):
+    return result + torch.zeros_like(result).uniform_(-1, 1) if module.training else result
+
+
 class Mlp(nn.Module):
     def __init__(self):
         super().__init__()
@@ -62,7 +66,7 @@ class Noisy(nn.Module):
         self.words, self.layers = nn.Embedding(256, WIDTH), nn.ModuleList(Layer(list(noises)) for _ in range(3))
         self.head = nn.Linear(WIDTH, 256)
         if quirk == "hook":
-            self.words.register_forward_hook(lambda module, args, out: out + torch.zeros_like(out).uniform_(-1, 1))
+            self.words.register_forward_hook(_add_noise)
         if quirk == "one_dropout":
             self.layers[1].mlp.drop = self.layers[0].mlp.drop
 
