@@ -72,6 +72,15 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+BASE_OF = Tensor._base.__get__  # type: ignore[union-attr]
+"""How `base_of` and `is_view` reach a subclass's `__torch_function__`."""
+
+
+def without_memory(kind: Any, shape: list[int], like: Tensor) -> Any:
+    """A tensor of the subclass `kind` that has a shape, a type and a device, and no values."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
 def version_of(tensor: Tensor) -> int:
     """Goes up with every change in place."""
     return tensor._version

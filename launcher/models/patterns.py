@@ -26,8 +26,10 @@ _KINDS: dict[str, Any] = {
     "head": nn.Linear,
 }
 SEQUENCE_BEGIN, SEQUENCE_END = "sequence_begin", "sequence_end"
+SPATIAL = "spatial"
+WHOLE_MODEL = "."
 SPLIT_STYLES = tuple(_KINDS)
-_STYLES = (*SPLIT_STYLES, "replicated", SEQUENCE_BEGIN, SEQUENCE_END)
+_STYLES = (*SPLIT_STYLES, "replicated", SEQUENCE_BEGIN, SEQUENCE_END, SPATIAL)
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
@@ -51,11 +53,9 @@ class PlanPatterns:
         modules, own = dict(model.named_modules()), _own_sources(given, model)
         plan = _merged([*_family_sources(model_type), *own])
         self.styles = {
-            name: style
-            for pattern, style in plan.styles.items()
-            for name in matching(modules, pattern, "model.plan.styles")
+            name: style for pattern, style in plan.styles.items() for name in _styled(modules, pattern, style)
         }
-        self.insisted = {name for pattern in _merged(own).styles for name in matching(modules, pattern, "model.plan")}
+        self.insisted = {name for given in _merged(own).styles.items() for name in _styled(modules, *given)}
         """The modules whose style is the user's own. Those overrule the probes, and a family's do not."""
         refuse(problem for name, style in self.styles.items() for problem in _style_problems(modules[name], style))
         self.layers = matching(modules, plan.layers, "model.plan.layers") if plan.layers else []
@@ -71,6 +71,10 @@ class PlanPatterns:
 
     def keeps_whole(self, name: str) -> bool:
         return any(self.styles.get(module) == "replicated" for module in (name, *parents(name)))
+
+
+def _styled(names: Iterable[str], pattern: str, style: str) -> list[str]:
+    return [""] if (pattern, style) == (WHOLE_MODEL, SPATIAL) else matching(names, pattern, "model.plan.styles")
 
 
 def _family_sources(model_type: str) -> list[Any]:

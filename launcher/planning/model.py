@@ -120,7 +120,10 @@ class Model:
         shapes = [(name, weight.shape, weight.requires_grad) for name, weight in weights]
         calls = self.blueprint.trace.attention
         stack = next(index for index, stack in enumerate(self.blueprint.parts.stacks) if layer in stack)
-        return stack, shapes, [call.window for name, call in calls.items() if name.startswith(f"{layer}.")]
+        # Convolutions with weights of one shape may work at different resolutions.
+        first = self.blueprint.trace.calls[layer][0]
+        sizes = [getattr(tensor, "shape", None) for tensor in (first.input, first.output)]
+        return stack, shapes, sizes, [call.window for name, call in calls.items() if name.startswith(f"{layer}.")]
 
     def _load(self, layout: RankLayout, index: int, again: frozenset[int]) -> RankLoad:
         ranks = layout.stage_ranks

@@ -38,6 +38,7 @@ def _silent(method: str) -> Callable[..., _Work]:
         cost.sent_bytes[group.kind] += sent
         if method.endswith(("_single", "_base")) and not any(isinstance(tensor, FakeTensor) for tensor in args[:2]):
             received, values = args[0].view(-1), args[1].flatten()
+            values = values if len(values) else values.new_zeros(1)
             received.copy_(values[torch.arange(len(received)) % len(values)])
         return _Work(cost, group.kind, sent)
 

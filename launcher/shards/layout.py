@@ -78,6 +78,11 @@ class RankLayout:
         self.dtype = compute_dtype(config.train.precision, device_type)
         self.microbatches = microbatch_count(config, degrees)
         self.tokens = TokenShare()
+        self.whole_row_axes: tuple[str, ...] = ()
+        """Axes that would split the tokens, and that a plugin has taken to split something inside the model instead.
+
+        Their ranks all read whole rows and compute the same loss, and each goes back from an equal part of it.
+        """
         self.stage_layers: Sequence[range] = [range(len(plan.layer_costs))]
         """The layers of each pipeline stage, also of those that other ranks run."""
         self.stage_ranks: Sequence[int] = [0]

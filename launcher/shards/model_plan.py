@@ -185,6 +185,8 @@ class ModelPlan:
     splits_vocabulary: bool = False
     region: Region | None = None
     """None if the model's layers allow no sequence parallelism."""
+    spatial: list[str] = field(default_factory=list)
+    """The modules whose input may be split along its last dim. The model itself has the empty name."""
     whole: dict[str, str] = field(default_factory=dict)
     """The matrices that tensor parallelism leaves whole, each with the reason."""
     overruled: dict[str, str] = field(default_factory=dict)

@@ -30,6 +30,7 @@ class Job:
         loss = make_loss(self.config.loss, has_ignored=False, device=groups.device, labels=blueprint.labels)
         self.task = Task(blueprint, groups.device, loss, layout.leaves_forward_early)
         self.task.sequence_groups = [groups[axis] for axis in layout.tokens.axes]
+        self.task.reports_loss = not any(groups.at[axis] for axis in layout.whole_row_axes)
         self.layers: list[nn.Module] = [self.model.get_submodule(name) for name in blueprint.parts.layers]
         """All layers, also those that other ranks run."""
         spans = (layout.stage_layers[stage] for stage in layout.stages)

@@ -148,14 +148,16 @@ class Trainer(RankModel):
             is_last = self.step + 1 >= train.steps
             samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
         samples = self.with_reference(samples)
-        torch.manual_seed(derive_seed(train.seed, self.step, *(at[axis] for axis in SEED_AXES)))
+        place = (0 if axis in self.job.layout.whole_row_axes else at[axis] for axis in SEED_AXES)
+        torch.manual_seed(derive_seed(train.seed, self.step, *place))
         batches = self.microbatches(samples)
         self.data_seconds, self.tokens_read = time.perf_counter() - started, int(samples.lengths.sum())
 
         counts = self._counts(samples)
         weight = all_reduce(to_device(np.array([counts["weight"]], np.float64), groups.device), groups.world)[0]
         task.loss_scale.fill_(self._loss_scale.value if self._loss_scale else 1.0)
-        task.token_weight = task.loss_scale / weight.where(weight > 0, 1).float()
+        copies = groups.degrees.size(*self.job.layout.whole_row_axes)
+        task.token_weight = task.loss_scale / (copies * weight.where(weight > 0, 1)).float()
 
         metrics: Metrics = {"step": self.step + 1}
         rate = learning_rate(self.config, self.step + 1) if lr is None else lr

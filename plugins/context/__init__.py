@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from launcher import Plugin, Problem
-from launcher.toolkit import Overrides, RankLayout
+from launcher.toolkit import Overrides, RankLayout, lay_out
 
 from .checks import mixer_problems, unsupported
 from .cuts import my_tokens
@@ -26,6 +26,8 @@ class ContextPlugin(Plugin):
         return self.degrees.sep * self.degrees.cp > 1
 
     def check(self, blueprint: Blueprint) -> Iterator[Problem]:
+        if blueprint.plan.spatial and lay_out(blueprint.plan, self.config, self.degrees).whole_row_axes:
+            return
         axes = self.group_kinds()
         found = [(axis, *one) for axis in axes for one in unsupported(blueprint, axis, self.config.data.seq_len)]
         found = found or [(axes[0], *one) for one in mixer_problems(blueprint, self.degrees)]
@@ -34,6 +36,8 @@ class ContextPlugin(Plugin):
             yield Problem(f"parallel.{axis}", f"{axis} cannot compute this model exactly: {cause}", fix)
 
     def arrange(self, layout: RankLayout) -> None:
+        if layout.whole_row_axes:
+            return
         sep, cp = self.degrees.sep, self.degrees.cp
         select = partial(my_tokens, cp, layout.at["cp"], sep, layout.at["sep"])
         chunks = sep * 2 * cp if cp > 1 else sep
@@ -45,7 +49,8 @@ class ContextPlugin(Plugin):
     def apply(self, job: Job) -> None:
         from .apply import split_sequences
 
-        split_sequences(job)
+        if job.layout.tokens.axes:
+            split_sequences(job)
 
     def remedies(self) -> Iterator[Overrides]:
         if self.degrees.cp_sharding % 2 == 0:

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _OTHER_AXES = "use parallel.mp, parallel.sharding or train.recompute to save memory instead"
+_SPATIAL = "; or, to split convolutions over sep, give their module the style spatial in model.plan.styles"
 
 
 def unsupported(blueprint: Blueprint, axis: str, seq_len: int) -> Iterator[tuple[str, str]]:
     """Each cause, with its fix."""
     if blueprint.mixes_tokens_itself:
-        yield blueprint.mixes_tokens_itself, _OTHER_AXES
+        convolves = axis == "sep" and blueprint.labels and any(len(shape) > 2 for shape in blueprint.shapes.values())
+        yield blueprint.mixes_tokens_itself, _OTHER_AXES + (_SPATIAL if convolves else "")
         return
     for name, call in blueprint.trace.attention.items():
         has_sinks = call.options.get("s_aux") is not None

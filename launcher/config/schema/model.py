@@ -10,7 +10,8 @@ class PlanConfig:
     """What to do with the modules that name patterns match. All that it leaves open is inferred."""
 
     styles: dict[str, str] = field(default_factory=dict)
-    """Pattern -> `column`, `row`, `fused`, `embedding`, `head`, `replicated`, `sequence_begin` or `sequence_end`."""
+    """Pattern -> `column`, `row`, `fused`, `embedding`, `head`, `replicated`, `sequence_begin`, `sequence_end`
+    or `spatial`."""
     layers: str | None = None
     """The repeated layers. Pipelines are cut between them, and by default sequence parallelism spans them."""
     units: list[str] = field(default_factory=list)

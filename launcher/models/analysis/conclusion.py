@@ -15,6 +15,7 @@ from launcher.models.analysis.parts import why_not_a_chain
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
 from launcher.models.lora import adapted_cuts, is_adapter, plain_name
+from launcher.models.patterns import SPATIAL
 from launcher.shards.model_plan import FIRST, LAST, Carried, Cut, ModelPlan, Region, is_inside, parents
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
         experts=splits.experts,
         splits_vocabulary=splits.vocabulary,
         region=region,
+        spatial=blueprint.patterns.named(SPATIAL),
         whole=_left_whole(blueprint, tensors, splits),
         overruled=splits.overruled,
         unmet_styles=splits.unmet_styles,

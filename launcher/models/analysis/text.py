@@ -18,6 +18,7 @@ def describe_model_plan(plan: ModelPlan) -> str:
         "Whole on every tensor-parallel rank": _collapsed(plan.whole.items()),
         "Styles that cannot be followed": _collapsed(plan.unmet_styles.items()),
         "Sequence parallelism": [f"from {region.begin} to {region.end}"] if region else [],
+        "Split along their input's last dim": _collapsed((name or "the model", "") for name in plan.spatial),
         "Run on each document alone, where rows are packed or split": _collapsed(_mixers(plan)),
         "Carried by a pipeline beside the hidden state": _collapsed(_carried(plan)),
         "No pipeline stages": [plan.no_stages] if plan.no_stages else [],
