@@ -151,7 +151,10 @@ class CostTracker(TorchDispatchMode):
             cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is cpu_attention else 10)
         elif kind is aten.convolution:
             # Its two gradients cost as much again each.
-            cost.matmul_flops += self.scale * 6 * outputs[0].numel() * prod(args[1].shape[1:])
+            is_transposed = args[6]
+            cost.matmul_flops += (
+                self.scale * 6 * (args[0] if is_transposed else outputs[0]).numel() * prod(args[1].shape[1:])
+            )
         elif kind not in _FREE:
             touched = outputs * 2 if kind in _GATHERS else inputs + outputs
             sizes = (min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)

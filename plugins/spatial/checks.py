@@ -28,8 +28,9 @@ def spatial_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> 
         yield Problem(_KEY, cause, "leave that style out")
         return
     for name in blueprint.plan.spatial:
-        if config.train.compile and any(not name or is_inside(one, name) for one in blueprint.parts.layers):
-            cause = f"the layers of {name or 'the model'}, which has the style spatial, cannot be compiled"
+        meeting = (one for one in blueprint.parts.layers if not name or is_inside(one, name) or is_inside(name, one))
+        if config.train.compile and (layer := next(meeting, None)):
+            cause = f"{layer} cannot be compiled, since {name or 'the model'} has the style spatial"
             yield Problem("train.compile", cause, "use train.compile=false")
         calls = blueprint.trace.calls.get(name, ())
         if not any(split_arguments(dict(enumerate(call.args))) for call in calls):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .strips import Strip
@@ -31,20 +31,15 @@ def on_window(strip: Strip, wanted: Sequence[range], compute: Callable[[Tensor],
     before, after = len(overlap(mine, range(mine.start, 0))), len(overlap(mine, range(strip.width, mine.stop)))
 
     def joined(*pieces: Tensor) -> Tensor:
-        window = torch.cat(pieces, -1)
-        return compute(nn.functional.pad(window, (before, after), value=fill) if before or after else window)
+        first, last = (pieces[0].new_full((*pieces[0].shape[:-1], count), fill) for count in (before, after))
+        return compute(torch.cat([first, *pieces, last], -1))
 
-    return without_copies(joined, *_pieces(strip, wanted))
-
-
-def without_copies(compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Keep only `tensors` for the backward pass: a strip joined to its halos would be a second copy of it.
-
-    The repeat stops once it has made what is to be saved, so a convolution at its end does not run again.
-    """
+    pieces = _pieces(strip, wanted)
     if not torch.is_grad_enabled():
-        return compute(*tensors)
-    return checkpoint(compute, *tensors, use_reentrant=False, preserve_rng_state=False)
+        return joined(*pieces)
+    # Only the pieces are kept for the backward pass, since the window is a second copy of the strip. The repeat stops
+    # once it has made what is to be saved, so a convolution does not run again.
+    return checkpoint(joined, *pieces, use_reentrant=False, preserve_rng_state=False)
 
 
 def _pieces(strip: Strip, wanted: Sequence[range]) -> list[Tensor]:
@@ -54,17 +49,17 @@ def _pieces(strip: Strip, wanted: Sequence[range]) -> list[Tensor]:
 
     def own(span: range) -> Tensor:
         span = overlap(span, held[me])
+        if span == held[me]:
+            return strip.local
         return strip.local.narrow(cut, span.start - held[me].start if span else 0, len(span))
 
-    if all(
-        len(overlap(span, range(strip.width))) == len(overlap(span, has))
-        for span, has in zip(wanted, held, strict=True)
-    ):
+    if all(overlap(span, range(strip.width)) == overlap(span, has) for span, has in zip(wanted, held, strict=True)):
         return [own(wanted[me])]
     # Only neighbours trade anything, unless a kernel reaches past a whole strip. A rank that trades nothing still
     # takes part, and uses its empty result, so that all ranks run the same collectives in the backward pass.
-    outgoing = [own(range(0) if rank == me else span).movedim(cut, 0) for rank, span in enumerate(wanted)]
+    send = [0 if rank == me else len(overlap(span, held[me])) for rank, span in enumerate(wanted)]
     receive = [0 if rank == me else len(overlap(wanted[me], span)) for rank, span in enumerate(held)]
-    received = ranks.all_to_all(torch.cat(outgoing), [len(piece) for piece in outgoing], receive)
+    outgoing = [own(span) for span, count in zip(wanted, send, strict=True) if count] or [own(range(0))]
+    received = ranks.all_to_all(torch.cat([piece.movedim(cut, 0) for piece in outgoing]), send, receive)
     earlier, later = received.movedim(0, cut).split([sum(receive[:me]), sum(receive[me:])], cut)
     return [earlier, own(wanted[me]), later]

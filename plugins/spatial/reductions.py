@@ -1,13 +1,11 @@
 """Norms, sums and means. Those that reach across the cut add up a few numbers over the ranks."""
 
-from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .halos import without_copies
 from .strips import Strip, require, require_last, rule
 
 
@@ -19,27 +17,38 @@ def _group_norm(
     require(input.ndim > 2, func, "over split channels")
     ranks, local = input.ranks, input.local
     # Every rank gets each one's mean and variance. Sums of squares would cancel where the mean is large.
-    moments = without_copies(partial(_moments, num_groups), local)
-    table = nn.functional.pad(moments[..., None], (ranks.index, ranks.count - 1 - ranks.index))
-    means, variances = ranks.total(table)
+    moments = _Moments.apply(local, num_groups)
+    means, variances = ranks.of_each(moments)
     shares = torch.full_like(means[0, 0], input.width // ranks.count / input.width)
     shares[: input.width % ranks.count] += 1 / input.width
     mean = (shares * means).sum(-1, keepdim=True)
     variance = (shares * (variances + (means - mean).square())).sum(-1, keepdim=True)
 
     channels = local.shape[1] // num_groups
-    scale, mean = (
-        one.expand(-1, -1, channels).flatten(1) for one in ((variance + eps).rsqrt(), mean)
-    )  # [rows, channels]
+    # From here on they are [rows, channels].
+    scale, mean = (one.expand(-1, -1, channels).flatten(1) for one in ((variance + eps).rsqrt(), mean))
     scale = scale if weight is None else scale * weight
     shift = -mean * scale if bias is None else bias - mean * scale
     shape = (*scale.shape, *[1] * (local.ndim - 2))
     return input.like(torch.addcmul(shift.view(shape), local, scale.view(shape)).to(local.dtype))
 
 
-def _moments(groups: int, local: Tensor) -> Tensor:
-    variance, mean = torch.var_mean(local.reshape(len(local), groups, -1).to(_wide(local)), -1, correction=0)
-    return torch.stack([mean, variance])
+class _Moments(torch.autograd.Function):
+    """[2, rows, groups]: each group's mean and variance. It keeps no fp32 copy of a 16-bit strip."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, groups: int) -> Tensor:
+        grouped = local.reshape(len(local), groups, -1)
+        mean = grouped.mean(-1, keepdim=True, dtype=_wide(local))
+        ctx.save_for_backward(local, mean)
+        return torch.stack([mean.squeeze(-1), (grouped - mean).square_().mean(-1)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        local, mean = ctx.saved_tensors
+        centred = local.reshape(*mean.shape[:2], -1) - mean
+        of_mean, of_variance = grad[..., None] / centred.shape[-1]
+        return centred.mul_(2 * of_variance).add_(of_mean).view(local.shape).to(local.dtype), None
 
 
 @rule("instance_norm", [nn.functional])

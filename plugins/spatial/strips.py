@@ -53,6 +53,10 @@ class StripRanks:
     def spans(self, width: int) -> list[range]:
         return even_ranges(width, self.count)
 
+    def of_each(self, small: Tensor) -> Tensor:
+        """Every rank's tensor, along a new last dim."""
+        return self.total(torch.nn.functional.pad(small[..., None], (self.index, self.count - 1 - self.index)))
+
     def part(self, whole: Tensor, dim: int) -> Tensor:
         mine = self.spans(whole.shape[dim])[self.index]
         return whole.narrow(dim, mine.start, len(mine))

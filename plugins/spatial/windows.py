@@ -134,12 +134,37 @@ def _adaptive_average_pool(func: Any, input: Strip, output_size: Any) -> Tensor:
     if count == input.width:
         return input.like(func(input.local, [*sizes[:-1], len(mine)]))
     sums = []
-    for index in range(count):
-        span = range(index * input.width // count, -(-(index + 1) * input.width // count))
+    for span in _bins(input.width, count):
         here = overlap(span, mine)
         part = input.local.narrow(-1, here.start - mine.start if here else 0, len(here))
         sums.append(part.sum(-1, dtype=torch.promote_types(input.dtype, torch.float32)) / len(span))
     return input.ranks.total(func(torch.stack(sums, -1), [*sizes[:-1], count])).to(input.dtype)
+
+
+@rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", [nn.functional])
+def _adaptive_max_pool(func: Any, input: Strip, output_size: Any, return_indices: bool = False) -> Tensor:
+    """The result is whole."""
+    require_last(func, input)
+    require(not return_indices, func, "with return_indices")
+    (sizes,) = _for_each_dim(func, output_size)
+    count, mine = sizes[-1] or input.width, input.ranks.spans(input.width)[input.ranks.index]
+    if count == input.width:
+        return input.like(func(input.local, [*sizes[:-1], len(mine)]))
+    maxima, places = [], []
+    for span in _bins(input.width, count):
+        # A rank with no column of this bin offers one that cannot win.
+        here = overlap(span, mine) or mine[:1]
+        value, index = func(input.local[..., here.start - mine.start : here.stop - mine.start], [*sizes[:-1], 1], True)
+        maxima.append(value if here.start in span else value - inf)
+        places.append(index // len(here) * input.width + here.start + index % len(here))
+    values, indices = (input.ranks.of_each(torch.cat(found, -1)) for found in (maxima, places))
+    # Of equal values, one process takes the first in memory, and only that one gets a gradient.
+    first = indices.masked_fill(values < values.amax(-1, keepdim=True), input.numel()).argmin(-1, keepdim=True)
+    return values.gather(-1, first).squeeze(-1)
+
+
+def _bins(width: int, count: int) -> list[range]:
+    return [range(index * width // count, -(-(index + 1) * width // count)) for index in range(count)]
 
 
 def _sliding(

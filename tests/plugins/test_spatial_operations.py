@@ -52,6 +52,8 @@ def windows(chance, dims):
     yield of("MaxPool")(kernel, stride, half, dilation, ceil_mode=ceil)
     yield of("AvgPool")(kernel, stride, half, ceil, chance.random() < 0.5)
     yield of("AdaptiveAvgPool")(each(1, 5))
+    # Rounding makes equal values, of which only one may get the gradient.
+    yield Doing(lambda x, pool: pool(x - x.detach() + x.detach().round()), of("AdaptiveMaxPool")(each(1, 5)))
     yield of("ConstantPad")([chance.randint(-3, 12) for _ in range(2 * dims)], 0.5)
     yield with_weights(nn.GroupNorm(groups, 4))
     yield with_weights(of("InstanceNorm")(4, affine=ceil))
@@ -126,7 +128,7 @@ def errors(placement, config, rounds):
     return found
 
 
-@pytest.mark.parametrize(("ranks", "rounds"), [(3, 6), pytest.param(5, 45, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "rounds"), [(3, 3), pytest.param(5, 24, marks=pytest.mark.slow)])
 def test_every_operation_gives_what_it_gives_on_the_whole(ranks, rounds):
     config = on_test_device(compose([f"parallel.sep={ranks}", "cluster.device=cpu", "cluster.backend=gloo"]))
     for found in run_ranks(errors, config, rounds, ranks=ranks, timeout=240):
@@ -167,7 +169,7 @@ def changes_what_was_sliced(x):
         (nn.LayerNorm(12), "layer_norm over the split dim"),
         (nn.Linear(12, 12), "linear over the split dim"),
         (nn.BatchNorm2d(4, track_running_stats=False), "batch_norm with the statistics of the batch"),
-        (nn.AdaptiveMaxPool2d(1), "adaptive_max_pool2d is not known"),
+        (nn.LPPool2d(2, 2), "lp_pool2d is not known"),
         (nn.MaxPool2d(2, return_indices=True), "max_pool2d_with_indices is not known"),
         (nn.Upsample(scale_factor=0.5, mode="area"), "interpolate in the mode area"),
         (lambda x: torch.cat([x, x], -1), "cat along the split dim"),

@@ -13,4 +13,5 @@ optim:
   lr: 1.0e-2
 train:
   steps: 15
-  micro_batch: 2
+  global_batch: 4
+  micro_batch: 4
