@@ -38,9 +38,9 @@ def spatial_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> 
             fix = "give it to a module that is called on the images or signals; the pattern . is the whole model"
             yield Problem(_KEY, f"{name or 'the model'} has the style spatial, and {what}", fix)
             return
-    if cause := _rehearse(blueprint, degrees.sep):
+    if fault := _rehearse(blueprint, degrees.sep):
         fix = "give the style spatial only to modules ahead of that or behind it, or use parallel.sep=1"
-        yield Problem("parallel.sep", f"sep cannot compute this model exactly: {cause}", fix)
+        yield Problem("parallel.sep", f"sep cannot compute this model exactly: {fault}", fix)
 
 
 def _rehearse(blueprint: Blueprint, count: int) -> str | None:
