@@ -2,8 +2,8 @@
 
     python -m benchmarks.spatial
 
-Activation memory is measured as in `splitting`. Work is the processor time of a step, summed over the ranks, which does
-not depend on how many cores they share.
+Activation memory is measured as in `splitting`. Work is the processor time of a step, summed over the ranks, with
+gloo's own.
 """
 
 import time
@@ -17,7 +17,7 @@ from launcher.training.trainer import Trainer
 UNET = (
     "model._target_=examples.unet.unet.UNet model.args={channels:16,depth:2} model.plan.styles={.:spatial} "
     "model.input_shape=[1,256,2046] data._target_=examples.unet.unet.Discs data.args={height:256,width:2046} "
-    "train.global_batch=1 cluster.device=cpu"
+    "train.global_batch=1 cluster.device=cpu cluster.backend=gloo"
 )
 
 
