@@ -1,6 +1,7 @@
 """The model with its objective: the module that engines wrap and run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from launcher.models.stand_ins import Reached, StandIn, replacing
 from launcher.objectives.base import Objective
 from launcher.objectives.lm import LanguageModelling
 from launcher.objectives.outputs import Vocabulary
+from launcher.randomness.keys import BatchKeys
 from launcher.training.batch import Batch
 from launcher.training.loss import Loss
 from launcher.training.outputs import HeadInput, RankOutputs
@@ -64,6 +66,7 @@ class Task(nn.Module):
         """This rank's terms of the step's `loss` and of the objective's metrics."""
         self.loss_scale, self.token_weight = torch.ones((), device=device), torch.ones((), device=device)
         self.chunk_logits = CHUNK_LOGITS[device.type]
+        self._keys_of_part: BatchKeys | None = None
 
     def forward(self, *activations: Tensor) -> Tensor:
         return self.compute(*activations)
@@ -75,6 +78,21 @@ class Task(nn.Module):
             for name, value in outputs.logged.items():
                 self.sums[name] = self.sums[name] + value if name in self.sums else value
         return loss
+
+    def random_keys(self) -> BatchKeys | None:
+        """None also while a probe runs the model, ahead of the first microbatch."""
+        if self._keys_of_part is not None:
+            return self._keys_of_part
+        return self.batch.keys if hasattr(self, "batch") else None
+
+    @contextmanager
+    def drawing_with(self, keys: BatchKeys | None) -> Iterator[None]:
+        """For a module that is given only a part of the microbatch."""
+        outer, self._keys_of_part = self._keys_of_part, keys
+        try:
+            yield
+        finally:
+            self._keys_of_part = outer
 
     def take_sums(self) -> dict[str, Tensor | float]:
         """The same names on every rank."""
