@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.compat.torch import FakeTensor
 from launcher.randomness.keys import scale_for
 
 
@@ -35,6 +36,11 @@ def _dropout_of_dims(
     if not training or not p:
         return input
     kept = chance.kept((*input.shape[:dims], *[1] * (input.ndim - dims)), p, input)
+    if type(input) not in (Tensor, torch.nn.Parameter, FakeTensor):
+        # A plugin's tensor may stand for one that ranks share. It follows only torch's own operations, and keeps only
+        # its own part of a mask that is made like it.
+        dropped = torch.zeros_like(input, dtype=torch.bool) | ~kept
+        return (input if inplace else input.clone()).masked_fill_(dropped, 0).mul_(scale_for(p))
     result = _Masked.apply(input, kept.expand(input.shape), scale_for(p))
     return input.copy_(result) if inplace else result
 

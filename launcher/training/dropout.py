@@ -71,8 +71,6 @@ def _obstacles(degrees: Degrees, blueprint: Blueprint, plugins: Sequence[Plugin]
     for plugin in plugins:
         if not plugin.keeps_dropout_exact:
             found.append(f"{type(plugin).__name__} does not declare that it keeps dropout exact")
-    if blueprint.labels is not None and degrees.size(*TOKEN_AXES) > 1:
-        found.append("ranks split a sample that is no row of tokens")
     for site in blueprint.draws.sites:
         if site.block and site.split_dim is None:
             axes = (*WEIGHT_AXES, *TOKEN_AXES) if blueprint.plan.mixer_of(site.module) else WEIGHT_AXES

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class SpatialPlugin(Plugin):
     order = 5
+    keeps_dropout_exact = True
     serves = ("sep",)
 
     def wanted(self) -> bool:

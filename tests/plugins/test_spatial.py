@@ -215,6 +215,25 @@ def test_the_ranks_drop_the_same_elements_outside_the_split_module():
     assert 0.4 < (first == 0).mean() < 0.6 and (first == second).all()
 
 
+def dropping():
+    model = unet()
+    model.down[0].append(nn.Dropout(0.2))
+    model.down[1].insert(2, nn.Dropout(0.1, inplace=True))
+    model.up[0].append(nn.Dropout2d(0.3))
+    return model
+
+
+@pytest.mark.slow
+def test_dropout_on_strips_is_that_of_one_rank():
+    def steps(layout):
+        config = compose(words("unet", f"model._target_={__name__}.dropping train.dropout=exact {layout}"))
+        return on_ranks(config, record_steps)
+
+    (alone,) = steps("sep=1")
+    expected = [Step(seen["loss"], seen["grad_norm"], assemble([grads]), assemble([new])) for seen, grads, new in alone]
+    assert_same_steps(steps("sep=3 dp=2 train.recompute=true"), expected)
+
+
 @pytest.mark.slow
 def test_the_example_learns(monkeypatch, tmp_path):
     steps = launch(monkeypatch, "unet/unet.py", tmp_path)
