@@ -49,7 +49,10 @@ BY_SEQUENCE = "parallel.sharding=2 parallel.sharding_stage=3 parallel.mp=2 paral
 @pytest.mark.parametrize(
     ("types", "layout"),
     [
-        (["gemma3", "phi3", "gpt_neox", "olmo2", "deepseek_v3", "gpt_oss", "opt", "openai-gpt"], "parallel.mp=2 parallel.pp=2"),
+        (
+            ["gemma3", "phi3", "gpt_neox", "olmo2", "deepseek_v3", "gpt_oss", "opt", "openai-gpt"],
+            "parallel.mp=2 parallel.pp=2",
+        ),
         (["ergo"], "parallel.sharding=2"),  # Its experts hold a module with a row for each of them.
         slow(NAMED, MP_PP),
         slow(NAMED, SEP_CP),
