@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, overrides
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -72,6 +72,15 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+BASE_OF = Tensor._base.__get__  # type: ignore[union-attr]
+"""How `base_of` and `is_view` reach a subclass's `__torch_function__`."""
+
+
+def without_memory(kind: Any, shape: list[int], like: Tensor) -> Any:
+    """A tensor of the subclass `kind` that has a shape, a type and a device, and no values."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
 def version_of(tensor: Tensor) -> int:
     """Goes up with every change in place."""
     return tensor._version
@@ -83,6 +92,19 @@ def is_view(tensor: Tensor) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@contextmanager
+def outside_modes(kind: type) -> Iterator[None]:
+    """Leave the innermost function modes for a while, as far as they are of this kind."""
+    left = []
+    while isinstance(overrides._get_current_function_mode(), kind):
+        left.append(overrides._pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(left):
+            overrides._push_mode(mode)
 
 
 # The compiler.

@@ -26,6 +26,7 @@ _TRIAL_SAMPLES = 256
 
 class TablePlugin(Plugin):
     order = 55  # Behind the pipeline, which says what stage holds a table.
+    keeps_dropout_exact = True
 
     @cached_property
     def settings(self) -> TableSettings:

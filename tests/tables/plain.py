@@ -201,3 +201,15 @@ class Deep(nn.Module):
         for block in self.tables:
             hidden = block(hidden, single)
         return self.last(hidden).squeeze(1)
+
+
+class Convolving(nn.Module):
+    """A table feeds convolutions, with dropout between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables, self.drop = nn.ModuleList([nn.Embedding(64, 12)]), nn.Dropout(0.3)
+        self.filters, self.last = nn.Sequential(nn.Conv1d(2, 3, 3, padding=1), nn.Tanh()), nn.Linear(36, 1)
+
+    def forward(self, single):
+        return self.last(self.filters(self.drop(self.tables[0](single))).flatten(1)).squeeze(1)

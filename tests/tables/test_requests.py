@@ -109,6 +109,13 @@ def test_tables_inside_the_layers(layout):
     assert_parity(*words(f"{deep} loss.metrics=[auc]", tables="table"), plugin="table")
 
 
+@pytest.mark.slow
+def test_beside_exact_dropout_and_split_convolutions():
+    model = "model._target_=tests.tables.plain.Convolving model.plan.styles.filters=spatial train.dropout=exact"
+    verdict = verify(config_for(f"{model} dp=2 sep=2 loss.metrics=[auc]"))
+    assert verdict.ok and not any("dropout is off" in note for note in verdict.trial.notes)
+
+
 def lose_a_term(trainer):
     rows = trainer.engine._tables[0]
     add_term = rows.add_term
