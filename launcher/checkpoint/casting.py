@@ -14,7 +14,8 @@ def cast_weights(
     """Floating-point weights as `dtype`, but for those that the model's class keeps in fp32 under it."""
     cast = dict(weights)
     for name, tensor in weights.items():
-        if dtype and is_float(tensor.dtype):
-            cut = (cuts or {}).get("tensors", {}).get(name, {})
+        cut = (cuts or {}).get("tensors", {}).get(name, {})
+        # A plugin's buffers are no weights: 16 bits would not hold a table's counts.
+        if dtype and is_float(tensor.dtype) and not (cut.get("apart") and cut.get("buffer")):
             cast[name] = tensor.cast("F32" if stays_fp32(cut, TORCH_NAME[dtype]) else dtype)
     return cast

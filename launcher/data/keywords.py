@@ -175,6 +175,13 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, str | bytes | Mapping):
         return value
     array = np.asarray(value)
+    if array.dtype == np.float64 and isinstance(value, list | tuple) and array.max(initial=0) >= 2**63:
+        # NumPy makes floats of whole numbers that no one type holds, which would merge 64-bit ids.
+        exact = np.array(value, dtype=object)
+        if all(isinstance(one, int | np.integer) for one in exact.flat):
+            array = np.array([int(one) % 2**64 for one in exact.flat], np.uint64).reshape(array.shape)
+    if array.dtype == np.uint64:
+        return array.view(np.int64)
     if array.dtype.kind == "f":
         return array.astype(np.float32, copy=False)
     if array.dtype.kind == "i":

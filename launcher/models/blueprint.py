@@ -107,7 +107,7 @@ class Blueprint:
             )
             raise RequestError(Problem("model.path", cause, "name a model whose images have tokens in the row"))
         if self.inputs:
-            self.inputs.words = words
+            self.inputs.words = getattr(table, "num_embeddings", None)
             self.inputs.classes = outputs if self.labels is None or self.labels.is_a_class else None
 
         self.classifier = self._find_classifier()

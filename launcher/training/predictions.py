@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from launcher.config import Config
+from launcher.data import IGNORED
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
 from launcher.training.callback import Metrics
@@ -46,7 +47,9 @@ class Predictions:
     def _watched_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         scores = outputs.detach().float().reshape(len(targets), -1)
         scores = scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
-        self._running.append(torch.stack([scores, targets.flatten().float(), torch.ones_like(scores)], dim=1))
+        labels = targets.flatten()
+        lines = torch.stack([scores, labels.float(), torch.ones_like(scores)], dim=1)
+        self._running.append(lines if labels.is_floating_point() else lines.masked_fill(labels[:, None] == IGNORED, 0))
         return self._loss(outputs, targets)
 
     def terms(self) -> Terms:

@@ -38,6 +38,10 @@ def model_problems(blueprint: Blueprint, config: Config, settings: TableSettings
         if f"{table}.weight" in trace.sources(trace.logits, lookups):
             cause = f"the model reads the weight of {table} other than by a lookup, and no rank holds it whole"
             yield Problem("model.plan.styles", cause, f"call the module with ids, or take the style {STYLE} away")
+        skipped, padding = blueprint.model.get_submodule(table).padding_idx, config.data.slots.padding
+        if config.data.kind == "slots" and skipped not in (None, padding):
+            cause = f"slots are padded with {padding}, and {table} skips the id {skipped}"
+            yield Problem("data.slots.padding", cause, f"set it to {skipped}, or change the module's padding_idx")
         if takes_any_ids(blueprint.plan, table):
             yield from _counting_problems(blueprint, table, config, settings)
     for table in set(blueprint.patterns.named(STYLE)).intersection(blueprint.adapted):
@@ -57,10 +61,12 @@ def _counting_problems(blueprint: Blueprint, table: str, config: Config, setting
         yield Problem(f"{KEY}.any_ids", cause, "it is for a module of your own that takes named tensors")
         return
     # Rows of unequal shapes are padded with zeros for a model that takes a mask or a length.
-    example = blueprint.inputs.example
-    masks = [name for name in example if "mask" in name or "length" in name]
-    may_be_padded = set(masks) - set(blueprint.inputs.unused(example)) and config.data.kind != "slots"
-    if may_be_padded and blueprint.model.get_submodule(table).padding_idx != 0:
+    given, module = blueprint.inputs.join([blueprint.inputs.example]), blueprint.model.get_submodule(table)
+    may_be_padded = any("mask" in name or "length" in name for name in given) and config.data.kind != "slots"
+    if module.padding_idx == module.num_embeddings - 1:
+        cause = f"{table} would skip the id {module.padding_idx}, since torch turns a padding_idx of -1 into that"
+        yield Problem(f"{KEY}.any_ids", cause, "pad with 0, and give the module padding_idx=0")
+    elif may_be_padded and module.padding_idx != 0:
         cause = f"{table} would count the zeros that pad a microbatch, whose number depends on the layout"
         yield Problem(f"{KEY}.any_ids", cause, "give the module padding_idx=0")
     if settings.click_weight != 1 and not counts_clicks(blueprint, table):

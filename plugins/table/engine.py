@@ -26,8 +26,8 @@ def spread_tables(job: Job, settings: TableSettings) -> None:
             module = present[table]
             lookups[table] = TableLookup(job, table, module)
             module.forward = torch.compiler.disable(lookups[table].forward)
-            # A model may still ask the weight for its shape, its type or its device.
-            blank = torch.zeros((), dtype=job.dtype, device=job.groups.device).expand(module.weight.shape)
+            # A model may still ask the weight for its shape, its type or its device. Its values must not pass for real.
+            blank = torch.full((), torch.nan, dtype=job.dtype, device=job.groups.device).expand(module.weight.shape)
             del module.weight
             module.weight = blank
     if tables:

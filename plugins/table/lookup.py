@@ -25,6 +25,8 @@ class TableLookup:
         """None in `launch plan`, which runs the model without an engine and without weights."""
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if input.is_floating_point():
+            raise RunError(f"{self._table} is given its ids as {input.dtype}, which merges large ones; give integers")
         module, given = self._module, input.long().flatten()
         if module.padding_idx is None:
             (ids, places), padding = given.unique(return_inverse=True), None
@@ -74,7 +76,7 @@ class TableLookup:
     def _counts(self, distinct: int, places: Tensor, offsets: Tensor | None, bags: int, padding: int | None) -> Tensor:
         """[distinct ids, 2]: the shows of each, and those in a sample whose label is above 0."""
         seen = torch.ones(places.numel(), 2, device=places.device)
-        seen[:, 1] = self._clicked(places, offsets, bags) if self._counts_clicks else 0
+        seen[:, 1] = self._clicked(places, offsets, bags) if self._counts_clicks and bags else 0
         counts = seen.new_zeros(distinct, 2).index_add_(0, places.flatten(), seen)
         if padding is not None:
             counts[padding] = 0

@@ -72,6 +72,7 @@ class PretrainedWeights:
         """The parameters that keep their initial values."""
         self._refuse_unscaled()
         self._refuse_misfits()
+        self._refuse_half_tables()
         self._notes = [*saved.notes, *compare_preset(blueprint.config, blueprint.hf_config, saved.config)]
 
     def __contains__(self, name: str) -> bool:
@@ -115,6 +116,15 @@ class PretrainedWeights:
                     why = "its scale is not there" if is_quantised else "no quantization_config says how to read it"
                     cause = f"the weights at {self._path} are quantised: {source} is {dtype}, and {why}"
                     raise RequestError(Problem("model.path", cause, PLAIN_WEIGHTS))
+
+    def _refuse_half_tables(self) -> None:
+        """What a plugin saves beside a weight, such as the id of each row, says what that weight means."""
+        modules = {name.rpartition(".")[0] for name in self._blueprint.apart}
+        missing = [name for name in self._match.missing(self._target) if name in self._blueprint.buffers]
+        for names, where in ((self._match.unused, "only there"), (missing, "not there")):
+            if odd := [name for name in names if name.rpartition(".")[0] in modules]:
+                cause = f"the rows saved at {self._path} mean something else here, since {some(odd)}: {where}"
+                raise RequestError(Problem("model.path", cause, "use the plugins' settings of the run that saved them"))
 
     def _refuse_misfits(self) -> None:
         optional = {*map(plain_name, self._blueprint.buffers), *self.new}
