@@ -107,6 +107,17 @@ def outside_modes(kind: type) -> Iterator[None]:
             overrides._push_mode(mode)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """A plugin's subclass may stand for a tensor that ranks share, and follows only torch's own operations."""
+    return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def computed_attributes(model: torch.nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`, which refuses a tensor that is computed from parameters, as `weight_norm`'s is."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_leaf}
+
+
 # The compiler.
 
 ORDERED = EffectType.ORDERED

@@ -224,7 +224,7 @@ class Blueprint:
         keys = random_settings(self.hf_config, self.task)
         if self.config.lora.dropout:
             keys.append("model.lora.dropout")
-        if keys or not self.config._target_ or not self.trace.is_random:
+        if keys or not (self.trace.is_random or (self.config._target_ and self.trace.draws_one_number)):
             return keys
         names = (name for name, module in self.model.named_modules() if getattr(module, "p", 0))
         return list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)) or ["its forward pass"]

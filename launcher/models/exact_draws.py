@@ -1,5 +1,6 @@
 """Making a model's own code draw the numbers of the unsplit tensors, whatever part of them it is given."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,8 @@ from launcher.models.initialisation import derive_seed
 from launcher.randomness.keys import BatchKeys, counting_keys, kept_elements, keys_of, uniform_elements
 from launcher.randomness.operations import OPERATIONS, Chance, dropout, is_one_number
 from launcher.shards.model_plan import ParallelBlock, is_inside
+
+log = logging.getLogger(__name__)
 
 CurrentKeys = Callable[[], BatchKeys | None]
 """Those of the rows that are running. None outside a training step, where torch's own operations run."""
@@ -58,6 +61,14 @@ class ExactDraws:
                     module.forward = torch.compiler.disable(module.forward)
                 self._watched.append(name)
         modules[owner].forward = _Forwards(modules[owner], chance).from_the_first_draw
+
+    def guard_idle_dropout(self, must_be_exact: bool) -> None:
+        """A dropout module that the trial rows did not reach has no place, and other rows may reach it."""
+        attentions = [one.site.module for one in self._sites if not one.dims]
+        for name, module in self._model.named_modules():
+            is_idle = type(module) is nn.Dropout and module.p and "forward" not in vars(module)
+            if is_idle and not any(is_inside(name, attention) for attention in attentions):
+                module.forward = _IdleDropout(name, module, self._keys, must_be_exact).forward
 
     def keep(self, block: ParallelBlock, spans: Sequence[range], width: int) -> None:
         """Of the `width` inputs of the block's row that this rank has had so far, it now has only `spans`."""
@@ -183,6 +194,22 @@ class _Forwards:
             return self._forward(*args, **kwargs)
         with _Redirecting(self._chance):
             return self._forward(*args, **kwargs)
+
+
+class _IdleDropout:
+    def __init__(self, name: str, module: nn.Dropout, keys: CurrentKeys, must_be_exact: bool) -> None:
+        self._name, self._module, self._forward, self._keys = name, module, module.forward, keys
+        self._must_be_exact, self._has_warned = must_be_exact, False
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        if self._module.training and self._keys() is not None and not self._has_warned:
+            said = f"{self._name} did not run on the trial rows, so its masks depend on the layout."
+            if self._must_be_exact:
+                raise RunError(f"{said} Set train.dropout=fast.")
+            log.warning("%s", said)
+            self._has_warned = True
+        return self._forward(input)
 
 
 def _unwatched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.compat.torch import computed_attributes
 from launcher.models.analysis.parts import Parts, is_lookup
 from launcher.models.analysis.trace import Trace
 from launcher.models.arguments import Arguments, by_key, call_with, tensors_in, value_at, with_value
@@ -38,7 +39,7 @@ class Prelude:
                 stand_in.shared_dims = calls[0].output.ndim - 1
             if name in parts.layers:
                 stand_in.register_forward_pre_hook(partial(self._note, name), with_kwargs=True)
-        self._model = copy.deepcopy(model, stand_ins)
+        self._model = copy.deepcopy(model, stand_ins | computed_attributes(model))
         # What depends on a weight is never taken from here.
         self._zeros = {name: like.new_zeros(()).expand(one.shape) for name, one in self._model.named_parameters()}
         if not any(mixer.takes_mask for mixer in mixers):

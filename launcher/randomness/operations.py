@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from launcher.compat.torch import FakeTensor
+from launcher.compat.torch import is_plain
 from launcher.randomness.keys import scale_for
 
 
@@ -29,6 +29,11 @@ def dropout(chance: Chance, input: Tensor, p: float = 0.5, training: bool = True
     return _dropout_of_dims(input.ndim, chance, input, p, training, inplace)
 
 
+def _channel_dropout(batched_ndim: int, chance: Chance, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch takes an input with fewer dims for one sample, whose channels are on dim 0."""
+    return _dropout_of_dims(2 if input.ndim == batched_ndim else 1, chance, input, *args, **kwargs)
+
+
 def _dropout_of_dims(
     dims: int, chance: Chance, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -36,9 +41,8 @@ def _dropout_of_dims(
     if not training or not p:
         return input
     kept = chance.kept((*input.shape[:dims], *[1] * (input.ndim - dims)), p, input)
-    if type(input) not in (Tensor, torch.nn.Parameter, FakeTensor):
-        # A plugin's tensor may stand for one that ranks share. It follows only torch's own operations, and keeps only
-        # its own part of a mask that is made like it.
+    if not is_plain(input):
+        # Such a tensor keeps only its own part of a mask that is made like it.
         dropped = torch.zeros_like(input, dtype=torch.bool) | ~kept
         return (input if inplace else input.clone()).masked_fill_(dropped, 0).mul_(scale_for(p))
     result = _Masked.apply(input, kept.expand(input.shape), scale_for(p))
@@ -104,9 +108,9 @@ def is_one_number(func: Any, args: tuple[Any, ...]) -> bool:
 
 OPERATIONS: dict[Any, Callable[..., Tensor]] = {
     functional.dropout: dropout,
-    functional.dropout1d: partial(_dropout_of_dims, 2),
+    functional.dropout1d: partial(_channel_dropout, 3),
     functional.dropout2d: partial(_dropout_of_dims, 2),
-    functional.dropout3d: partial(_dropout_of_dims, 2),
+    functional.dropout3d: partial(_channel_dropout, 5),
     torch.rand: _rand,
     torch.rand_like: partial(_like, _rand),
     torch.randn: _randn,

@@ -13,6 +13,7 @@ from launcher.models.initialisation import derive_seed
 from launcher.plugin import Plugin, plugins_for
 from launcher.randomness.keys import BatchKeys, keys_of
 from launcher.shards.layout import TokenShare
+from launcher.shards.model_plan import is_inside
 from launcher.topology import Degrees
 from launcher.topology.axes import TOKEN_AXES, WEIGHT_AXES
 
@@ -29,11 +30,27 @@ def is_exact(config: Config, degrees: Degrees, blueprint: Blueprint, plugins: Se
 
 
 def dropout_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> Iterator[Problem]:
+    if blueprint.trace.draws_outside_torch:
+        yield from _outside_torch_problems(config, degrees, blueprint)
     if config.train.dropout != "exact" or not blueprint.randomness:
         return
     if obstacles := _obstacles(degrees, blueprint, plugins_for(config, degrees)):
         fix = "switch that randomness off, or use train.dropout=fast, whose masks depend on the layout"
         yield Problem("train.dropout", f"it cannot be exact: {obstacles}", fix)
+
+
+def _outside_torch_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> Iterator[Problem]:
+    """Only torch's generator is kept alike on the ranks that share rows, and in a layer's second run."""
+    modules, fix = blueprint.draws.outside_torch or [""], "switch that off, draw with torch, or use"
+    said = "draws with numpy or Python's random"
+    for axis in (*WEIGHT_AXES, *TOKEN_AXES):
+        if degrees.size(axis) > 1:
+            cause = f"{modules[0] or 'the model'} {said}, so ranks that share a row would compute different things"
+            yield Problem(f"parallel.{axis}", cause, f"{fix} parallel.sharding instead")
+    in_layers = [name for name in modules if any(is_inside(name, layer) for layer in blueprint.parts.layers)]
+    if config.train.recompute and in_layers:
+        cause = f"{in_layers[0]} {said}, so its second run would differ from its first"
+        yield Problem("train.recompute", cause, f"{fix} train.recompute=false")
 
 
 def dropout_warning(config: Config, degrees: Degrees, blueprint: Blueprint) -> str | None:

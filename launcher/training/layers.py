@@ -29,6 +29,7 @@ def prepare_model(job: Job) -> RouterLoss | None:
     if is_exact(job.config, job.layout.degrees, job.blueprint, job.layout.plugins):
         job.blueprint.plain_attention  # noqa: B018 (it is found from attention functions that nobody has wrapped)
         job.exact_draws = ExactDraws(job.model, job.blueprint.draws.sites, job.task.random_keys, job.groups.device)
+        job.exact_draws.guard_idle_dropout(must_be_exact=train.dropout == "exact")
     mix_by_document(job, preludes)
     watch_adapters_in_mixers(job)
     if job.blueprint.frozen and job.layers:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.compat.torch import is_plain
 from launcher.operators.opaque import opaque
 from launcher.operators.tape import costly, replaying_costly
 
@@ -37,7 +38,8 @@ class Linear:
     def forward(self, input: Tensor) -> Tensor:
         ready, self.ready = self.ready, None
         weight, bias = self.module.weight, self.module.bias
-        if torch.is_autocast_enabled(input.device.type):  # Only torch's own backward pass knows the types then.
+        # Under autocast, only torch's own backward pass knows the types.
+        if torch.is_autocast_enabled(input.device.type) or not is_plain(input):
             return nn.functional.linear(input, weight.T if self.in_by_out else weight, bias)
         if ready is not None and ready[0] is input and ready[1].dtype == input.dtype:
             return ready[1]

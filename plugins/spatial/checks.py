@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher import Blueprint, Config, Problem
+from launcher.compat.torch import computed_attributes
 from launcher.toolkit import Degrees, is_inside
 
 from .apply import in_strips, split_arguments
@@ -49,7 +50,7 @@ def _rehearse(blueprint: Blueprint, count: int) -> str | None:
     weights = {
         id(weight): nn.Parameter(torch.full((), 1e-3).expand(weight.shape)) for weight in blueprint.model.parameters()
     }
-    model, running = copy.deepcopy(blueprint.model, weights), []
+    model, running = copy.deepcopy(blueprint.model, weights | computed_attributes(blueprint.model)), []
 
     def enter(name: str, module: nn.Module, args: Any) -> None:
         running.append(f"{name or 'the model'} ({type(module).__name__})")

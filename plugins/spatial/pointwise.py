@@ -34,7 +34,7 @@ def _elementwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     )
 
 
-@rule("to type_as new_zeros new_ones new_full new_tensor", [Tensor])
+@rule("to type_as new_empty new_zeros new_ones new_full new_tensor", [Tensor])
 def _with_type(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if name_of(func).startswith("new_"):
         return func(local_of(input), *args, **kwargs)

@@ -20,6 +20,8 @@ from launcher.toolkit import RunError, even_ranges
 RULES: dict[Any, Callable[..., Any]] = {}
 """For each function of torch, what computes it on strips. A rule takes the function, and then its arguments."""
 
+# torch also takes numpy's names for these arguments.
+_TORCH_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _OF_THE_WHOLE = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_nested")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.element_size, Tensor.__hash__),
@@ -95,7 +97,7 @@ class Strip(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = {_TORCH_NAMES.get(key, key): value for key, value in (kwargs or {}).items()}
         if func in _OF_THE_WHOLE:
             return super().__torch_function__(func, types, args, kwargs)
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]

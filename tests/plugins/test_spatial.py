@@ -49,6 +49,21 @@ class Classifier(nn.Module):
         return self.head((self.extra(self.body(hidden)) * hidden).flatten(1))
 
 
+class ByPixel(Residual):
+    def __init__(self):
+        super().__init__(1)
+        self.conv, self.linear = nn.utils.weight_norm(self.conv), nn.Linear(4, 4)
+
+    def forward(self, hidden):
+        return self.linear(super().forward(hidden).movedim(1, -1)).movedim(-1, 1)
+
+
+def by_pixel():
+    model = Classifier()
+    model.body = nn.Sequential(ByPixel(), ByPixel(), ByPixel())
+    return model
+
+
 class OnlyInValidation(nn.Module):
     def forward(self, hidden):
         return hidden if self.training else hidden.flip(-1)
@@ -64,6 +79,7 @@ class Sides(Discs):
 
 
 MODELS = {"unet": (unet, Discs, "{.:spatial}"), "classifier": (Classifier, Sides, "{body:spatial}")}
+MODELS["by_pixel"] = (by_pixel, Sides, "{body:spatial}")
 
 
 def words(name, layout):
@@ -104,6 +120,7 @@ def start_and_steps(trainer):
         slow("unet", "sep=4 train.recompute=selective cluster.backend=auto"),
         slow("unet", "sep=2 model.plan.styles={down.*:spatial,up.*:spatial,grow.*:spatial}"),
         slow("unet", "sep=2 sharding=2 sharding_stage=2 engine=deepspeed"),
+        slow("by_pixel", "sep=2 train.recompute=selective"),
         slow("classifier", "sep=3 sharding=2 sharding_stage=1"),
         slow(
             "classifier", f"sep=2 model.plan.styles={{}} model.plan._target_={__name__}.in_python train.recompute=true"

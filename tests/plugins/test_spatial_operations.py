@@ -85,6 +85,7 @@ def others():
     yield Doing(lambda x: torch.where(x > 0, 1 - x, x**2).softmax(1) + F.normalize(x) * x.var(2, keepdim=True))
     yield Doing(lambda x: F.glu(x.transpose(1, 3).double(), -1).sum(2).type_as(x).cumsum(0))
     yield Doing(lambda x, norm: norm(x + 30), with_weights(nn.GroupNorm(2, 4)))
+    yield Doing(lambda x: x.mean(axis=1, keepdims=True) * x.new_empty(len(x), 1, 1, 1).bernoulli_(0.99))
     yield with_weights(nn.PReLU(4))
     yield with_weights(nn.BatchNorm2d(4)).eval()
     yield nn.AvgPool2d(3, 2, 1, divisor_override=2)
@@ -174,6 +175,7 @@ def changes_what_was_sliced(x):
         (nn.Upsample(scale_factor=0.5, mode="area"), "interpolate in the mode area"),
         (lambda x: torch.cat([x, x], -1), "cat along the split dim"),
         (lambda x: x.chunk(2, 3), "chunk along the split dim"),
+        (lambda x: x.chunk(2, axis=-1), "chunk along the split dim"),
         (lambda x: x[..., ::2], "with a step along the split dim"),
         (lambda x: x[x > 0], "with anything but numbers and slices"),
         (lambda x: x + x.transpose(2, 3), "add of tensors that are split along different dims"),

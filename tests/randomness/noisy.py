@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = 16
 
@@ -17,6 +18,8 @@ def _tokens_first(hidden):
     return flat.unflatten(0, (hidden.shape[1], -1)).transpose(0, 1)
 
 
+_SCRIPT = "def drop(hidden):\n    return torch.dropout(hidden, 0.3, True)\n"
+
 NOISES = {
     "dropout": lambda hidden: functional.dropout(functional.dropout(hidden, 0.3), p=0.2, inplace=True),
     "drop_path": _drop_path,
@@ -29,7 +32,10 @@ NOISES = {
     "shared": lambda hidden: hidden * torch.rand(WIDTH),
     "one_number": lambda hidden: hidden * torch.rand([]),
     "integers": lambda hidden: hidden * torch.randint_like(hidden, 1, 3),
-    "numpy": lambda hidden: hidden * np.random.rand() + 0 * torch.rand_like(hidden),
+    "numpy": lambda hidden: hidden * np.random.rand(),
+    "scripted": lambda hidden: torch.jit.CompilationUnit(_SCRIPT).drop(hidden),
+    "checkpoint": lambda hidden: checkpoint(NOISES["drop_path"], hidden, use_reentrant=False),
+    "reentrant": lambda hidden: checkpoint(NOISES["drop_path"], hidden, use_reentrant=True),
     "tokens_first": _tokens_first,
     "shifted": lambda hidden: torch.cat([hidden[:, :1], functional.dropout(hidden[:, 1:], 0.3)], dim=1),
 }
@@ -67,11 +73,18 @@ class Noisy(nn.Module):
         self.head = nn.Linear(WIDTH, 256)
         if quirk == "hook":
             self.words.register_forward_hook(_add_noise)
+        self.rate, self.late = 0.1, nn.Dropout(0.1) if quirk == "late" else None
+        if quirk == "no_dropout":
+            self.rate = 0.0
+            for layer in self.layers:
+                layer.mlp.drop.p = 0.0
         if quirk == "one_dropout":
             self.layers[1].mlp.drop = self.layers[0].mlp.drop
 
     def forward(self, input_ids):
-        hidden = functional.dropout(self.words(input_ids), 0.1, self.training)
+        hidden = functional.dropout(self.words(input_ids), self.rate, self.training)
+        if self.late and len(hidden) == 4:
+            hidden = self.late(hidden)
         for layer in self.layers:
             hidden = layer(hidden)
         return self.head(hidden)

@@ -1,11 +1,14 @@
 """What `train.dropout` chooses and refuses, and exact dropout in the other commands."""
 
+import math
+
 import pytest
 import torch
 
 from launcher import Plugin
 from launcher.config import compose
 from launcher.errors import RunError
+from launcher.randomness.operations import OPERATIONS
 from launcher.topology import resolve_degrees
 from launcher.training.blueprints import blueprint_of
 from launcher.training.dropout import dropout_problems, dropout_warning, is_exact
@@ -47,7 +50,10 @@ def _request(words):
         (noisy.words_for("shared"), "layers.* draws [16] for one row and [16] for 3"),
         (noisy.words_for("one_number"), "layers.* draws one number for all the rows"),
         (noisy.words_for("integers"), "layers.* draws with randint_like"),
-        (noisy.words_for("numpy"), "numpy"),
+        (f"{noisy.words_for('numpy')} model.args.quirk=no_dropout", "layers.* draws with numpy"),
+        (noisy.words_for("scripted"), "layers.* draws in TorchScript"),
+        (noisy.words_for("checkpoint"), "layers.* draws inside the model's own checkpoint"),
+        (noisy.words_for("reentrant"), "layers.* draws inside the model's own checkpoint"),
         (noisy.words_for("tokens_first"), "rows and tokens cannot be told"),
         (f"{noisy.words_for()} model.args.quirk=one_dropout", "is called by both"),
         (noisy.words_for("shifted"), "rows and tokens cannot be told"),
@@ -62,6 +68,22 @@ def test_a_draw_with_no_place_is_refused_or_named(words, named):
     config.train.dropout = "exact"
     (problem,) = dropout_problems(config, degrees, blueprint)
     assert problem.key == "train.dropout" and named in problem.cause and "train.dropout=fast" in problem.fix
+
+
+@pytest.mark.parametrize(
+    ("layout", "keys"), [("dp=2 pp=2", []), ("mp=2", ["parallel.mp"]), ("train.recompute=true", ["train.recompute"])]
+)
+def test_numpy_may_not_draw_where_two_runs_must_agree(layout, keys):
+    assert [problem.key for problem in dropout_problems(*_request(f"{noisy.words_for('numpy')} {layout}"))] == keys
+
+
+def test_a_published_model_is_random_by_what_it_does_and_not_only_by_its_config():
+    xlm = "model.config.emb_dim=32 model.config.n_layers=2 model.config.n_heads=2 model.config.vocab_size=256"
+    off = "model.config.dropout=0.0 model.config.attention_dropout=0.0"
+    request = _request(f"model=hf model.type=xlm model.task=sequence_classification {xlm} {off}")
+    assert request[2].randomness == ["sequence_summary.first_dropout"]
+    # It draws a number for each layer, and skips none.
+    assert _request(f"{OPT} model.config.dropout=0.0")[2].randomness == []
 
 
 def test_auto_is_exact_unless_attention_has_dropout_and_fast_never_is():
@@ -97,6 +119,31 @@ def _with_a_draw_more(trainer):
 @pytest.mark.slow
 def test_a_draw_that_the_trial_rows_did_not_show_stops_the_run():
     on_ranks(compose(expand(noisy.words_for("drop_path"))), _with_a_draw_more)
+
+
+def _meets_late_dropout(trainer):
+    with pytest.raises(RunError, match="late did not run on the trial rows"):
+        trainer.train_step()
+
+
+@pytest.mark.slow
+def test_a_dropout_module_that_the_trial_rows_did_not_reach_stops_an_exact_run():
+    words = f"{noisy.words_for()} {EXACT} model.args.quirk=late train.micro_batch=4"
+    on_ranks(compose(expand(words)), _meets_late_dropout)
+
+
+class _KeepsTheFirst:
+    def kept(self, shape, rate, of):
+        return torch.arange(torch.Size(shape).numel()).view(shape) == 0
+
+
+@pytest.mark.parametrize(("dims", "ndim"), [(1, 2), (1, 3), (2, 3), (2, 4), (3, 4), (3, 5)])
+@pytest.mark.filterwarnings("ignore:dropout2d")
+def test_channel_dropout_drops_as_many_elements_together_as_torch(dims, ndim):
+    function, ones = getattr(torch.nn.functional, f"dropout{dims}d"), torch.ones([7, 6, 5, 3, 2][:ndim])
+    together = int(OPERATIONS[function](_KeepsTheFirst(), ones).count_nonzero())
+    torch.manual_seed(0)
+    assert together == math.gcd(*(int(function(ones).count_nonzero()) for _ in range(30)))
 
 
 def _assert_verified(words):

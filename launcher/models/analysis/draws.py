@@ -6,7 +6,7 @@ The model is traced on one row, and on three rows of another length. What a dim 
 from __future__ import annotations
 
 import inspect
-import random
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from launcher.compat.transformers import attention_implementation
+from launcher.models.analysis.generators import Generators
 from launcher.models.analysis.trace import AttentionCall, Trace, trace_model
 from launcher.randomness.operations import OPERATIONS, UNSEEN_WHEN_COMPILED, Chance, is_one_number
 from launcher.shards.model_plan import ParallelBlock, is_inside
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from launcher.models.blueprint import Blueprint
 
 _ROWS, _TOKENS, _MORE_TOKENS = 3, 7, 4
+_RUN_CODE_AGAIN = ("torch.utils.checkpoint", "torch.autograd.function")
+_RUN_AGAIN = "draws inside the model's own checkpoint or autograd.Function, which train.recompute can replace"
 Dim = Literal["rows", "tokens", "rows x tokens", "fixed"]
 
 
@@ -60,6 +63,8 @@ class Draws:
     """In the order in which they are drawn."""
     unplaced: list[str] = field(default_factory=list)
     """Each random operation whose place in the unsplit tensor is not known, with the reason."""
+    outside_torch: list[str] = field(default_factory=list)
+    """The modules that draw from the generator of numpy or of Python."""
 
 
 class _Seen(NamedTuple):
@@ -75,7 +80,8 @@ def find_draws(blueprint: Blueprint) -> Draws:
         one, three = _DrawTrace(blueprint, rows=1, more_tokens=0), _larger_trace(blueprint)
     except Exception as error:
         return Draws(unplaced=[f"the model raises {type(error).__name__} on a trial batch of {_ROWS} rows: {error}"])
-    draws = Draws(unplaced=[*one.unknown, *_in_experts(blueprint)])
+    draws = Draws(unplaced=[*one.unknown, *_in_experts(blueprint)], outside_torch=one.outside_torch)
+    draws.unplaced += (f"{name or 'the model'} draws with numpy or Python's random" for name in one.outside_torch)
     if [seen.running for seen in one.seen] != [seen.running for seen in three.seen]:
         draws.unplaced.append("the model makes other draws for other rows")
         return draws
@@ -160,6 +166,8 @@ def _odd_attention(blueprint: Blueprint, name: str, one: _DrawTrace, three: _Dra
     implementation = attention_implementation(blueprint.model.get_submodule(name).config)
     if implementation not in ("sdpa", "eager"):
         return f"has its dropout inside {implementation}"
+    if name in one.run_again:
+        return _RUN_AGAIN
     if len(one.trace.calls[name]) > 1:
         return "runs more than once"
     dims = _dims(_weights_shape(one.trace.attention[name]), _weights_shape(three.trace.attention[name]), one, three)
@@ -209,6 +217,9 @@ class _DrawTrace(TorchFunctionMode, Chance):
         super().__init__()
         self.seen: list[_Seen] = []
         self.unknown: list[str] = []
+        self.outside_torch: list[str] = []
+        self.run_again: set[str] = set()
+        """The modules that the model's own code may run again in the backward pass."""
         self.has_tokens_first = False
         """Whether some tensor is [tokens, rows, ...]. The order within a dim that holds both is then not known."""
         self._model, self._rows = blueprint.model, rows
@@ -221,7 +232,7 @@ class _DrawTrace(TorchFunctionMode, Chance):
             if row.tokens:
                 row = row.with_tokens(np.arange(row.tokens + more_tokens).clip(max=row.tokens - 1))
             self.tokens, inputs = row.tokens, blueprint.inputs.of(*[row] * rows)
-        before = _other_generators()
+        self._generators = Generators()
         with ExitStack() as stack:
             for name, module in self._model.named_modules():
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
@@ -229,14 +240,25 @@ class _DrawTrace(TorchFunctionMode, Chance):
                 stack.enter_context(module.register_forward_hook(self._leave, prepend=True))
             with self:
                 self.trace = trace_model(self._model, inputs, blueprint.trace.reads_tokens)
-        if _other_generators() != before:
-            self.unknown.append("the model draws from the generator of numpy or of Python")
 
     def _enter(self, name: str, *_: Any) -> None:
+        self._note_unseen_draws()
         self._running.append(name)
+        if _may_run_again():
+            self.run_again.add(name)
 
     def _leave(self, *_: Any) -> None:
+        self._note_unseen_draws()
         self._running.pop()
+
+    def _note_unseen_draws(self) -> None:
+        if self._generators.others_moved() and self._running:
+            self.outside_torch.append(self._running[-1])
+        self._note_unseen_torch_draws()
+
+    def _note_unseen_torch_draws(self) -> None:
+        if self._generators.torch_moved() and self._running:
+            self.unknown.append(f"{self._running[-1] or 'the model'} draws in TorchScript or in an extension")
 
     def kept(self, shape: Sequence[int], rate: float, of: Tensor) -> Tensor:
         # A copy keeps its place in the graph if the model changes the tensor in place.
@@ -252,18 +274,22 @@ class _DrawTrace(TorchFunctionMode, Chance):
         if not self._running:
             return func(*args, **kwargs)
         module = self._running[-1]
+        self._note_unseen_torch_draws()
         if is_one_number(func, args):
             if getattr(self._model.get_submodule(module), "layerdrop", None) != 0:
                 self.unknown.append(f"{module or 'the model'} draws one number for all the rows of a microbatch")
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._generators.torch_moved()
+            return result
         if func in OPERATIONS and _takes(OPERATIONS[func], (self, *args), kwargs):
-            result = OPERATIONS[func](self, *args, **kwargs)
+            before, result = len(self.seen), OPERATIONS[func](self, *args, **kwargs)
+            if len(self.seen) > before and _may_run_again():
+                self.unknown.append(f"{module or 'the model'} {_RUN_AGAIN}")
             if func in UNSEEN_WHEN_COMPILED:
                 self.seen[-1] = self.seen[-1]._replace(compiles=False)
             return result
-        before = torch.get_rng_state()
         result = func(*args, **kwargs)
-        if kwargs.get("generator") is not None or not torch.equal(before, torch.get_rng_state()):
+        if self._generators.torch_moved() or kwargs.get("generator") is not None:
             self.unknown.append(f"{module or 'the model'} draws with {func.__name__}, in a way that has no exact form")
         if isinstance(result, Tensor) and result.shape[:2] == (self.tokens, self._rows):
             self.has_tokens_first = True
@@ -278,6 +304,6 @@ def _takes(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     return True
 
 
-def _other_generators() -> tuple[Any, ...]:
-    _, words, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), rest
+def _may_run_again() -> bool:
+    """Such a repeat would be outside the module that hands out the masks, or among another microbatch's rows."""
+    return any(frame.f_globals.get("__name__") in _RUN_CODE_AGAIN for frame, _ in traceback.walk_stack(None))

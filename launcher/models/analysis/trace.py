@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from launcher.compat.patching import patched
 from launcher.compat.torch import tree_leaves
 from launcher.errors import Problem, RequestError
+from launcher.models.analysis.generators import WatchGenerators
 from launcher.models.analysis.graph import Graph
 from launcher.models.analysis.heap import trimming_heap
 from launcher.models.attention import attending_with
@@ -89,6 +90,9 @@ class Trace:
     """The modules that number the tokens themselves."""
     changed_buffers: list[str] = field(default_factory=list)
     is_random: bool = False
+    """Whether it draws more than single numbers."""
+    draws_one_number: bool = False
+    draws_outside_torch: bool = False
     reading_masks: set[str] = field(default_factory=set)
     """The modules that compute with an attention mask themselves, rather than only handing it to the interface."""
 
@@ -188,11 +192,12 @@ def trace_model(model: Any, inputs: dict[str, Any] | None = None, reads_tokens: 
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         inputs = {name: _in_the_graph(value) for name, value in inputs.items()}
         tokens = inputs["input_ids"].shape[1] if reads_tokens else _TOKENS
-        tensors, chance = weights | buffers, torch.get_rng_state()
+        tensors, chance = weights | buffers, WatchGenerators()
         counting = _SkipMatmuls(tokens, lambda: trace.counting.update(name for name, _ in running[-1:]))
-        with counting, _WatchMasks(masks, lambda: trace.reading_masks.add(running[-1][0])):
+        with chance, counting, _WatchMasks(masks, lambda: trace.reading_masks.add(running[-1][0])):
             trace.logits = torch.func.functional_call(model, tensors, (), inputs).logits
-        trace.is_random = not torch.equal(chance, torch.get_rng_state())
+    trace.is_random = chance.draws_tensors or chance.draws_outside_torch
+    trace.draws_one_number, trace.draws_outside_torch = chance.draws_one_number, chance.draws_outside_torch
     trace.graph = Graph(trace.logits, numbers)
     trace.changed_buffers = [name for name, old in model.named_buffers() if not _same(old, tensors[name])]
     return trace
