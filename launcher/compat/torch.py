@@ -131,6 +131,8 @@ def set_up_compiler(compilations: int) -> None:
     config: Any = torch._dynamo.config
     # Layers share their compiled code, which must not carry one layer's hooks to the next.
     config.skip_nnmodule_hook_guards = False
+    # An nn.Dropout leads to the keys of the microbatch, whose length must be free to vary.
+    config.force_nn_module_property_static_shapes = False
     config.recompile_limit = max(config.recompile_limit, compilations)
     # A recomputed layer must run the graph that it ran at first, though a more general one has been made since.
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
