@@ -79,6 +79,7 @@ class Shard:
         return self if owner else replace(self, pieces=tuple(replace(piece, owned=False) for piece in self.pieces))
 
     def summed(self, axis: str) -> Shard:
+        """Say that each rank of `axis` computes only a term of the gradient, so that the terms are added up."""
         return replace(self, summed_over=self.summed_over | {axis})
 
     def split(self, axis: str) -> Shard:

@@ -22,7 +22,10 @@ class Callback:
         return nullcontext()
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        """After step `trainer.step`. Setting `trainer.stopping`, on all ranks alike, makes it the last."""
+        """After step `trainer.step`. Setting `trainer.stopping` makes it the last.
+
+        A user's callback may set it on any rank. A built-in one must set it on all ranks alike.
+        """
 
     def on_end(self, trainer: Trainer) -> None:
         """After the last step, unless the run failed."""

@@ -8,7 +8,10 @@ from launcher.data import Dataset, Samples
 
 class Reader:
     def __init__(self, dataset: Dataset, rows: range, in_thread: bool) -> None:
-        """`rows` are this rank's in a global batch. Without `in_thread`, `while_waiting` does the reading."""
+        """`rows` are this rank's in a global batch. Without `in_thread`, `while_waiting` does the reading.
+
+        The user's own rows need that, since they share the global random generators with dropout.
+        """
         self._dataset, self._rows, self._in_thread = dataset, rows, in_thread
         self._place: int | None = None
         self._ahead: Future[Samples] | None = None

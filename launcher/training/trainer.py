@@ -151,6 +151,7 @@ class Trainer(RankModel):
             samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
         samples = self.with_reference(samples)
         place = (0 if axis in self.job.layout.whole_row_axes else at[axis] for axis in SEED_AXES)
+        # Seeded anew in each step, so that checkpoints need no generator state.
         torch.manual_seed(derive_seed(train.seed, self.step, *place))
         batches = self._with_keys(self.microbatches(samples))
         self.data_seconds, self.tokens_read = time.perf_counter() - started, int(samples.lengths.sum())

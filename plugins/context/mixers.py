@@ -3,6 +3,9 @@
 The ranks gather the mixer's input, and each runs some of its heads on whole rows. A reduce-scatter adds their results
 up and leaves each its own tokens. Where the heads cannot be shared out, each rank runs all of them, and does so again
 in the backward pass, so that it keeps nothing of the whole row.
+
+Unlike passing a state from rank to rank, this needs no knowledge of the recurrence, and suits cp, which gives each rank
+an early and a late part of the row.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""DeepSpeed partitions and reduces; we finish the gradients inside its call of our optimizer."""
+"""DeepSpeed partitions and reduces; we finish the gradients inside its call of our optimizer.
+
+Shared sums, the norm and clipping are then the same code for both engines.
+"""
 
 import json
 from collections.abc import Callable, Iterator

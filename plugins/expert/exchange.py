@@ -50,6 +50,7 @@ def compute(experts: LocalExperts, tokens: Tensor, counts: Tensor) -> Tensor:
     ids = ids.repeat_interleave(counts.flatten(), output_size=tokens.shape[0])
     if mine == 1:
         return experts(tokens, ids, counts.sum(dim=0))
+    # An all-to-all delivers tokens by sender. Regrouping them costs less than one all-to-all for each expert would.
     ids, order = ids.sort(stable=True)
     inverse = _inverse(order)
     return _Permute.apply(experts(_Permute.apply(tokens, order, inverse, 1), ids, counts.sum(dim=0)), inverse, order, 1)
