@@ -1,4 +1,7 @@
-"""Rows from Parquet and Arrow files, through `datasets`. It is imported only when there is something to tokenise."""
+"""Rows from Parquet and Arrow files, through `datasets`. It is imported only when there is something to tokenise.
+
+Parquet is read a row group at a time, so the size of a row group bounds the memory.
+"""
 
 import glob
 import re
