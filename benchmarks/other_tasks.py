@@ -113,7 +113,7 @@ def main() -> None:
                 f"model=hf model.path={folder} data._target_={other_tasks.__name__}.rows data.args.name={name} "
                 f"data.args.count={2 * ROWS_A_RANK * steps} data.shuffle=false train.steps={steps} optim.lr=1e-5 "
                 f"train.global_batch={2 * ROWS_A_RANK} train.micro_batch={ROWS_A_RANK} parallel.dp=2 "
-                "cluster.device=cpu cluster.backend=gloo".split()
+                "optim.weight_decay=0.01 cluster.device=cpu cluster.backend=gloo".split()
             )
             wall, cpu = run_ranks(other_tasks.race, config, name, ranks=2, log_dir=Path(folder))[0]
         seconds = [f"{median(times):.2f}" for times in wall.values()]

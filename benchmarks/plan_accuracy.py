@@ -1,4 +1,4 @@
-"""How wrong `launch plan` is: `python benchmarks/plan_accuracy.py [WORD...]` prints the table of docs/planning.md.
+"""How wrong `launch plan` is: `python benchmarks/plan_accuracy.py [WORD...]` prints what docs/planning.md sums up.
 
 Each layout trains for a few steps on CPU ranks. Its `peak_memory_bytes`, and the bytes counted at its collectives,
 are held against the plan. Words choose the cases that contain all of them. Exits 1 if a bound is missed.

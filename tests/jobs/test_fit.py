@@ -119,4 +119,6 @@ def test_ordinary_jobs_fit_on_h100s(words):
 @pytest.mark.parametrize("words", gpu_commands())
 def test_each_gpu_command_in_the_docs_fits(words):
     """At 8,192 tokens too, unless it names its own length."""
+    if "model.task=image_text_to_text" in words:  # With no data named, the plan makes up a row with an image.
+        words = re.sub(r" (data|data\.path|train\.epochs)=\S+", "", words)
     assert plan_of(f"hardware=h100 data.seq_len=8192 {words}").fits
