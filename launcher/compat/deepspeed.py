@@ -1,9 +1,12 @@
 """The inside of DeepSpeed's ZeRO optimizers: their flat partitions. Tried on DeepSpeed 0.20.3."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
+import torch.distributed as dist
 from deepspeed.runtime.utils import all_gather_dp_groups
+from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from torch import Tensor
 
@@ -18,6 +21,18 @@ def initialize(**options: Any) -> Any:
     """The engine. For bf16 at stage 1 it would choose an optimizer with other partitions than ZeRO's own."""
     with patched(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: ZERO_OPTIMIZATION):
         return deepspeed.initialize(**options)[0]
+
+
+def comparing_within(group: dist.ProcessGroup) -> AbstractContextManager[None]:
+    """Stage 3 checks that all ranks use the same parameters, but only the first mp rank has a row's bias."""
+
+    def compare(ids: list[int]) -> None:
+        of_each: list[Any] = [None] * group.size()
+        dist.all_gather_object(of_each, ids, group)
+        if any(theirs != ids for theirs in of_each):
+            raise RuntimeError("the ranks of a ZeRO-3 group used different modules or parameters")
+
+    return patched(partitioned_param_coordinator, "assert_ints_same_as_other_ranks", compare)
 
 
 def masters(zero: Any, stage: int) -> list[Tensor]:

@@ -78,7 +78,9 @@ def _has_config(module: nn.Module) -> bool:
 
 
 def _with_local_groups(own: Attend, module: Any, query: Tensor, key: Tensor, *args: Any, **options: Any) -> Any:
-    module.num_key_value_groups = query.shape[1] // key.shape[1]
+    # To give the attribute to a module that needs none would compile its layer again.
+    if (groups := query.shape[1] // key.shape[1]) > 1 or hasattr(module, "num_key_value_groups"):
+        module.num_key_value_groups = groups
     return own(module, query, key, *args, **options)
 
 

@@ -115,7 +115,8 @@ def _check_step(verdict: Verdict, folder: Path, reference: Reference, step: int,
     metrics, expected = reference.gradients(step)
     errors = list(_errors(step, "gradient", grads, expected))
     for name, value in metrics.items():
-        error = max(_ratio(abs(rank[name] - value), abs(value)) for rank in seen)
+        size = max(abs(value), abs(metrics["loss"])) if name in reference.differences else abs(value)
+        error = max(_ratio(abs(rank[name] - value), size) for rank in seen)
         errors.append(Finding(step, "metric", name, error))
     biases, bias_findings = _assemble(trial, folder, "buffer", step)
     errors += _bias_errors(step, biases, reference)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -71,6 +71,11 @@ class Reference:
         self._objective = make_objective(config.objective)
         self._teacher = _load_teacher(self._objective.teacher, config) if self._objective.teacher else None
         self._batches = [self._batch(step) for step in range(config.train.steps)]
+
+    @property
+    def differences(self) -> Sequence[str]:
+        """Metrics like DPO's rewards, long sums less the reference's. They start at 0, but their rounding does not."""
+        return self._objective.metrics if self._objective.needs_reference else ()
 
     def gradients(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and the gradients of a step, at the present weights."""

@@ -105,8 +105,7 @@ class DeepSpeedEngine(Engine):
 
         self._relay.on_step = lambda: finish_and_update(self._master.grad)
         for batch in batches:
-            self._job.task.batch = batch
-            self._engine.backward(self._engine(), scale_wrt_gas=False)
+            self._engine.backward(self._forward(batch), scale_wrt_gas=False)
             self._engine.step()
         if not called:
             # DeepSpeed saw an overflow and skipped the update. The other ranks must learn of it too.
@@ -114,8 +113,12 @@ class DeepSpeedEngine(Engine):
 
     def forward(self, batches: list[Batch]) -> None:
         for batch in batches:
-            self._job.task.batch = batch
-            self._engine()
+            self._forward(batch)
+
+    def _forward(self, batch: Batch) -> Tensor:
+        self._job.task.batch = batch
+        with compat.comparing_within(self._group):
+            return self._engine()
 
     def state(self) -> list[ShardedTensor]:
         weights = [ShardedTensor("weight", *held) for held in zip(self.trained, self._weights, strict=True)]

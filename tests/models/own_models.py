@@ -87,7 +87,8 @@ class LanguageModel(nn.Module):
         self.words.weight.data = 0.3 * torch.randn(WORDS, WIDTH)
 
     def forward(self, ids):
-        hidden = first = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+        places = ids % 32 if self.quirk == "no_positions" else torch.arange(ids.shape[1])
+        hidden = first = self.words(ids) + self.places(places)
         for layer in self.layers:
             hidden = layer(hidden)
         if self.quirk == "reads_table":

@@ -73,8 +73,9 @@ def base_of(model):
         return model_folder(model)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model, **OTHER_MODELS[model], initializer_range=0.1)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch() / model)
-    return scratch() / model
+    folder = scratch() / f"{model}_to_adapt"  # The harness has other models of the same names.
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
 
 
 def load(path):

@@ -23,6 +23,7 @@ from tests.parity.harness import assert_parity, refusal, slow
         slow("mistral", "sharding=2 sep=2 sharding_stage=3", 4),
         slow("mistral", "cp=2", 4),
         slow("mixtral", "sharding=2 mp=2 sharding_stage=3", 4),
+        slow("gpt2", "sharding=2 mp=2 sharding_stage=3", 4),
     ],
 )
 def test_matches_one_process(model, layout, batch):

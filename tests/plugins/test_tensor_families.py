@@ -22,7 +22,7 @@ from tests.parity.harness import (
 )
 
 # Their layers hand on more than one hidden state.
-NEED_WHOLE_SEQUENCES = {"gemma4", "deepseek_v4", "glm_moe_dsa"}
+NEED_WHOLE_SEQUENCES = {"gemma4", "gemma4_moe", "deepseek_v4", "glm_moe_dsa"}
 WITH_EXPERTS = [name for name, (_, values) in CURRENT.items() if any("experts" in key for key in values)]
 # One for each way to split.
 KINDS = ["qwen3_5", "olmo3", "gemma4", "gpt_oss", "llama4"]
@@ -78,8 +78,8 @@ def test_each_kind_of_block_beside_another_axis(layout):
 
 
 @pytest.mark.slow
-def test_sequence_parallelism_through_a_pipeline_whose_layers_leave_notes_that_none_reads():
-    assert_parity("gemma4_moe", "mp=2 sequence_parallel=true pp=2")
+def test_sequence_parallelism_is_refused_where_layers_leave_notes_for_later_ones():
+    assert "hand on more than the hidden state" in refusal("gemma4_moe", "mp=2 sequence_parallel=true pp=2")
 
 
 @pytest.mark.slow

@@ -226,8 +226,8 @@ def test_hidden_dropout_breaks_no_graph_and_layers_share_theirs():
     configs = [parity_config(folder_of("gpt2_hidden"), f"{CAPTURED} {layout}", seq_len=29) for layout in layouts]
     configs.append(parity_config(folder_of("mixtral"), f"{CAPTURED} mp=2", seq_len=29))
     configs.append(parity_config(model_folder("llama"), f"{CAPTURED} {LORA} mp=2", seq_len=29))
-    # One for the layers and one for the loss. Under mp, GPT-2's attention gains an attribute, and so a graph.
-    assert on_same_ranks(configs, _graphs, [29, 29]) == [((count, []),) * 2 for count in (3, 2, 2, 2)]
+    # One for the layers and one for the loss.
+    assert on_same_ranks(configs, _graphs, [29, 29]) == [((2, []),) * 2] * len(configs)
 
 
 @pytest.mark.slow

@@ -166,7 +166,7 @@ def test_the_biases_resume_on_another_layout_and_are_exported(tmp_path):
 def _count_only_this_ranks_tokens(trainer):
     take, update, own = trainer._router_loss.take, trainer._balancing.update, {}
     trainer._router_loss.take = lambda: own.update(take()) or own
-    trainer._balancing.update = lambda _: update(own["expert_load"])
+    trainer._balancing.update = lambda job, _: update(job, own["expert_load"])
 
 
 def _move_the_wrong_way(trainer):

@@ -34,9 +34,7 @@ def conclude(blueprint: Blueprint, splits: Splits) -> ModelPlan:
     carried, no_stages = _carried(blueprint)
     region = None
     text = blueprint.text_parts
-    # Gemma 4's layers leave their keys and values for later ones even where none reads them.
-    notes_are_read = bool(no_stages) or any(one.module in text.layers for one in carried)
-    if trace.reads_tokens and not why_not_a_chain(trace, text.layers, notes_are_read) and not parts.uneven_experts:
+    if trace.reads_tokens and not why_not_a_chain(trace, text.layers) and not parts.uneven_experts:
         region, parameters = find_region(text, trace, blueprint.patterns, splits)
         _mark_region(blueprint, tensors, region, parameters)
     hidden = getattr(trace.calls[text.layers[0]][0].output, "shape", ()) if parts.layers else ()

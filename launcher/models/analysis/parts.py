@@ -200,7 +200,7 @@ def _is_routed(trace: Trace, name: str, module: nn.Module, layers: set[str]) -> 
     return len({call and getattr(call[0].input, "shape", (0,))[:-1] for call in calls}) > 1
 
 
-def why_not_a_chain(trace: Trace, layers: tuple[str, ...], notes_are_read: bool = True) -> str | None:
+def why_not_a_chain(trace: Trace, layers: tuple[str, ...]) -> str | None:
     if not layers:
         return "the model has no list of layers; model.plan.layers can name them"
     previous = None
@@ -221,7 +221,7 @@ def why_not_a_chain(trace: Trace, layers: tuple[str, ...], notes_are_read: bool 
             return f"{name} depends on {min(foreign)} other than through the hidden state"
         # What carries no gradient, such as a choice of tokens, does not show in the graph.
         takes_extras = any(id(one) in extras for one in tree_leaves(call.args) if one is not call.input)
-        if takes_extras or (call.leaves_notes and notes_are_read):
+        if takes_extras or call.leaves_notes:
             return f"the layers hand on more than the hidden state, at {name}"
         made = (one for one in tree_leaves(call.result) if isinstance(one, Tensor))
         extras |= set(map(id, made)) - set(map(id, tree_leaves(call.args))) - {id(call.output)}
