@@ -218,4 +218,5 @@ class Rendezvous:
 
     def close(self) -> None:
         self._gone.set()
-        self._heart.join(self.quorum.silence)
+        # A beat to a silent host ends at the store's timeout. If Python were exiting by then, the process would abort.
+        self._heart.join(self.quorum.silence + self.store.timeout.total_seconds())

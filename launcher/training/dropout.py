@@ -15,7 +15,7 @@ from launcher.randomness.keys import BatchKeys, keys_of
 from launcher.shards.layout import TokenShare
 from launcher.shards.model_plan import is_inside
 from launcher.topology import Degrees
-from launcher.topology.axes import TOKEN_AXES, WEIGHT_AXES
+from launcher.topology.axes import STATE_AXIS, TOKEN_AXES, WEIGHT_AXES
 
 _MOST_NAMED = 3
 
@@ -46,7 +46,7 @@ def _outside_torch_problems(config: Config, degrees: Degrees, blueprint: Bluepri
     for axis in (*WEIGHT_AXES, *TOKEN_AXES):
         if degrees.size(axis) > 1:
             cause = f"{modules[0] or 'the model'} {said}, so ranks that share a row would compute different things"
-            yield Problem(f"parallel.{axis}", cause, f"{fix} parallel.sharding instead")
+            yield Problem(f"parallel.{axis}", cause, f"{fix} parallel.{STATE_AXIS} instead")
     in_layers = [name for name in modules if any(is_inside(name, layer) for layer in blueprint.parts.layers)]
     if config.train.recompute and in_layers:
         cause = f"{in_layers[0]} {said}, so its second run would differ from its first"
