@@ -219,4 +219,4 @@ class Rendezvous:
     def close(self) -> None:
         self._gone.set()
         # A beat to a silent host ends at the store's timeout. If Python were exiting by then, the process would abort.
-        self._heart.join(self.quorum.silence + self.store.timeout.total_seconds())
+        self._heart.join(self.quorum.silence + self.store.timeout.total_seconds())  # type: ignore[attr-defined]
