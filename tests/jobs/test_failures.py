@@ -4,8 +4,10 @@ import re
 import shlex
 import signal
 import time
+from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from launcher.checkpoint import open_checkpoint
 from launcher.cli.main import main
@@ -122,15 +124,18 @@ def test_a_lone_rank_that_hangs_is_restarted_though_no_collective_waits_for_it(r
     assert_matches_one_process(run, STEPS)
 
 
-def test_start_up_has_its_own_limit(run, capfd):
-    def delay():
-        rank = until(lambda: ranks_of(run).get(1), "rank 1")
-        rank.suspend()
+def rows_that_rank_1_is_slow_to_build(mark):
+    if dist.is_initialized() and dist.get_rank() == 1:
         time.sleep(3)
-        rank.resume()
+        Path(mark).touch()
+    return [{"input_ids": [1, 2, 3, 4]}] * 16
 
-    argv = overrides(1, "parallel.dp=2", "cluster.timeout=1", "cluster.max_restarts=0", f"run.dir={run}")
-    assert launch_while(delay, argv) == 0
+
+def test_start_up_has_its_own_limit(run, tmp_path):
+    data = f"data._target_={__name__}.rows_that_rank_1_is_slow_to_build data.args.mark={tmp_path / 'slept'}"
+    limits = "cluster.timeout=1 cluster.max_restarts=0 cluster.device=cpu"
+    assert main(f"{data} {limits} train.steps=1 train.global_batch=2 parallel.dp=2 run.dir={run}".split()) == 0
+    assert (tmp_path / "slept").exists()
 
 
 @pytest.mark.slow
