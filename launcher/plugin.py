@@ -49,6 +49,8 @@ class Plugin:
     """Modules that `apply` imports. The process from which all ranks are forked imports them once."""
     keeps_dropout_exact: bool = False
     """Whether modules still run once a microbatch, on the rows and tokens that the layout names. If not, it is fast."""
+    takes_joined_rows: bool = False
+    """Whether a microbatch may come as fewer, packed rows without `data.pack`. If not, it keeps its padding."""
 
     def __init__(self, config: Config, degrees: Degrees) -> None:
         self.config, self.degrees = config, degrees

@@ -33,6 +33,10 @@ class CorpusSamples:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
+    def length(self, sample: int) -> int:
+        start, stop = self._starts.read(sample, sample + 2).tolist()
+        return min(stop - start, self._seq_len)
+
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
         if self.corpus.shape == "rows" and not self._pack:
             return [self.corpus.row(sample, self._seq_len)]

@@ -1,6 +1,6 @@
 """The run's stream of samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
@@ -176,30 +176,52 @@ class Dataset:
         Any thread may call this, one at a time, unless the rows come from `data._target_`, which seeds the global
         generators.
         """
-        found = self._documents(start, count)
+        return self.take_at(np.arange(start, start + count))
+
+    def take_at(self, places: Ints) -> Samples:
+        """As `take`, for any places of the stream."""
+        found = self._documents(places)
         if self._filler is not None:
             real = [one.inputs for documents in found for one in documents if one.inputs is not None]
-            return Samples.of_inputs(real + [self._filler] * (count - len(real)), len(real))
+            return Samples.of_inputs(real + [self._filler] * (len(places) - len(real)), len(real))
         if self.rows_per_sample > 1:
             found = [documents[row : row + 1] for documents in found for row in range(self.rows_per_sample)]
         return padded_samples(found, self._seq_len, self._pack, self._column_shapes, self._has_inputs)
 
-    def _documents(self, start: int, count: int) -> list[list[Tokens]]:
+    @property
+    def knows_lengths(self) -> bool:
+        """Whether `lengths_at` works: each source must have a `length` that is far cheaper than its `documents`."""
+        wholes = [getattr(source, "whole", source) for source in self.sources]
+        return bool(wholes) and all(hasattr(whole, "length") for whole in wholes)
+
+    def lengths_at(self, places: Ints) -> Ints:
+        """The tokens of each sample, in all its rows."""
+        lengths = np.zeros(len(places), np.int64)
+        for source, wanted in self._find(places):
+            for slot, (index, _) in wanted.items():
+                lengths[slot] = source.length(index)  # type: ignore[attr-defined]
+        return lengths
+
+    def _documents(self, places: Ints) -> list[list[Tokens]]:
         """Those of each sample. A sample past the end has none."""
-        numbers, places = order.blend(np.arange(start, start + count), self._weights)
-        found: list[list[Tokens]] = [[] for _ in range(count)]
-        for number, source in enumerate(self.sources):
-            slots = np.flatnonzero(numbers == number)
-            epochs, indices = np.divmod(places[slots], len(source))
-            if self._seed is not None:
-                indices = order.shuffled(indices, epochs, len(source), f"{self._seed}/{number}")
-            drawn = zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True)
-            wanted = {slot: (index, epoch) for slot, index, epoch in drawn if self._endless or not epoch}
+        found: list[list[Tokens]] = [[] for _ in places]
+        for source, wanted in self._find(places):
             if hasattr(source, "decode_together"):  # It has workers.
                 source.decode_together(list(wanted.values()))
             for slot, (index, epoch) in wanted.items():
                 found[slot] = source.documents(index, epoch)
         return found
+
+    def _find(self, places: Ints) -> Iterator[tuple[DataSource, dict[int, tuple[int, int]]]]:
+        """Each source, with its sample and its epoch for each slot of `places` that it fills."""
+        numbers, own_places = order.blend(places, self._weights)
+        for number, source in enumerate(self.sources):
+            slots = np.flatnonzero(numbers == number)
+            epochs, indices = np.divmod(own_places[slots], len(source))
+            if self._seed is not None:
+                indices = order.shuffled(indices, epochs, len(source), f"{self._seed}/{number}")
+            drawn = zip(slots.tolist(), indices.tolist(), epochs.tolist(), strict=True)
+            yield source, {slot: (index, epoch) for slot, index, epoch in drawn if self._endless or not epoch}
 
 
 def padded_samples(

@@ -42,6 +42,9 @@ class SourcePart:
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
         return self.whole.documents(self._in_whole(sample), epoch)
 
+    def length(self, sample: int) -> int:
+        return self.whole.length(self._in_whole(sample))  # type: ignore[attr-defined]
+
     def decode_together(self, places: list[tuple[int, int]]) -> None:
         if hasattr(self.whole, "decode_together"):
             self.whole.decode_together([(self._in_whole(sample), epoch) for sample, epoch in places])

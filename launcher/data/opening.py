@@ -7,7 +7,9 @@ from pathlib import Path
 from launcher.config import tasks
 from launcher.config.schema import Config
 from launcher.config.schema.data import DataConfig, SourceConfig
+from launcher.data.best_fit import in_best_fit_order
 from launcher.data.cache import cache_root, digest
+from launcher.data.corpus import Corpus
 from launcher.data.custom import CustomSource
 from launcher.data.cutting import CorpusSamples, without_long_rows
 from launcher.data.dataset import Dataset, DataSource
@@ -57,7 +59,12 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
         if source.chat and dataset.chat and source.chat.template != dataset.chat.template:
             what = "an export gets another chat template than this one: that with the largest share of the mixture"
             dataset.reports[number] = source.report.with_warning(what)
-    if not any(isinstance(getattr(source, "whole", source), ProcessedSource) for source in sources):
+    wholes = [getattr(source, "whole", source) for source in sources]
+    corpora = [whole.corpus for whole in wholes if isinstance(whole, CorpusSamples)]
+    if data.packing != DataConfig.packing and not any(_packs_best_fit(data, corpus) for corpus in corpora):
+        what = "data.packing is not used, since it is for data.pack=true on chats without images, or on rows of tokens"
+        dataset.reports[0] = dataset.reports[0].with_warning(what)
+    if not any(isinstance(whole, ProcessedSource) for whole in wholes):
         for what in unused_keys(config, data, PROCESSED_KEYS):
             dataset.reports[0] = dataset.reports[0].with_warning(what)
     if data.validation_split != DataConfig.validation_split and data.validation_path is None:
@@ -150,11 +157,18 @@ def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Da
             corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
         elif data.long_rows == "drop":
             corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
+        # The order of validation rows changes no figure, and messages name them by their number.
+        if _packs_best_fit(data, corpus) and key != "data.validation_path":
+            corpus = in_best_fit_order(corpus, data.seq_len, vocab_size)
         cut = CorpusSamples(corpus, name, data.seq_len, data.pack)
     if corpus.chat and corpus.chat.writes_date:
         hint = f"the chat template writes a date: data.chat_date={source.chat_date} on every day"
         cut.report = cut.report._replace(hints=[*cut.report.hints, hint])
     return cut
+
+
+def _packs_best_fit(data: DataConfig, corpus: Corpus) -> bool:
+    return data.pack and data.packing == "best_fit" and corpus.shape == "rows"
 
 
 def _open_mixture(config: Config, vocab_size: int) -> tuple[list[DataSource], list[float]]:

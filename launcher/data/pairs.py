@@ -53,6 +53,9 @@ class PairSamples(CorpusSamples):
     def __len__(self) -> int:
         return len(self.corpus) // 2
 
+    def length(self, sample: int) -> int:
+        return super().length(2 * sample) + super().length(2 * sample + 1)
+
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
         return [self.corpus.row(2 * sample + side, self._seq_len) for side in (0, 1)]
 

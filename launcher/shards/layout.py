@@ -46,6 +46,8 @@ class TokenShare:
     """The axes that split that part again, into equal runs, outside the tensor-parallel blocks."""
     trims: bool = True
     """Whether a microbatch may end with its longest row."""
+    joins: bool = False
+    """Whether it may also run as fewer, packed rows."""
 
     def padded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple

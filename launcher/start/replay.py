@@ -41,7 +41,15 @@ _ONE_STEP = {
     "cluster.wait": True,
 }
 # If any of these differs, a rank's modules are not called alike in both takes.
-_SHAPING = ("train.micro_batch", "train.recompute", "train.compile", "engine.name", "model.plan")
+_SHAPING = (
+    "train.micro_batch",
+    "train.deal_by_length",
+    "train.padding_free",
+    "train.recompute",
+    "train.compile",
+    "engine.name",
+    "model.plan",
+)
 
 
 def replay(run: Path, overrides: Sequence[str], tolerance: float | None = None) -> dict[str, Any] | None:

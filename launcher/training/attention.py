@@ -11,8 +11,8 @@ from launcher.attention.blocks import visible_blocks
 from launcher.attention.documents import with_chunks
 from launcher.attention.dropout import AttentionDropout
 from launcher.models.analysis.attention_kinds import AttentionKind
+from launcher.models.analysis.soundness import masks_are_plain
 from launcher.models.attention import Attend, as_bias, make_no_masks, scale_of, wrap_attention
-from launcher.models.blueprint import Blueprint
 from launcher.training.job import Job
 from launcher.training.task import Task
 
@@ -21,7 +21,7 @@ def attend_by_document(job: Job) -> None:
     """Where rows are whole documents and the model uses its masks in a way of its own, it keeps them."""
     plan, trace, kinds = job.blueprint.plan, job.blueprint.trace, job.blueprint.plain_attention
     # The checks have refused a model whose rows cannot be packed or split.
-    if not job.layout.cuts_documents and not _masks_are_plain(job.blueprint):
+    if not job.layout.cuts_documents and not masks_are_plain(job.blueprint):
         return
     mixers = plan.mixers if job.layout.cuts_documents else []
     seq_len, taped = job.config.data.seq_len, job.config.train.recompute == "selective"
@@ -33,17 +33,6 @@ def attend_by_document(job: Job) -> None:
         wrap_attention(job.model.get_submodule(name), torch.compiler.disable(attend) if chunk else attend)
     text_model = job.model.get_submodule(job.blueprint.text_model)
     make_no_masks(text_model, keeping=[job.model.get_submodule(mixer.name) for mixer in mixers])
-
-
-def _masks_are_plain(blueprint: Blueprint) -> bool:
-    """Whether they go to nothing but attention that our kernels compute."""
-    trace = blueprint.trace
-    if not trace.reads_tokens or not trace.attention or trace.attention.keys() - blueprint.plain_attention.keys():
-        return False
-    if any(mixer.takes_mask for mixer in blueprint.plan.mixers):
-        return False
-    # A model may touch its masks between the layers, as in slicing them. The probe runs it without any.
-    return not trace.reading_masks or (not blueprint.plan.mixers and not blueprint.mixes_tokens_itself)
 
 
 def _attend(

@@ -19,6 +19,14 @@ from launcher.shards.layout import TokenShare
 _TOKEN_ALIGNMENT = 8
 
 
+class Origins(NamedTuple):
+    """For the tokens that the model runs, each [rows that it runs, tokens]: where they stand in the microbatch."""
+
+    rows: np.ndarray
+    """-1 on the padding of joined rows."""
+    positions: np.ndarray
+
+
 class WholeRows(NamedTuple):
     """What a rank knows of a microbatch's rows on the host, for an objective that looks at more than its tokens."""
 
@@ -26,9 +34,11 @@ class WholeRows(NamedTuple):
     length: int
     """Where the rows are cut, since all the rest is padding."""
     mine: np.ndarray
-    """The place in its row of each token that this rank runs."""
+    """Of the tokens of a row that the model runs, the indices of this rank's."""
     labelled: np.ndarray
     """`Batch.labelled`, with none in place of none."""
+    joined: Origins | None = None
+    """None where the model runs the rows as they are."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,12 @@ class Batch:
         if self.has_images:
             return None
         return self.input_ids.shape, self.length, *(getattr(one, "shape", None) for one in (self.inputs or {}).values())
+
+    def origins(self, tokens: np.ndarray) -> Origins:
+        """Of the tokens with these indices in each row that the model runs."""
+        if self.whole is not None and self.whole.joined is not None:
+            return Origins(*(array[:, tokens] for array in self.whole.joined))
+        return Origins(*np.broadcast_arrays(np.arange(len(self.token_mask))[:, None], tokens))
 
     def model_inputs(self) -> dict[str, Any]:
         if self.inputs is not None:

@@ -64,7 +64,9 @@ def dropout_warning(config: Config, degrees: Degrees, blueprint: Blueprint) -> s
     return f"{said}. train.dropout=exact gives the same weights on every layout, without the fused attention kernel."
 
 
-def batch_keys(seed: int, step: int, rows: range, length: int | None, share: TokenShare, groups: Groups) -> BatchKeys:
+def batch_keys(
+    seed: int, step: int, rows: Sequence[int], length: int | None, share: TokenShare, groups: Groups
+) -> BatchKeys:
     """`rows` are places in the global batch. `length` is that of a padded row, if it is read from left to right."""
     parts = [] if length is None else [np.arange(length)]
     if length is not None and share.select:

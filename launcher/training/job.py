@@ -1,7 +1,7 @@
 """A rank's model on its way through the plugins."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from launcher.shards.layout import RankLayout
 from launcher.training.batch import Batch, make_batch
 from launcher.training.dropout import batch_keys
 from launcher.training.engine import Engine, GradientSync, TorchEngine
+from launcher.training.joining import make_joined_batch
 from launcher.training.keyword_batch import make_keyword_batch
 from launcher.training.loss import make_loss
 from launcher.training.replicas import Replicas
@@ -66,10 +67,11 @@ class Job:
 
     def make_batch(self, samples: Samples) -> Batch:
         if self.blueprint.inputs is None:
-            return make_batch(samples, self.tokens, self.groups.device)
+            make = make_joined_batch if self.tokens.joins else make_batch
+            return make(samples, self.tokens, self.groups.device)
         return make_keyword_batch(samples, self.blueprint, self.tokens, self.groups.device, self.dtype)
 
-    def with_keys(self, batch: Batch, step: int, rows: range) -> Batch:
+    def with_keys(self, batch: Batch, step: int, rows: Sequence[int]) -> Batch:
         """For training on `rows` of the step's global batch."""
         if self.exact_draws is None:
             return batch

@@ -94,17 +94,18 @@ class RankOutputs(Outputs):
             # The backward pass makes each chunk's logits again, so that full logits never exist.
             parts = zip(given.hidden.split(spans[0].stop), spans, strict=True)
             values = torch.cat([checkpoint(logprobs, *part, use_reentrant=False) for part in parts])
+        rows, positions = (array.flat[whole.labelled] for array in self._batch.origins(whole.mine))
         # A token's logits predict the next one.
-        rows, local = np.divmod(whole.labelled, len(whole.mine))
-        places = rows * whole.length + whole.mine[local] + 1
+        places = rows * whole.length + positions + 1
         return self._of_whole_rows(values, places, whole.length)
 
     def last_logits(self) -> Tensor:
         whole = self._whole
-        rows, local = np.nonzero(whole.mine == whole.samples.lengths[:, None] - 1)
+        origins = self._batch.origins(whole.mine)
+        tokens = np.flatnonzero((origins.rows >= 0) & (origins.positions == whole.samples.lengths[origins.rows] - 1))
+        rows = origins.rows.flat[tokens]
         # A rank that has no row's last token runs the head on its first, since other ranks wait in the head.
-        tokens = rows * len(whole.mine) + local if len(rows) else np.zeros(1, np.int64)
-        given = self.head_input(self._to_device(tokens))
+        given = self.head_input(self._to_device(tokens if len(tokens) else np.zeros(1, np.int64)))
         logits = self._task.vocabulary.whole(given.logits(given.hidden, slice(None))).float()
         return self._of_whole_rows(logits[: len(rows)], rows, 1).squeeze(1)
 

@@ -109,7 +109,10 @@ class ReferenceScores:
         done, saved_at = self._covered.get(dataset.fingerprint, 0), time.monotonic()
         log.info("scoring %s samples with the starting weights", f"{count - done:,}")
         for first in range(done, count, size):
-            samples = dataset.take(first + mine.start, len(mine))
+            if dataset is trainer.dataset:
+                samples = trainer.reader.read(first).samples
+            else:
+                samples = dataset.take(first + mine.start, len(mine))
             sums = trainer.token_logprobs(samples).sum(dim=1).cpu().numpy()
             # Keys and scores as whole numbers, so that a sum over the ranks hands each on exactly.
             table = torch.zeros(groups.degrees.data_parallel_size, 2, len(sums), dtype=torch.int64)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from launcher.compat.torch import foreach_mul_
 from launcher.config import Config
 from launcher.config.changes import changed
 from launcher.data import Dataset, Samples, open_dataset
+from launcher.data.arrays import Ints
 from launcher.errors import RunError
 from launcher.models.blueprint import Blueprint
 from launcher.models.flops import count_flops
@@ -35,8 +37,10 @@ from launcher.training.balancing import BiasBalancing
 from launcher.training.batch import Batch, document_lengths, objective_rows, real_rows
 from launcher.training.blueprints import blueprint_of
 from launcher.training.callback import Metrics
+from launcher.training.dealing import Dealer
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum, values_of
+from launcher.training.joining import may_join
 from launcher.training.length import with_steps
 from launcher.training.objective_checks import for_task
 from launcher.training.predictions import Predictions
@@ -73,10 +77,15 @@ class Trainer(RankModel):
         self.dataset = open_dataset(config, blueprint.vocab_size) if dataset is None else dataset
         _check_ranks_agree(self.dataset, blueprint, groups)
         config = with_steps(config, self.dataset)
-        # Both read the model before the plugins cut it.
+        # These read the model before the plugins cut it.
         self._flops, self._balancing = count_flops(blueprint), BiasBalancing(config, blueprint)
+        plugins = plugins_for(config, groups.degrees) if plugins is None else plugins
+        self.objective = for_task(objective or make_objective(config.objective), blueprint)
+        # A teacher runs the same microbatches, and might not take them joined.
+        joins = not self.objective.teacher and may_join(config, blueprint, plugins, self.objective.rows_per_example)
         super().__init__(config, groups, blueprint, groups.degrees, plugins)
-        self.objective = self.job.task.objective = for_task(objective or make_objective(config.objective), blueprint)
+        self.job.task.objective = self.objective
+        self.job.tokens = replace(self.job.tokens, joins=_on_all_ranks(joins and self.job.tokens.trims, groups))
         self.reference = ReferenceScores(self) if self.objective.needs_reference else None
         self._teacher = Teacher(self, self.objective.teacher) if self.objective.teacher else None
         self.step = 0
@@ -91,7 +100,9 @@ class Trainer(RankModel):
         rows = config.train.global_batch // groups.degrees.data_parallel_size
         first = rows * groups.topology.data_parallel_rank(groups.rank)
         self.my_rows = range(first, first + rows)
-        """The samples of each global batch that this rank reads."""
+        """This rank's samples of each global batch, before any are dealt by length."""
+        self.step_rows = np.array(self.my_rows)
+        """Those that it runs in the present step, or ran in the last."""
         self.predictions = Predictions(config, self.job.task, self.my_rows)
         self.data_seconds = 0.0
         """How long the last step took to get its batch."""
@@ -104,10 +115,16 @@ class Trainer(RankModel):
         self.raised: set[str] = set()
         """The flags to which some rank said yes in the last step."""
         # A dataset of the user's own draws from the global generators, which a second thread would take from dropout.
-        self._reader = Reader(self.dataset, self.my_rows, in_thread=not config.data._target_)
+        self.reader = Reader(self.dataset, self.my_rows, not config.data._target_, self._make_dealer())
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
         self._loss_scale = LossScale() if self.job.dtype == torch.float16 else None
         self._optimizer_steps = 0
+
+    def _make_dealer(self) -> Dealer | None:
+        train, tokens = self.config.train, self.job.tokens
+        if not (train.deal_by_length and tokens.trims and self.dataset.knows_lengths):
+            return None
+        return Dealer(self.dataset, self.my_rows, train.global_batch, train.micro_batch, pads=not tokens.joins)
 
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
@@ -147,8 +164,10 @@ class Trainer(RankModel):
         started = time.perf_counter()
         train, task, groups, at = self.config.train, self.job.task, self.groups, self.groups.at
         if samples is None:
-            is_last = self.step + 1 >= train.steps
-            samples = self._reader.take(self.samples, None if is_last else self.samples + train.global_batch)
+            next_place = None if self.step + 1 >= train.steps else self.samples + train.global_batch
+            self.step_rows, samples = self.reader.take(self.samples, next_place)
+        else:
+            self.step_rows = np.array(self.my_rows)
         samples = self.with_reference(samples)
         place = (0 if axis in self.job.layout.whole_row_axes else at[axis] for axis in SEED_AXES)
         # Seeded anew in each step, so that checkpoints need no generator state.
@@ -195,11 +214,16 @@ class Trainer(RankModel):
     def with_reference(self, samples: Samples) -> Samples:
         return self.reference.attach(samples) if self.reference else samples
 
-    def _with_keys(self, batches: list[Batch]) -> list[Batch]:
+    def microbatch_rows(self, microbatch: int) -> Ints:
+        """Where the rows of one of the step's microbatches stand in the global batch. A pair is two rows."""
         each = self.objective.rows_per_example
-        rows, size = range(self.my_rows.start * each, self.my_rows.stop * each), self.config.train.micro_batch * each
+        samples = self.step_rows.reshape(-1, self.config.train.micro_batch)[microbatch]
+        return (samples[:, None] * each + np.arange(each)).flatten()
+
+    def _with_keys(self, batches: list[Batch]) -> list[Batch]:
         return [
-            self.job.with_keys(batch, self.step, rows[n * size : (n + 1) * size]) for n, batch in enumerate(batches)
+            self.job.with_keys(batch, self.step, self.microbatch_rows(number).tolist())
+            for number, batch in enumerate(batches)
         ]
 
     def _teaching(self, batches: list[Batch]) -> AbstractContextManager[None]:
@@ -233,7 +257,7 @@ class Trainer(RankModel):
         figures = self.engine.figures()
         terms: Terms = {**sums, "squares": owned_square_sum(shards, grads), **counts, **figures}
         terms |= self._router_loss.take() if self._router_loss else {}
-        self._reader.while_waiting()
+        self.reader.while_waiting()
         terms |= {"flags": [ask() for ask in self.flags.values()], "peaks": peak_memory_term(self.groups)}
         totals = summed(terms | self.predictions.terms(), self.groups)
         self.predictions.gather(totals)
@@ -271,6 +295,13 @@ class Trainer(RankModel):
             self._balancing.update(self.job, totals["expert_load"])
         self._optimizer_steps += 1
         return True
+
+
+def _on_all_ranks(holds: bool, groups: Groups) -> bool:
+    """For what a rank has found by trying the model, since rounding may differ between nodes."""
+    votes = torch.tensor(int(holds))
+    dist.all_reduce(votes, dist.ReduceOp.MIN, group=groups.control)
+    return bool(votes)
 
 
 def _check_ranks_agree(dataset: Dataset, blueprint: Blueprint, groups: Groups) -> None:

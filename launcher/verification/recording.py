@@ -139,8 +139,7 @@ def watch_modules(modules: dict[str, nn.Module], keep: Callable[[str], Callable[
 
 
 def _watch(trainer: Trainer, seen: Activations) -> None:
-    job, groups, rows = trainer.job, trainer.groups, trainer.objective.rows_per_example
-    first_row, micro_batch = trainer.my_rows.start * rows, trainer.config.train.micro_batch * rows
+    job, groups = trainer.job, trainer.groups
     batches: list[Any] = []
     done: set[tuple[str, int]] = set()
 
@@ -151,15 +150,16 @@ def _watch(trainer: Trainer, seen: Activations) -> None:
         if (name, index) in done:
             return None
         done.add((name, index))
-        length = job.task.batch.length
-        mine = between_blocks = job.tokens.select(length) if job.tokens.select else np.arange(length)
+        batch, places = job.task.batch, trainer.microbatch_rows(index)
+        mine = between_blocks = job.tokens.select(batch.length) if job.tokens.select else np.arange(batch.length)
         for axis in job.tokens.between_blocks:
             between_blocks = np.split(between_blocks, groups.degrees.size(axis))[groups.at[axis]]
 
         def show(kind: str, values: Tensor) -> None:
-            tokens = mine if values.shape[1] == len(mine) else between_blocks
-            for row, row_values in enumerate(values.cpu().numpy().copy(), first_row + index * micro_batch):
-                seen[name, kind].append((row, tokens, row_values))
+            rows, positions = batch.origins(mine if values.shape[1] == len(mine) else between_blocks)
+            on_host = values.cpu().numpy()
+            for row, place in enumerate(places.tolist()):
+                seen[name, kind].append((place, positions[rows == row], on_host[rows == row]))
 
         return show
 

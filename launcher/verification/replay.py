@@ -112,10 +112,10 @@ class ReplayTake(Callback):
     def _compare_sketches(
         self, trainer: Trainer, sketches: dict[tuple[str, str], Sketch], first: Json, limits: ReplayLimits
     ) -> Iterator[Difference]:
-        rank, rows = trainer.groups.rank, trainer.my_rows
+        rank, rows = trainer.groups.rank, set(trainer.step_rows.tolist())
         stages = {first["stage_of"].get(name) for name in self._sketcher.modules}
         for partner, seat in enumerate(first["seats"]):
-            overlaps = seat["stage"] in stages and seat["rows"][0] < rows.stop and rows.start < seat["rows"][1]
+            overlaps = seat["stage"] in stages and not rows.isdisjoint(seat["rows"])
             if partner != rank if self._same_layout else not overlaps:
                 continue
             with np.load(f"{self._against}/sketches_{partner}.npz") as theirs:
@@ -169,10 +169,10 @@ def _square(values: Tensor) -> float:
 
 def _seat(trainer: Trainer) -> dict[str, Any]:
     """Where this rank runs, and what. A GPU's index depends on the job, so its UUID names it too."""
-    groups, rows = trainer.groups, trainer.my_rows
+    groups, rows = trainer.groups, trainer.step_rows.tolist()
     device = f"CPU process {os.environ.get('LOCAL_RANK', groups.rank)}"
     if groups.device.type == "cuda":
         device = f"{groups.device}, GPU-{torch.cuda.get_device_properties(groups.device).uuid}"
     place = {"rank": groups.rank, "name": groups.topology.describe(groups.rank), "host": host_name(), "device": device}
     pipeline = list(groups.topology.group_of(LAYER_AXIS, groups.rank))
-    return place | {"rows": [rows.start, rows.stop], "stage": groups.at[LAYER_AXIS], "pipeline": pipeline}
+    return place | {"rows": rows, "stage": groups.at[LAYER_AXIS], "pipeline": pipeline}

@@ -107,8 +107,8 @@ class Sketcher:
                 tokens, mask = np.array_split(tokens, parts)[at], mask.tensor_split(parts, dim=1)[at]
         if output.shape[:-1] != mask.shape:
             return tokens, None
-        first = trainer.my_rows.start * trainer.objective.rows_per_example + self._microbatch() * len(mask)
-        return ((first + np.arange(len(mask)))[:, None] * _ROW_STRIDE + tokens).flatten(), mask.flatten()
+        rows, positions = batch.origins(tokens)
+        return (trainer.microbatch_rows(self._microbatch())[rows] * _ROW_STRIDE + positions).flatten(), mask.flatten()
 
     def take(self) -> dict[tuple[str, str], Sketch]:
         sketches = {}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class ContextPlugin(Plugin):
     order = 10
     keeps_dropout_exact = True
+    takes_joined_rows = True
     serves = ("sep", "cp")
     preload = (f"{__name__}.apply",)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class DeepSpeedPlugin(Plugin):
     order = 60
     keeps_dropout_exact = True
+    takes_joined_rows = True
     serves = ("deepspeed", "sharding", "pp", "ep")
     searched = ("parallel.sharding_stage",)
 

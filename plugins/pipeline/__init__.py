@@ -23,6 +23,7 @@ _MOST_BUBBLE = 0.2
 class PipelinePlugin(Plugin):
     order = 40
     keeps_dropout_exact = True
+    takes_joined_rows = True
     serves = ("pp",)
     searched = ("parallel.schedule", "parallel.stages_per_rank")
     preload = (f"{__name__}.executor",)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class ShardingPlugin(Plugin):
     order = 50
     keeps_dropout_exact = True
+    takes_joined_rows = True
     serves = ("sharding",)
     searched = ("parallel.sharding_stage",)
     preload = (f"{__name__}.sync",)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class TensorPlugin(Plugin):
     order = 20
     keeps_dropout_exact = True
+    takes_joined_rows = True
     serves = ("mp",)
     searched = ("parallel.sequence_parallel",)
     preload = (f"{__name__}.apply",)

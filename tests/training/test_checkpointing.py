@@ -48,15 +48,15 @@ class StopAt(Callback):
 
 class NoteSamples(Callback):
     def on_start(self, trainer):
-        self.rows, take = {}, trainer._reader.take
+        self.rows, take = {}, trainer.reader.take
 
         def noting(place, next_place):
-            samples = take(place, next_place)
-            for row, ids, length in zip(trainer.my_rows, samples.input_ids, samples.lengths, strict=True):
+            rows, samples = take(place, next_place)
+            for row, ids, length in zip(rows.tolist(), samples.input_ids, samples.lengths, strict=True):
                 self.rows[trainer.step, place + row] = ids[:length].tolist()
-            return samples
+            return rows, samples
 
-        trainer._reader.take = noting
+        trainer.reader.take = noting
 
 
 def rank_life(placement, config, callbacks):

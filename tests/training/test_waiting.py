@@ -169,7 +169,7 @@ def test_the_next_batch_is_read_ahead_and_its_fault_waits_for_its_step(in_thread
     reader = Reader(dataset, range(2, 4), in_thread)
     # The third step goes on from a checkpoint, and has no use for what was read.
     for place, following in ((0, 4), (4, 8), (16, 20)):
-        assert reader.take(place, following) == place + 2
+        assert reader.take(place, following).samples == place + 2
         reader.while_waiting()
     with pytest.raises(OSError, match="a bad row"):
         reader.take(20, None)

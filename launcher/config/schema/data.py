@@ -64,6 +64,8 @@ class DataConfig(SourceConfig):
     """Take each epoch's samples in an order drawn from `train.seed`."""
     pack: bool = False
     """Put several rows in one sample, with no attention across them."""
+    packing: str = one_of("in_order", "best_fit")
+    """How `pack` fills a sample with chats or rows of tokens: in file order, or with those that fit best."""
     processor: dict[str, Any] = field(default_factory=dict)
     """Settings of the model's own processor, such as `{do_image_splitting: false}`. An export gets them too."""
     augment: list[str] = field(default_factory=list)

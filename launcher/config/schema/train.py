@@ -18,6 +18,10 @@ class TrainConfig:
     """Sequences in a step, over all ranks."""
     micro_batch: int = number(1, least=1, limit=2**24)
     """Sequences that a rank runs at once. Accumulation makes up the global batch."""
+    deal_by_length: bool = True
+    """Deal a step's samples out so that ranks get equal work. It changes only the order of a sum."""
+    padding_free: bool = True
+    """Run a microbatch of unequal rows as fewer, packed rows, wherever that gives the same numbers."""
     clip_norm: float | None = number(1.0, least=0)
     """Scale the gradient down to this global L2 norm. 0 or null: never."""
     seed: int = number(0, least=0)

@@ -25,17 +25,28 @@ def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -
         cause = f"its forward pass changes the buffer {changing[0]}, whose value would depend on the layout"
         fix = "use one rank and no train.recompute; or, in place of a batch norm, a group or layer norm"
         yield Problem("model", cause, fix)
-    if config.data.pack and (reason := _cannot_pack(blueprint, config.data.seq_len)):
+    if config.data.pack and (reason := cannot_pack(blueprint, config.data.seq_len)):
         yield Problem("data.pack", f"packed rows would see each other: {reason}", "use data.pack=false")
     yield from _unit_problems(blueprint, config.data.pack)
 
 
-def _cannot_pack(blueprint: Blueprint, seq_len: int) -> str | None:
+def cannot_pack(blueprint: Blueprint, seq_len: int) -> str | None:
     if blueprint.mixes_tokens_itself:
         return blueprint.mixes_tokens_itself
     if seq_len > (limit := blueprint.fixed_rope_length):
         return f"past {limit} tokens its rotary frequencies depend on the longest row"
     return None
+
+
+def masks_are_plain(blueprint: Blueprint) -> bool:
+    """Whether the model's attention masks go to nothing but attention that our kernels compute."""
+    trace = blueprint.trace
+    if not trace.reads_tokens or not trace.attention or trace.attention.keys() - blueprint.plain_attention.keys():
+        return False
+    if any(mixer.takes_mask for mixer in blueprint.plan.mixers):
+        return False
+    # A model may touch its masks between the layers, as in slicing them. The probe runs it without any.
+    return not trace.reading_masks or (not blueprint.plan.mixers and not blueprint.mixes_tokens_itself)
 
 
 def _unit_problems(blueprint: Blueprint, packs: bool) -> Iterator[Problem]:

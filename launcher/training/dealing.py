@@ -1,0 +1,56 @@
+"""Which rank runs which samples of a global batch.
+
+A step lasts as long as its slowest rank. The loss is a sum over the batch, so the samples may be dealt out by length.
+"""
+
+import numpy as np
+
+from launcher.data import Dataset
+from launcher.data.arrays import Ints
+
+# Each rank looks up the lengths of all the samples that it is dealt from. More ranks would even out little more.
+_MOST_RANKS = 16
+
+
+class Dealer:
+    """Neighbouring data ranks pool their samples. Each works out the same deal, so nothing is sent."""
+
+    def __init__(self, dataset: Dataset, rows: range, global_batch: int, micro_batch: int, pads: bool) -> None:
+        """`rows` are this rank's share before the deal. `pads`: whether a microbatch costs its longest row for each."""
+        self._dataset, self._micro_batch, self._pads = dataset, micro_batch, pads
+        pool = _MOST_RANKS * len(rows)
+        first = rows.start // pool * pool
+        self._pool = np.arange(first, min(first + pool, global_batch))
+        self._ranks, self._seat = len(self._pool) // len(rows), (rows.start - first) // len(rows)
+
+    def rows_at(self, place: int) -> Ints:
+        """This rank's places in the global batch that starts at `place` of the stream, microbatch after microbatch."""
+        lengths = self._dataset.lengths_at(place + self._pool)
+        return self._pool[deal(lengths, self._ranks, self._micro_batch, self._pads)[self._seat]]
+
+
+def deal(lengths: Ints, ranks: int, micro_batch: int, pads: bool) -> Ints:
+    """[ranks, samples of each]: indices into `lengths`. Samples of one length stay where they are."""
+    if (lengths == lengths[0]).all():
+        return np.arange(len(lengths)).reshape(ranks, -1)
+    if pads:
+        microbatches = np.argsort(-lengths, kind="stable").reshape(-1, micro_batch)
+        work = lengths[microbatches].max(axis=1)
+    else:
+        microbatches = even_shares(lengths, len(lengths) // micro_batch)
+        work = lengths[microbatches].sum(axis=1)
+    return microbatches[even_shares(work, ranks)].reshape(ranks, -1)
+
+
+def even_shares(work: Ints, count: int) -> Ints:
+    """[count, items of each]: indices into `work`, the largest first in each share.
+
+    In each round, the largest item that is left goes to the share that has least. The items of a round are thus of
+    similar size too, which counts where ranks meet in every microbatch, as under sharding.
+    """
+    rounds = np.argsort(-work, kind="stable").reshape(-1, count)
+    shares, totals = np.empty_like(rounds), np.zeros(count, np.int64)
+    for dealt, items in zip(shares, rounds, strict=True):
+        dealt[np.argsort(totals, kind="stable")] = items
+        totals += work[dealt]
+    return shares.T
