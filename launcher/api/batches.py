@@ -22,6 +22,7 @@ class OwnData:
     """Stands in for the dataset where the config names none. The default text is opened only if it is asked for."""
 
     fingerprint = ""
+    knows_lengths = False
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         self._config, self._vocab_size = config, vocab_size

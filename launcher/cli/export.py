@@ -26,7 +26,10 @@ def run(argv: list[str]) -> int:
         help="peft: a LoRA run's adapters, which hf merges (default: hf)",
     )
     parser.add_argument(
-        "--dtype", choices=_DTYPES, metavar="{fp32,bf16,fp16}", help="of the weights (default: as saved)"
+        "--dtype",
+        choices=_DTYPES,
+        metavar="{fp32,bf16,fp16}",
+        help="of the weights (default: as saved; frozen ones as in the base model)",
     )
     parser.add_argument("--tokenizer", metavar="ID_OR_FOLDER", help="for hf and peft (default: the run's)")
     parser.add_argument(

@@ -94,6 +94,10 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 @contextmanager
 def outside_modes(kind: type) -> Iterator[None]:
     """Leave the innermost function modes for a while, as far as they are of this kind."""

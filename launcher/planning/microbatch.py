@@ -35,6 +35,7 @@ from launcher.topology.axes import IN_LAYER_AXES
 from launcher.training.job import Job
 from launcher.training.layers import prepare_model
 from launcher.training.task import CHUNK_LOGITS
+from launcher.training.vocabulary_gradients import MatrixSum, VocabularyGradients
 
 SHARED = "shared"
 """The place of what all layers are given: masks and rotary tables."""
@@ -75,6 +76,7 @@ def trace_microbatch(
         shorten_mixers(job, tracker)
         prepare_model(job)
         _give_weights(job, tracker)
+        VocabularyGradients(job, partial(_sum_of, job, tracker)).before_step()
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits = CHUNK_LOGITS[device]
@@ -143,6 +145,11 @@ def _give_weights(job: Job, tracker: CostTracker) -> None:
                 if old.requires_grad:
                     made[old].register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
             setattr(module, name, made[old])
+
+
+def _sum_of(job: Job, tracker: CostTracker, name: str) -> MatrixSum:
+    shape = job.tensor(name).shape
+    return MatrixSum(tracker.weight(shape, torch.float32).view(-1), shape, shape[0], shape.numel())
 
 
 def _mark_layers(job: Job, places: list[int], tracker: CostTracker) -> None:

@@ -26,6 +26,7 @@ from launcher.training.layers import for_any_count, is_plain_lookup, with_gradie
 from launcher.training.linear import Linear, Pending, gradient_factors, product
 from launcher.training.recompute import first_choice, recomputed
 from launcher.training.task import Task, run_until_reached
+from launcher.training.vocabulary_gradients import MatrixSum
 
 __all__ = [
     "Attend",
@@ -39,6 +40,7 @@ __all__ = [
     "GradientSync",
     "Groups",
     "Linear",
+    "MatrixSum",
     "Pending",
     "RankOptimizer",
     "Reached",

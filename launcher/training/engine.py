@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from launcher.optim.optimizer import RankOptimizer
 from launcher.shards import Shard, ShardedTensor
 from launcher.topology.axes import REPLICA_AXES
+from launcher.training.vocabulary_gradients import MatrixSum, VocabularyGradients
 
 if TYPE_CHECKING:
     from launcher.training.batch import Batch
@@ -61,6 +62,8 @@ class GradientSync(ABC):
 
     held: list[tuple[Shard, Tensor]]
     """What this rank keeps of each parameter between steps."""
+    sum_of: Callable[[str], MatrixSum] | None = None
+    """Gives a matrix's gradient so far, for a backward pass to add to. It is asked only for the embedding and head."""
 
     @abstractmethod
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
@@ -92,6 +95,7 @@ class TorchEngine(Engine):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._sync = job.make_sync(job)
+        self._vocabulary = VocabularyGradients(job, self._sync.sum_of) if self._sync.sum_of else None
         offload = job.config.parallel.offload
         self._masters = {
             shard.name: tensor if shard.name in job.blueprint.frozen else _master(tensor, offload)
@@ -107,6 +111,8 @@ class TorchEngine(Engine):
         }
 
     def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
+        if self._vocabulary:
+            self._vocabulary.before_step()
         self._job.run_microbatches(batches, self._sync)
         grads = self._sync.finish()
         if prepare([grads[shard.name] for shard in self.trained]):

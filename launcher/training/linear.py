@@ -1,7 +1,7 @@
 """A plain linear layer's matmuls in our hands, so that a plugin can keep, overlap or put off each of them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,12 @@ Pending = list[tuple[Tensor, Tensor, Tensor]]
 """Each weight whose gradient is still to be made, with the two matrices whose product it is."""
 
 
+class TakesMatmuls(Protocol):
+    """`Pending`, or something that does each matmul as it comes."""
+
+    def append(self, matmul: tuple[Tensor, Tensor, Tensor], /) -> None: ...
+
+
 class Linear:
     """The `forward` of an `nn.Linear`, or of transformers' `Conv1D`, whose weight is [in, out]."""
 
@@ -22,7 +28,7 @@ class Linear:
         self.module, self.in_by_out = module, isinstance(module, Conv1D)
         self.ready: tuple[Tensor, Tensor] | None = None
         """An input, and the product that was made of it ahead of the call."""
-        self.pending: Pending | None = None
+        self.pending: TakesMatmuls | None = None
         """Where backward passes leave the weight's matmul. None: they do it at once."""
         self.is_summed = False
         """Whether the product only goes into a sum over ranks. A tape then keeps the sum in its place."""
@@ -81,7 +87,7 @@ class _Product(torch.autograd.Function):
         bias: Tensor | None,
         in_by_out: bool,
         is_summed: bool,
-        pending: Pending | None,
+        pending: TakesMatmuls | None,
     ) -> Tensor:
         ctx.save_for_backward(hidden if weight.requires_grad else None, weight)
         ctx.in_by_out, ctx.pending = in_by_out, pending

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from launcher.comm.collectives import start_all_reduce
 from launcher.training.engine import Deferred, GradientSync
+from launcher.training.vocabulary_gradients import MatrixSum
 
 if TYPE_CHECKING:
     from launcher.training.job import Job
@@ -44,6 +45,7 @@ class Replicas(GradientSync):
         self._unsent = [deque(buckets) for buckets in self._stages]
         self._sending: int | None = None
         self._waits: deque[Callable[[], object]] = deque()
+        self.sum_of = self._sum_of
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:
         if self._sending is not None:
@@ -105,6 +107,13 @@ class Replicas(GradientSync):
         if self._sending is not None:
             self._bucket_of[name].missing.discard(name)
             self._send(self._sending, only_full=True)
+
+    def _sum_of(self, name: str) -> MatrixSum:
+        total = self._grads[name]
+        if name not in self._written:
+            total.zero_()
+            self._written.add(name)
+        return MatrixSum(total.view(-1), total.shape, len(total), total.numel())
 
     def _send(self, stage: int, only_full: bool = False) -> None:
         # Always in the same order, so that ranks agree whatever order autograd takes.

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from launcher import Shard
-from launcher.toolkit.runtime import collectives, scratch
+from launcher.toolkit.runtime import MatrixSum, collectives, scratch
 
 from .cuts import sharding_dim
 
@@ -46,6 +46,11 @@ class Table:
             name: row.narrow(0, self._places[name][0], prod(shard.local_shape)).view(shard.local_shape)
             for name, shard in self.shards.items()
         }
+
+    def matrix(self, table: Tensor, name: str) -> MatrixSum:
+        """Of a tensor that is split by rows."""
+        (start, size, _), shape = self._places[name], self.shapes[name]
+        return MatrixSum(table.view(-1)[start:], shape, size // shape[1], self.width)
 
     def pairs(self, table: Tensor, name: str, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of `table`, each with the same elements of the contiguous `whole`."""
@@ -133,6 +138,14 @@ class Gradients:
             else:
                 target.copy_(source)
         self.written.add(name)
+
+    def sum_of(self, name: str) -> MatrixSum:
+        total = self.table.matrix(self._allocated(), name)
+        if name not in self.written:
+            for run in total.runs():
+                run.zero_()
+            self.written.add(name)
+        return total
 
     def start_reducing(self) -> collectives.Wait:
         """All ranks reduce all of it, since which parameters a microbatch uses may depend on its samples."""

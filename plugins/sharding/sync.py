@@ -48,9 +48,12 @@ class ShardedSync(GradientSync):
                 self._next[earlier], self._previous[later] = later, earlier
             for unit in units:
                 self._hook(unit)
+        bucket_of: dict[str, Gradients] = {}
+        self.sum_of = lambda name: bucket_of[name].sum_of(name)
         for unit in self._units:
             for bucket in unit.gradients:
                 for name in bucket.table.shards:
+                    bucket_of[name] = bucket
                     job.tensor(name).register_post_accumulate_grad_hook(partial(self._take, unit, bucket, name))
 
     def before_backward(self, stage: int, last: bool, deferring: bool = False) -> None:

@@ -131,7 +131,8 @@ def test_no_pass_of_the_experts_sorts_or_scatters_their_tokens():
     order = on_ranks(parity_config(model_folder("mixtral"), "ep=5", batch=5), _order_of_a_step)[0]
     on_tokens = Counter(name for name, _, inputs in order if inputs and inputs[0][0][1:] == (40,) and "index" in name)
     # Out and home, in both passes. The head's choice of tokens is one more, and its gradient is scattered.
-    assert on_tokens == {"index_select": 4 * LAYERS + 1, "index_add": 1}
+    # So is the embedding's.
+    assert on_tokens == {"index_select": 4 * LAYERS + 1, "index_add": 1, "index_put_": 1}
 
 
 def _methods_in_a_measured_step(trainer):
