@@ -46,8 +46,8 @@ class TokenShare:
     """The axes that split that part again, into equal runs, outside the tensor-parallel blocks."""
     trims: bool = True
     """Whether a microbatch may end with its longest row."""
-    joins: bool = False
-    """Whether it may also run as fewer, packed rows."""
+    longest_joined: int = 0
+    """It may also run as fewer, packed rows of at most so many tokens."""
 
     def padded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple

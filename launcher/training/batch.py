@@ -117,9 +117,9 @@ def document_lengths(samples: Samples) -> np.ndarray:
     return np.diff(np.flatnonzero(positions == 0), append=len(positions))
 
 
-def trimmed_length(longest: int) -> int:
-    """Rounded up to one of eight lengths in each doubling, since kernels and allocators prepare for each shape."""
-    step = max(_TOKEN_ALIGNMENT, 2 ** longest.bit_length() // 16)
+def trimmed_length(longest: int, in_each_doubling: int = 8) -> int:
+    """Rounded up to one of a few lengths, since kernels and allocators prepare for each shape."""
+    step = max(_TOKEN_ALIGNMENT, 2 ** longest.bit_length() // (2 * in_each_doubling))
     return -(-max(1, longest) // step) * step
 
 

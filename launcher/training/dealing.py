@@ -3,6 +3,8 @@
 A step lasts as long as its slowest rank. The loss is a sum over the batch, so the samples may be dealt out by length.
 """
 
+import heapq
+
 import numpy as np
 
 from launcher.data import Dataset
@@ -34,23 +36,38 @@ def deal(lengths: Ints, ranks: int, micro_batch: int, pads: bool) -> Ints:
     if (lengths == lengths[0]).all():
         return np.arange(len(lengths)).reshape(ranks, -1)
     if pads:
-        microbatches = np.argsort(-lengths, kind="stable").reshape(-1, micro_batch)
+        microbatches = _largest_first(lengths).reshape(-1, micro_batch)
         work = lengths[microbatches].max(axis=1)
     else:
-        microbatches = even_shares(lengths, len(lengths) // micro_batch)
+        microbatches = _even_microbatches(lengths, micro_batch)
         work = lengths[microbatches].sum(axis=1)
-    return microbatches[even_shares(work, ranks)].reshape(ranks, -1)
+    return microbatches[_in_rounds(work, ranks)].reshape(ranks, -1)
 
 
-def even_shares(work: Ints, count: int) -> Ints:
-    """[count, items of each]: indices into `work`, the largest first in each share.
+def _even_microbatches(lengths: Ints, size: int) -> Ints:
+    """[microbatches, size]. From the longest down, a sample goes to the emptiest microbatch that has a place."""
+    microbatches: list[list[int]] = [[] for _ in range(len(lengths) // size)]
+    unfilled = [(0, number) for number in range(len(microbatches))]
+    for sample in _largest_first(lengths).tolist():
+        tokens, number = heapq.heappop(unfilled)
+        microbatches[number].append(sample)
+        if len(microbatches[number]) < size:
+            heapq.heappush(unfilled, (tokens + int(lengths[sample]), number))
+    return np.array(microbatches)
 
-    In each round, the largest item that is left goes to the share that has least. The items of a round are thus of
-    similar size too, which counts where ranks meet in every microbatch, as under sharding.
+
+def _in_rounds(work: Ints, ranks: int) -> Ints:
+    """[ranks, microbatches of each]. In each round, the largest that is left goes to the rank that has least.
+
+    Those of a round are thus of similar size too, which counts where ranks meet in every microbatch, as under sharding.
     """
-    rounds = np.argsort(-work, kind="stable").reshape(-1, count)
-    shares, totals = np.empty_like(rounds), np.zeros(count, np.int64)
-    for dealt, items in zip(shares, rounds, strict=True):
-        dealt[np.argsort(totals, kind="stable")] = items
+    rounds = _largest_first(work).reshape(-1, ranks)
+    shares, totals = np.empty_like(rounds), np.zeros(ranks, np.int64)
+    for dealt, microbatches in zip(shares, rounds, strict=True):
+        dealt[np.argsort(totals, kind="stable")] = microbatches
         totals += work[dealt]
     return shares.T
+
+
+def _largest_first(values: Ints) -> Ints:
+    return np.argsort(-values, kind="stable")

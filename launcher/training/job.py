@@ -67,7 +67,7 @@ class Job:
 
     def make_batch(self, samples: Samples) -> Batch:
         if self.blueprint.inputs is None:
-            make = make_joined_batch if self.tokens.joins else make_batch
+            make = make_joined_batch if self.tokens.longest_joined else make_batch
             return make(samples, self.tokens, self.groups.device)
         return make_keyword_batch(samples, self.blueprint, self.tokens, self.groups.device, self.dtype)
 

@@ -18,26 +18,31 @@ from launcher.training.batch import Batch, Origins, make_batch, trimmed_length
 
 # Packed rows take another attention kernel, and under `train.compile` another graph. A smaller gain is not worth that.
 _LEAST_SAVING = 1 / 8
+# More than for padded rows, since the variable-length kernel prepares nothing for a shape.
+_LENGTHS_IN_EACH_DOUBLING = 32
 
 
-def may_join(config: Config, blueprint: Blueprint, plugins: Sequence[Plugin], rows_per_example: int) -> bool:
-    """Whether joined rows give the same numbers. It tries the model, so call it before that is cut."""
+def longest_joined_row(config: Config, blueprint: Blueprint, plugins: Sequence[Plugin], rows_per_example: int) -> int:
+    """0 unless joined rows give the same numbers. It tries the model, so call it before that is cut."""
     if not config.train.padding_free or config.data.pack or config.train.micro_batch * rows_per_example == 1:
-        return False
+        return 0
     if blueprint.inputs is not None or not all(plugin.takes_joined_rows for plugin in plugins):
-        return False
+        return 0
     # A router's balance loss and dropout's masks go by the row. Mixers would run once for each document.
     if blueprint.parts.routers or blueprint.randomness or blueprint.plan.mixers:
-        return False
-    return masks_are_plain(blueprint) and not cannot_pack(blueprint, config.data.seq_len)
+        return 0
+    # A model may hold tables that are as long as its context.
+    context = getattr(blueprint.hf_config.get_text_config(), "max_position_embeddings", None) or 0
+    longest = max(config.data.seq_len, int(min(context, blueprint.fixed_rope_length)))
+    return longest if masks_are_plain(blueprint) and not cannot_pack(blueprint, longest) else 0
 
 
 def make_joined_batch(samples: Samples, share: TokenShare, device: torch.device) -> Batch:
     """As `make_batch` gives it, unless joining rows saves enough padding."""
-    limit = samples.input_ids.shape[1]
-    length = min(limit, trimmed_length(int(samples.lengths.max())))
-    bins = _fewest_bins(samples.lengths, limit)
-    joined_length = min(limit, trimmed_length(max(int(samples.lengths[rows].sum()) for rows in bins)))
+    length = min(samples.input_ids.shape[1], trimmed_length(int(samples.lengths.max())))
+    bins = _fewest_bins(samples.lengths, share.longest_joined)
+    fullest = max(int(samples.lengths[rows].sum()) for rows in bins)
+    joined_length = min(share.longest_joined, trimmed_length(fullest, _LENGTHS_IN_EACH_DOUBLING))
     if len(bins) * share.padded(joined_length) > (1 - _LEAST_SAVING) * len(samples.lengths) * share.padded(length):
         return make_batch(samples, share, device)
 
@@ -45,7 +50,8 @@ def make_joined_batch(samples: Samples, share: TokenShare, device: torch.device)
         return Tokens(samples.input_ids[row, : samples.lengths[row]], samples.labels[row, : samples.lengths[row]])
 
     documents = [[document(row) for row in rows if samples.lengths[row]] for rows in bins]
-    batch = make_batch(padded_samples(documents, limit, pack=True, columns={}, has_inputs=False), share, device)
+    joined = padded_samples(documents, joined_length, pack=True, columns={}, has_inputs=False)
+    batch = make_batch(joined, share, device)
     origins = Origins(np.full((len(bins), batch.length), -1), np.zeros((len(bins), batch.length), np.int64))
     for number, rows in enumerate(bins):
         lengths = samples.lengths[rows]
@@ -56,7 +62,7 @@ def make_joined_batch(samples: Samples, share: TokenShare, device: torch.device)
 
 
 def _fewest_bins(lengths: Ints, limit: int) -> list[list[int]]:
-    """The rows in about equally full bins. None holds over `limit` tokens, the length that the launch has checked."""
+    """The rows in about equally full bins of at most `limit` tokens."""
     longest_first = np.argsort(-lengths, kind="stable").tolist()
     for count in range(max(1, -(-int(lengths.sum()) // limit)), len(lengths)):
         bins: list[list[int]] = [[] for _ in range(count)]

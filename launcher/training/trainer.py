@@ -40,7 +40,7 @@ from launcher.training.callback import Metrics
 from launcher.training.dealing import Dealer
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum, values_of
-from launcher.training.joining import may_join
+from launcher.training.joining import longest_joined_row
 from launcher.training.length import with_steps
 from launcher.training.objective_checks import for_task
 from launcher.training.predictions import Predictions
@@ -81,11 +81,13 @@ class Trainer(RankModel):
         self._flops, self._balancing = count_flops(blueprint), BiasBalancing(config, blueprint)
         plugins = plugins_for(config, groups.degrees) if plugins is None else plugins
         self.objective = for_task(objective or make_objective(config.objective), blueprint)
-        # A teacher runs the same microbatches, and might not take them joined.
-        joins = not self.objective.teacher and may_join(config, blueprint, plugins, self.objective.rows_per_example)
+        longest = 0
+        if not self.objective.teacher:  # It runs the same microbatches, and might not take them joined.
+            longest = longest_joined_row(config, blueprint, plugins, self.objective.rows_per_example)
         super().__init__(config, groups, blueprint, groups.degrees, plugins)
         self.job.task.objective = self.objective
-        self.job.tokens = replace(self.job.tokens, joins=_on_all_ranks(joins and self.job.tokens.trims, groups))
+        longest = _least_of_ranks(longest if self.job.tokens.trims else 0, groups)
+        self.job.tokens = replace(self.job.tokens, longest_joined=longest)
         self.reference = ReferenceScores(self) if self.objective.needs_reference else None
         self._teacher = Teacher(self, self.objective.teacher) if self.objective.teacher else None
         self.step = 0
@@ -124,7 +126,7 @@ class Trainer(RankModel):
         train, tokens = self.config.train, self.job.tokens
         if not (train.deal_by_length and tokens.trims and self.dataset.knows_lengths):
             return None
-        return Dealer(self.dataset, self.my_rows, train.global_batch, train.micro_batch, pads=not tokens.joins)
+        return Dealer(self.dataset, self.my_rows, train.global_batch, train.micro_batch, pads=not tokens.longest_joined)
 
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
@@ -297,11 +299,11 @@ class Trainer(RankModel):
         return True
 
 
-def _on_all_ranks(holds: bool, groups: Groups) -> bool:
+def _least_of_ranks(value: int, groups: Groups) -> int:
     """For what a rank has found by trying the model, since rounding may differ between nodes."""
-    votes = torch.tensor(int(holds))
-    dist.all_reduce(votes, dist.ReduceOp.MIN, group=groups.control)
-    return bool(votes)
+    least = torch.tensor(value)
+    dist.all_reduce(least, dist.ReduceOp.MIN, group=groups.control)
+    return int(least)
 
 
 def _check_ranks_agree(dataset: Dataset, blueprint: Blueprint, groups: Groups) -> None:

@@ -11,7 +11,7 @@ from launcher.plugin import Plugin
 from launcher.topology import resolve_degrees
 from launcher.training.blueprints import blueprint_of
 from launcher.training.dealing import Dealer, deal
-from launcher.training.joining import may_join
+from launcher.training.joining import longest_joined_row
 from tests.objectives import test_parity as objectives
 from tests.parity.harness import (
     STEPS,
@@ -79,8 +79,8 @@ def _watched_steps(trainer):
 
 
 def _check(cases):
-    """At `data.seq_len=32`, four rows of up to 21 tokens need one, two or three joined rows."""
-    layouts = [f"{layout} train.micro_batch=4 data.seq_len=32" for _, layout in cases]
+    """Four rows of up to 21 tokens are joined to more than `data.seq_len`, and to at most the model's context."""
+    layouts = [f"{layout} train.micro_batch=4" for _, layout in cases]
     configs = [parity_config(model_folder(model), one, BATCH) for (model, _), one in zip(cases, layouts, strict=True)]
     results = on_same_ranks(configs, _watched_steps)
     for (model, _), ranks in zip(cases, results, strict=True):
@@ -100,7 +100,12 @@ MORE = [
 @pytest.mark.parametrize(
     "cases",
     [
-        [*(("llama", layout) for layout in AXES), ("gpt2", "dp=2"), ("gemma2", "dp=2")],
+        [
+            *(("llama", layout) for layout in AXES),
+            ("gpt2", "dp=2"),
+            ("llama", "dp=2 model.config.max_position_embeddings=32"),
+            ("gemma2", "dp=2"),
+        ],
         slow([*(("llama", layout) for layout in MORE), *(("gemma2", layout) for layout in AXES)]),
     ],
 )
@@ -118,7 +123,7 @@ def test_each_can_be_switched_off_and_a_router_keeps_its_rows():
 
 def test_an_objective_sees_the_pairs_that_were_joined():
     cases = [("sigmoid", "dp=2"), ("ipo", "cp=2"), ("reward", "dp=2 train.micro_batch=2"), ("reward", "sep=2")]
-    configs = [objectives.request(name, "llama", f"{layout} data.seq_len=48") for name, layout in cases]
+    configs = [objectives.request(name, "llama", layout) for name, layout in cases]
     for (name, _), ranks in zip(cases, on_same_ranks(configs, _watched_steps), strict=True):
         assert_same_steps([steps for steps, _, _ in ranks], objectives.expected(name, "llama"))
         assert any(1 in rows for _, _, rows in ranks), name
@@ -127,6 +132,6 @@ def test_an_objective_sees_the_pairs_that_were_joined():
 def test_a_plugin_must_declare_that_it_takes_joined_rows():
     config = parity_config(model_folder("llama"), "train.micro_batch=2")
     blueprint, plugin = blueprint_of(config), Plugin(config, resolve_degrees(config.parallel, 1))
-    assert not may_join(config, blueprint, [plugin], rows_per_example=1)
+    assert not longest_joined_row(config, blueprint, [plugin], rows_per_example=1)
     plugin.takes_joined_rows = True
-    assert may_join(config, blueprint, [plugin], rows_per_example=1)
+    assert longest_joined_row(config, blueprint, [plugin], rows_per_example=1) == 64
