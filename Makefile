@@ -47,6 +47,7 @@ test-wheel: install
 	PYTHONPATH="$$scratch/site:$$packages" $(CURDIR)/$(BIN)/python -S site/bin/launch parallel.mp=2 train.steps=2
 
 bench: install
+	$(BIN)/python -m benchmarks.fine_tuning
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.step_time --model smollm2_135m --rounds 3
 	$(BIN)/python -m benchmarks.savings

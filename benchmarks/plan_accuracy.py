@@ -1,27 +1,33 @@
-"""How wrong `launch plan` is: `python benchmarks/plan_accuracy.py [WORD...]` prints what docs/planning.md sums up.
+"""How wrong `launch plan` is: `python -m benchmarks.plan_accuracy [WORD...]` prints what docs/planning.md sums up.
 
-Each layout trains for a few steps on CPU ranks. Its `peak_memory_bytes`, and the bytes counted at its collectives,
-are held against the plan. Words choose the cases that contain all of them. Exits 1 if a bound is missed.
+Each layout trains for a few steps through `launch`, on gloo. The memory's error is that of the part which is predicted,
+without the constant for Python and torch. The bytes are those that Linux counts on the loopback interface, so nothing
+else may use that meanwhile. Words choose the cases that contain all of them. Exits 1 if a bound is missed.
 """
 
-import json
+import io
 import os
 import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from statistics import fmean
 
-from launcher.cluster import run_ranks, warm_up
+import psutil
+import torch.distributed as dist
+
+from launcher import Callback
+from launcher.cli.main import main as launch
 from launcher.config import compose
 from launcher.hardware import find_hardware
 from launcher.planning.model import Model
 from launcher.planning.plan import find_nodes, make_plan
-from launcher.training.loop import train
+from launcher.run.folder import read_metrics
 
 MEMORY_BOUND, TRAFFIC_BOUND = 0.10, 0.02
-# A group that sends less than this carries only the step's metrics.
-LEAST_BYTES = 1000
-COMMON = "data.seq_len=128 train.steps=3 checkpoint.enabled=false model.pretrained=false model.tokenizer=bytes"
+COMMON = (
+    "data.seq_len=128 train.steps=3 checkpoint.enabled=false model.pretrained=false model.tokenizer=bytes "
+    "cluster.device=cpu cluster.backend=gloo"
+)
 SIZES = "hidden_size=512 num_hidden_layers=8 num_attention_heads=8 num_key_value_heads=4 vocab_size=8192"
 MODELS = {
     "Llama": ("model=tiny", f"{SIZES} intermediate_size=1536"),
@@ -69,50 +75,57 @@ def overrides_of(family, layout):
     whole, micro = batch.removeprefix("batch=").split("/")
     return [
         *f"{preset} {COMMON} train.global_batch={whole} train.micro_batch={micro}".split(),
-        "profile.intercept=true",
         *(f"model.config.{size}" for size in sizes.split()),
         *(word if "." in word or word.startswith("engine") else f"parallel.{word}" for word in words),
     ]
+
+
+class LoopbackBytes(Callback):
+    """Logs what the interface has carried so far, while all ranks stand still."""
+
+    def on_step(self, trainer, metrics):
+        dist.barrier(trainer.groups.control)
+        metrics["loopback_bytes"] = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        dist.barrier(trainer.groups.control)
 
 
 def plan_of(config):
     return make_plan(config, find_nodes(config, find_hardware(config)), Model(config))
 
 
-def measure(config, ranks):
-    """The peak memory, and what the mean rank sends on each group."""
-    with tempfile.TemporaryDirectory() as folder:
-        config.run.dir = folder
-        metrics = run_ranks(lambda placement: train(config, placement), ranks=ranks, log_dir=Path(folder))[0]
-        sent = [rank["sent_bytes"] for rank in json.loads(Path(folder, "ranks.jsonl").read_text())["ranks"]]
-    return metrics["peak_memory_bytes"], {kind: fmean(one.get(kind, 0) for one in sent) for kind in set().union(*sent)}
-
-
-def traffic_errors(planned, counted):
-    kinds = [
-        kind for kind in sorted({*planned, *counted}) if max(planned.get(kind, 0), counted.get(kind, 0)) > LEAST_BYTES
-    ]
-    return {kind: planned.get(kind, 0) / max(1, counted.get(kind, 0)) - 1 for kind in kinds}
+def measure(overrides):
+    """The peak memory, and what all ranks send in the second step. The first sets up, and the third is profiled."""
+    counter = "callbacks.bytes._target_=benchmarks.plan_accuracy.LoopbackBytes"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()) as said,
+    ):
+        if launch([*overrides, counter, f"run.dir={folder}"]):
+            raise RuntimeError(said.getvalue())
+        first, second, last = read_metrics(Path(folder))
+    return last["peak_memory_bytes"], second["loopback_bytes"] - first["loopback_bytes"]
 
 
 def main(words):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    warm_up()
-    print(
-        "| Model | Layout | Planned MiB | Measured MiB | Error | Error of the bytes sent |\n|---|---|--:|--:|--:|---|"
-    )
-    memory, traffic = [], [0.0]
+    print("| Model | Layout | Planned MiB | Measured MiB | Error | Planned MB sent | Counted | Error |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    memory, traffic = [], []
     for family, layout in CASES:
         if all(word in f"{family} {layout}" for word in words):
-            config = compose(overrides_of(family, layout))
-            plan = plan_of(config)
-            peak, counted = measure(config, plan.case.degrees.world)
-            errors = traffic_errors(plan.sent_bytes, counted)
-            memory.append(plan.peak_bytes / peak - 1)
-            traffic += errors.values()
-            sent = ", ".join(f"{kind} {error:+.1%}" for kind, error in errors.items())
-            sizes = f"{plan.peak_bytes / 2**20:.0f} | {peak / 2**20:.0f}"
-            print(f"| {family} | `{layout}` | {sizes} | {memory[-1]:+.1%} | {sent} |", flush=True)
+            overrides = overrides_of(family, layout)
+            plan = plan_of(compose(overrides))
+            peak, counted = measure(overrides)
+            planned_mib, measured_mib = (
+                size / 2**20 - plan.case.hardware.runtime_mib for size in (plan.peak_bytes, peak)
+            )
+            sent = sum(plan.sent_bytes.values()) * plan.case.degrees.world
+            memory.append(planned_mib / measured_mib - 1)
+            traffic.append(sent / counted - 1 if plan.case.degrees.world > 1 else 0.0)
+            cells = [f"{planned_mib:.0f}", f"{measured_mib:.0f}", f"{memory[-1]:+.1%}"]
+            cells += [f"{sent / 1e6:.1f}", f"{counted / 1e6:.1f}", f"{traffic[-1]:+.1%}"]
+            print(f"| {family} | `{layout}` | {' | '.join(cells)} |", flush=True)
     worst_memory, worst_traffic = max(map(abs, memory)), max(map(abs, traffic))
     print(f"\nworst of {len(memory)} layouts: memory {worst_memory:.1%}, bytes {worst_traffic:.1%}")
     return int(worst_memory > MEMORY_BOUND or worst_traffic > TRAFFIC_BOUND)

@@ -1,7 +1,7 @@
-"""How good the pick of `launch tune tune.trials=3` is on two ranks: `python benchmarks/tune_pick.py [OVERRIDES]`.
+"""How good `launch tune`'s picks are on two ranks: `python benchmarks/tune_pick.py [OVERRIDES]`.
 
-Every valid layout is timed, apart from the trials. The best of many noisy times is too low, so the leaders and the
-pick are then timed again in turns, and their medians are compared. Exits 1 if the pick is over 10% behind.
+Every valid layout is timed. The best of many noisy times is too low, so the leaders and the picks, with no trials and
+with three, are then timed again in turns, and their medians are compared. Exits 1 if a pick is over 10% behind.
 """
 
 import io
@@ -12,7 +12,6 @@ import tempfile
 from argparse import ArgumentParser
 from contextlib import redirect_stdout
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -47,7 +46,7 @@ def all_layouts(base):
 def identity(words):
     """The same for two ways to write one layout."""
     config = compose(words)
-    return resolve_degrees(config.parallel, 2), replace(config.parallel, dp=1, sharding=1), config.train
+    return repr((resolve_degrees(config.parallel, 2), replace(config.parallel, dp=1, sharding=1), config.train))
 
 
 def step_seconds(words, steps):
@@ -57,28 +56,31 @@ def step_seconds(words, steps):
         return median(line["step_seconds"] for line in read_metrics(Path(folder))[2:])
 
 
-def pick(base):
+def pick(base, trials):
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as said:
-        assert launch(["tune", "--json", *base, "tune.trials=3", f"run.dir={folder}"]) == 0
+        assert launch(["tune", "--json", *base, f"tune.trials={trials}", f"run.dir={folder}"]) == 0
     return json.loads(said.getvalue())["candidates"][0]["overrides"]
 
 
 def main(base, rounds):
-    picked, layouts = pick(base), list(all_layouts(base))
-    first = sorted((step_seconds([*base, *layout], 5), layout) for layout in layouts)
-    print(f"{len(layouts)} layouts, from {first[0][0] * 1e3:.0f} to {first[-1][0] * 1e3:.0f} ms a step\n")
-    # Timed against itself, the pick would only be behind by noise.
-    rivals = (layout for _, layout in first if identity([*base, *layout]) != identity([*base, *picked]))
-    finalists = [picked, *islice(rivals, RIVALS)]
-    turns = [[step_seconds([*base, *layout], 12) for layout in finalists] for _ in range(rounds)]
-    times = list(zip(*turns, strict=True))
-    print("| | Layout | Median ms | Range |\n|---|---|--:|--:|")
-    for layout, seconds in zip(finalists, times, strict=True):
+    picks = {"without trials": pick(base, 0), "with 3 trials": pick(base, 3)}
+    first = sorted((step_seconds([*base, *layout], 5), layout) for layout in all_layouts(base))
+    print(f"{len(first)} layouts, from {first[0][0] * 1e3:.0f} to {first[-1][0] * 1e3:.0f} ms a step\n")
+    # Timed twice, a layout would be behind itself by noise.
+    finalists = {}
+    for layout in (*picks.values(), *(layout for _, layout in first[:RIVALS])):
+        finalists.setdefault(identity([*base, *layout]), layout)
+    turns = [[step_seconds([*base, *layout], 12) for layout in finalists.values()] for _ in range(rounds)]
+    times = dict(zip(finalists, zip(*turns, strict=True), strict=True))
+    print("| Layout | Median ms | Range |\n|---|--:|--:|")
+    for key, seconds in times.items():
         figures = f"{median(seconds) * 1e3:.0f} | {min(seconds) * 1e3:.0f}-{max(seconds) * 1e3:.0f}"
-        print(f"| {'picked' if layout is picked else 'rival'} | `{' '.join(layout)}` | {figures} |")
-    behind = median(times[0]) / min(map(median, times)) - 1
-    print(f"\nthe pick is {behind:.1%} behind the best")
-    return int(behind > BOUND)
+        print(f"| `{' '.join(finalists[key])}` | {figures} |")
+    best = min(map(median, times.values()))
+    behind = {name: median(times[identity([*base, *layout])]) / best - 1 for name, layout in picks.items()}
+    for name, layout in picks.items():
+        print(f"the pick {name}, `{' '.join(layout)}`, is {behind[name]:.1%} behind the best")
+    return int(max(behind.values()) > BOUND)
 
 
 if __name__ == "__main__":
