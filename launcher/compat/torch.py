@@ -1,5 +1,6 @@
 """torch's private names. Tried on torch 2.11.0 and 2.13.0."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -116,10 +117,12 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
 
 
-def computed_attributes(model: torch.nn.Module) -> dict[int, Any]:
-    """A memo for `deepcopy`, which refuses a tensor that is computed from parameters, as `weight_norm`'s is."""
+def copy_model(model: nn.Module, substitutes: dict[int, Any]) -> Any:
+    """A deep copy. An object whose `id` is in `substitutes` is not copied, and its substitute takes its place."""
+    # `deepcopy` refuses a tensor that is computed from parameters, as `weight_norm`'s is.
     values = (value for module in model.modules() for value in vars(module).values())
-    return {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_leaf}
+    computed = {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_leaf}
+    return copy.deepcopy(model, substitutes | computed)
 
 
 # The compiler.

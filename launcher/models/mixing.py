@@ -1,6 +1,5 @@
 """Running a module that mixes tokens on each document alone, through its own forward."""
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.compat.torch import computed_attributes
+from launcher.compat.torch import copy_model
 from launcher.models.analysis.parts import Parts, is_lookup
 from launcher.models.analysis.trace import Trace
 from launcher.models.arguments import Arguments, by_key, call_with, tensors_in, value_at, with_value
@@ -39,7 +38,7 @@ class Prelude:
                 stand_in.shared_dims = calls[0].output.ndim - 1
             if name in parts.layers:
                 stand_in.register_forward_pre_hook(partial(self._note, name), with_kwargs=True)
-        self._model = copy.deepcopy(model, stand_ins | computed_attributes(model))
+        self._model = copy_model(model, stand_ins)
         # What depends on a weight is never taken from here.
         self._zeros = {name: like.new_zeros(()).expand(one.shape) for name, one in self._model.named_parameters()}
         if not any(mixer.takes_mask for mixer in mixers):

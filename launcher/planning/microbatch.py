@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.compat.patching import patched
-from launcher.compat.torch import computed_attributes
+from launcher.compat.torch import copy_model
 from launcher.config import Config, tasks
 from launcher.config.changes import changed
 from launcher.config.schema.parallel import EngineConfig
@@ -125,7 +125,7 @@ def _only(blueprint: Blueprint, layers: Collection[int]) -> Blueprint:
         blueprint.draws  # noqa: B018 (the copy shares it, and could not find it without its layers)
     small, parts, plan, trace = copy.copy(blueprint), blueprint.parts, blueprint.plan, blueprint.trace
     skips = {id(blueprint.model.get_submodule(name)): skip for name, skip in skipped_layers(blueprint, layers).items()}
-    small.model = copy.deepcopy(blueprint.model, skips | computed_attributes(blueprint.model))
+    small.model = copy_model(blueprint.model, skips)
     small.shapes = {name: blueprint.shapes[name] for name in kept(blueprint.shapes)}
     small.aliases = {name: blueprint.aliases[name] for name in kept(blueprint.aliases)}
     small.parts = replace(parts, **{key: tuple(kept(getattr(parts, key))) for key in ("layers", "experts", "routers")})  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
 """Before launch: the model runs once as the first rank would, with no peers, to meet whatever has no rule."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher import Blueprint, Config, Problem
-from launcher.compat.torch import computed_attributes
+from launcher.compat.torch import copy_model
 from launcher.toolkit import Degrees, is_inside
 
 from .apply import in_strips, split_arguments
@@ -50,7 +49,7 @@ def _rehearse(blueprint: Blueprint, count: int) -> str | None:
     weights = {
         id(weight): nn.Parameter(torch.full((), 1e-3).expand(weight.shape)) for weight in blueprint.model.parameters()
     }
-    model, running = copy.deepcopy(blueprint.model, weights | computed_attributes(blueprint.model)), []
+    model, running = copy_model(blueprint.model, weights), []
 
     def enter(name: str, module: nn.Module, args: Any) -> None:
         running.append(f"{name or 'the model'} ({type(module).__name__})")

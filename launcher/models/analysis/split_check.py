@@ -1,13 +1,12 @@
 """Trying a way to split a block: each rank's slices, run alone, must give that rank's part of what the whole gives."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from launcher.compat.torch import computed_attributes
+from launcher.compat.torch import copy_model
 from launcher.models.analysis.low_rank_probe import agree, made_up_weights, noise, probing
 from launcher.models.analysis.shared_keys import lent_and_borrowed, map_tensors
 from launcher.models.analysis.trace import Trace
@@ -75,7 +74,7 @@ class SplitCheck:
     def _copy(self) -> nn.Module:
         # Configs and meta tensors are shared with the original: neither is changed in place.
         shared = [*self._home.parameters(), *(getattr(part, "config", None) for part in self._home.modules())]
-        return copy.deepcopy(self._home, {id(thing): thing for thing in shared} | computed_attributes(self._home))
+        return copy_model(self._home, {id(thing): thing for thing in shared})
 
     def _run_share(self, block: ParallelBlock, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
         home, weights = self._copy(), dict(self._weights)
