@@ -278,9 +278,7 @@ class _DrawTrace(TorchFunctionMode, Chance):
         if is_one_number(func, args):
             if getattr(self._model.get_submodule(module), "layerdrop", None) != 0:
                 self.unknown.append(f"{module or 'the model'} draws one number for all the rows of a microbatch")
-            result = func(*args, **kwargs)
-            self._generators.torch_moved()
-            return result
+            return self._generators.draw_uncounted(func, args, kwargs)
         if func in OPERATIONS and _takes(OPERATIONS[func], (self, *args), kwargs):
             before, result = len(self.seen), OPERATIONS[func](self, *args, **kwargs)
             if len(self.seen) > before and _may_run_again():

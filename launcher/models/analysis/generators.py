@@ -25,6 +25,12 @@ class Generators:
         before, self._of_others = self._of_others, _other_states()
         return before != self._of_others
 
+    def draw_uncounted(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a draw that `torch_moved` will not report. Ask it beforehand, since earlier draws are forgotten too."""
+        result = func(*args, **kwargs)
+        self._of_torch = torch.get_rng_state()
+        return result
+
 
 class WatchGenerators(TorchFunctionMode):
     """Single numbers are counted apart, since transformers draws them to skip layers even at a rate of 0."""
@@ -39,9 +45,7 @@ class WatchGenerators(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.draws_one_number = True
         self.draws_tensors |= self._generators.torch_moved()
-        result = func(*args, **(kwargs or {}))
-        self._generators.torch_moved()
-        return result
+        return self._generators.draw_uncounted(func, args, kwargs or {})
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
