@@ -19,7 +19,8 @@ import psutil
 
 from launcher.cluster.failures import Failure, from_exit
 from launcher.cluster.forkserver import fork
-from launcher.cluster.rank import STACK_SIGNAL, RankSpec, kill_tree, main
+from launcher.cluster.rank import STACK_SIGNAL, RankSpec, main
+from launcher.run.process_tree import kill_tree
 
 _EXIT_SECONDS = 10.0
 _STACK_SECONDS = 2.0

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import cloudpickle
-import psutil
 
 from launcher.cluster.failures import from_exception
 from launcher.cluster.open_files import allow_open_files
 from launcher.cluster.signals import STOP_SIGNALS, heeded_signals
 from launcher.placement import Placement
+from launcher.run.process_tree import kill_tree
 
 # A process with no handler ignores SIGURG. The usual choices, SIGUSR1 and SIGUSR2, ask for a stop.
 STACK_SIGNAL = signal.SIGURG
@@ -101,15 +101,6 @@ def share_cores(local_world: int) -> None:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(chosen) if chosen.isdigit() else cores // local_world
     torch.set_num_threads(max(1, threads))
-
-
-def kill_tree(pid: int) -> None:
-    """Kill a rank and whatever it started, such as compile workers."""
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in (*root.children(recursive=True), root):
-            with suppress(psutil.Error):
-                process.kill()
 
 
 def main(spec: RankSpec, call: bytes, agent: Connection, output: tuple[Connection, Connection], scratch: Path) -> None:

@@ -18,7 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
+from launcher.run.process_tree import kill_tree
 
 _log = logging.getLogger(__name__)
 # The last place that is searched, for a checkout that was not installed.
@@ -60,7 +60,7 @@ class SideProcess:
     def kill(self) -> None:
         self._is_expected_to_end = True
         if self._process.poll() is None:
-            _kill_with_children(self._process.pid)
+            kill_tree(self._process.pid)
         self.wait(1)
 
     def _send(self, message: Any) -> None:
@@ -87,14 +87,6 @@ class SideProcess:
             _log.warning("%s was ended by signal %d, and the run goes on", self.title, -status)
         with suppress(OSError):
             self._process.stdin.close()
-
-
-def _kill_with_children(pid: int) -> None:
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in (*root.children(recursive=True), root):
-            with suppress(psutil.Error):
-                process.kill()
 
 
 class _ToParent(logging.Handler):
@@ -130,7 +122,7 @@ def serve() -> None:
             ending.set()
         ending.set()
         time.sleep(request["linger"])
-        _kill_with_children(os.getpid())
+        kill_tree(os.getpid())
 
     threading.Thread(target=listen, daemon=True).start()
     status = getattr(import_module(request["module"]), request["name"])(ending, **request["arguments"])
