@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.checkpoint.folders import CHECKPOINTS, candidates, published, step_of
+from launcher.checkpoint.folders import CHECKPOINTS, candidates, first_whole, open_whole, published, step_of
+from launcher.checkpoint.manifest import Checkpoint
 from launcher.config.schema import Config
 from launcher.errors import Problem, RequestError
 
@@ -14,6 +15,10 @@ class ResumePoint:
     """Checkpoints to try, newest first. With none, the run starts anew."""
     is_own: bool = False
     weights_only: bool = False
+
+    def open_newest(self) -> Checkpoint:
+        """The first of `paths` that is whole. It is left to the ranks to warn of damaged ones, as they load."""
+        return first_whole(self.paths, open_whole, warn=lambda _: None)
 
 
 def find_start(config: Config) -> ResumePoint:

@@ -36,7 +36,7 @@ def spent_rollback(asked: Config, run_dir: Path) -> Learnt:
 
 def describe_start(config: Config) -> None:
     start, run_dir, resume = find_start(config), folder_of(config), config.checkpoint.resume
-    checkpoint = folders.first_whole(start.paths, folders.open_whole, lambda _: None) if start.paths else None
+    checkpoint = start.open_newest() if start.paths else None
     if checkpoint and start.is_own and resume not in ("auto", None):
         _say_passed_over(Path(str(resume)).expanduser().resolve(), checkpoint, config)
     if start.weights_only:

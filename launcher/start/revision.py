@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 
-from launcher.checkpoint import folders
 from launcher.checkpoint.start import find_start
 from launcher.cluster.launch import Learnt
 from launcher.config import Config
@@ -39,7 +38,7 @@ def _commit_so_far(config: Config) -> str | None:
     with suppress(RequestError):
         start = find_start(config)
         if start.paths and (start.is_own or not config.model.revision):
-            checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
+            checkpoint = start.open_newest()
             saved = checkpoint.metadata.config.get("model", {})
             if saved.get("path") and saved["path"] == config.model.path:
                 # The first release recorded no commit, and read the one that the cache has for the main branch.

@@ -42,7 +42,7 @@ def check_resume(config: Config, blueprint: Blueprint, fingerprint: str) -> bool
     start = find_start(config)
     if not start.paths:
         return False
-    checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
+    checkpoint = start.open_newest()
     slots = Assignment(config.optim, blueprint).state_shapes()
     refuse(resume_problems(checkpoint, config, blueprint, fingerprint, slots, start.weights_only))
     if start.weights_only:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 
-from launcher.checkpoint import folders
 from launcher.checkpoint.compatible import counters_for
 from launcher.checkpoint.start import find_start
 from launcher.config import Config
@@ -49,5 +48,5 @@ def _done(config: Config, dataset: Dataset) -> tuple[int, int]:
     start = find_start(config)
     if not start.paths or start.weights_only:
         return 0, 0
-    checkpoint = folders.first_whole(start.paths, folders.open_whole, warn=lambda _: None)
+    checkpoint = start.open_newest()
     return checkpoint.step, counters_for(checkpoint, config, dataset.fingerprint)["samples"]
