@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from launcher.compat.patching import patched
 from launcher.compat.transformers import set_attention_implementation
-from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing, restoring_attributes
+from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probe_model
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
 from launcher.models.arguments import by_key, value_at
@@ -127,11 +127,7 @@ class Behaviour:
         inputs = {"input_ids": input_ids, "use_cache": False}
         if positions is not None:
             inputs["position_ids"] = positions
-        weights = self._weights | {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        with probing(self._model), restoring_attributes(self._model), ExitStack() as skipping:
-            for name, stand_in in self.skipped.items():
-                skipping.enter_context(patched(self._model.get_submodule(name), "forward", stand_in.forward))
-            return torch.func.functional_call(self._model, weights, (), inputs).logits
+        return probe_model(self._model, self._weights, self.skipped, inputs).logits
 
 
 def fixed_rope_length(model: nn.Module) -> float:

@@ -4,7 +4,7 @@ Unlike in the trace, the values vary, so results can be compared. Every matmul w
 rank, and every weight by one row stretched to its shape.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
@@ -66,6 +66,17 @@ def restoring_attributes(model: nn.Module) -> Iterator[None]:
         for module, attributes in before.items():
             vars(module).clear()
             vars(module).update(attributes)
+
+
+def probe_model(
+    model: nn.Module, weights: dict[str, Tensor], skipped: Mapping[str, nn.Module], arguments: dict[str, Any]
+) -> Any:
+    """One forward pass that leaves the model as it was. `skipped` has stand-ins for the layers that need not run."""
+    weights = weights | {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with probing(model), restoring_attributes(model), ExitStack() as skipping:
+        for name, stand_in in skipped.items():
+            skipping.enter_context(patched(model.get_submodule(name), "forward", stand_in.forward))
+        return torch.func.functional_call(model, weights, (), arguments)
 
 
 def _experts(module: nn.Module, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:

@@ -1,13 +1,12 @@
 """Whether rows of keyword arguments give together what each gives alone, tried with the low-rank probe."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from launcher.compat.patching import patched
-from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probing, restoring_attributes
+from launcher.models.analysis.low_rank_probe import agree, made_up_weights, probe_model
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Trace
 from launcher.models.image_text import RowCut, why_not_cut
@@ -33,11 +32,7 @@ class RowProbe:
         }
 
     def run(self, arguments: dict[str, Any]) -> Any:
-        weights = self._weights | {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        with probing(self._model), restoring_attributes(self._model), ExitStack() as skipping:
-            for name, stand_in in self._skipped.items():
-                skipping.enter_context(patched(self._model.get_submodule(name), "forward", stand_in.forward))
-            return torch.func.functional_call(self._model, weights, (), arguments)
+        return probe_model(self._model, self._weights, self._skipped, arguments)
 
     def alone(self, row: NamedInputs) -> Tensor | None:
         """The row's logits. None if the model's code does not run with made-up weights, so that nothing can be told."""
