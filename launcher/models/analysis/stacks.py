@@ -22,7 +22,7 @@ def find_layers(model: nn.Module, trace: Trace, has_several: bool, tables: Colle
     if not lists or not has_several:
         return list(lists[0]) if lists else []
     # A list of projections that tap a tower's layers may be larger than those layers.
-    lists.sort(key=lambda stack: not _keeps_shape(trace.calls[next(iter(stack))][0]))
+    lists.sort(key=lambda stack: not trace.calls[next(iter(stack))][0].keeps_shape)
     began = {name: index for index, name in enumerate(trace.calls)}
 
     def span(stack: dict[str, nn.Module]) -> range:
@@ -32,7 +32,7 @@ def find_layers(model: nn.Module, trace: Trace, has_several: bool, tables: Colle
 
     chosen, taken = list(lists[0]), set(span(lists[0]))
     for stack in lists[1:]:
-        is_a_stack = all(map(_is_like_a_layer, stack.values())) and _keeps_shape(trace.calls[next(iter(stack))][0])
+        is_a_stack = all(map(_is_like_a_layer, stack.values())) and trace.calls[next(iter(stack))][0].keeps_shape
         if is_a_stack and taken.isdisjoint(span(stack)):
             # A layer that runs once for each image would be gathered more often on some ranks than on others.
             if all(len(trace.calls.get(name, ())) <= 1 for name in stack):
@@ -68,10 +68,6 @@ def _unreached(model: nn.Module, trace: Trace, modules: list[str]) -> list[str]:
         if held and held.isdisjoint(reached) and not any(is_inside(name, outer) for outer in found):
             found.append(name)
     return found
-
-
-def _keeps_shape(call: Call) -> bool:
-    return call.input is not None and call.input.shape == getattr(call.output, "shape", None)
 
 
 def _size(stack: dict[str, nn.Module]) -> int:

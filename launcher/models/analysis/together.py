@@ -28,7 +28,7 @@ class RowProbe:
         self._skipped = {
             name: SkippedLayer(model.get_submodule(name), call.result)
             for name, call in calls.items()
-            if call.input is not None and call.input.shape == getattr(call.output, "shape", None)
+            if call.keeps_shape
         }
 
     def run(self, arguments: dict[str, Any]) -> Any:

@@ -50,6 +50,11 @@ class Call:
     def output(self) -> Any:
         return self.result[0] if isinstance(self.result, tuple | list) and self.result else self.result
 
+    @property
+    def keeps_shape(self) -> bool:
+        """Whether its output is shaped like its input, as a layer's is."""
+        return self.input is not None and self.input.shape == getattr(self.output, "shape", None)
+
     def handed_on(self, tensor: Tensor) -> bool:
         """Whether `tensor` is what the model got from this call, and unchanged since."""
         if self.copied_by is not None:
