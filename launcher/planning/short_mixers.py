@@ -23,11 +23,10 @@ def shorten_mixers(job: Job, tracker: CostTracker) -> None:
     blueprint = job.blueprint
     with_collectives = [block.row for block in blueprint.plan.blocks if not block.is_mixer]
     for mixer in blueprint.plan.mixers:
-        is_recurrent = not mixer.remade and len(mixer.by_token) == len(mixer.results) == 1
         is_plain = not any(is_inside(name, mixer.name) for name in (*blueprint.trace.attention, *with_collectives))
         module = blueprint.model.get_submodule(mixer.name)
         # Only a convolution tells a recurrence from attention in code of its own, whose costs are not linear.
-        if is_recurrent and is_plain and any(isinstance(part, nn.Conv1d) for part in module.modules()):
+        if mixer.is_recurrent and is_plain and any(isinstance(part, nn.Conv1d) for part in module.modules()):
             module.forward = partial(_run_short, job.task, tracker, mixer, module, module.forward)
 
 

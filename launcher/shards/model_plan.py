@@ -161,6 +161,11 @@ class Mixer:
     is_block: bool = False
     """Whether it is one `ParallelBlock` from its input to its result, so that the results of its heads add up."""
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it takes and returns the hidden state alone, as a recurrence does."""
+        return not self.remade and len(self.by_token) == len(self.results) == 1
+
 
 @dataclass(frozen=True)
 class ModelPlan:

@@ -70,9 +70,8 @@ class _Preludes:
 class _ByDocument:
     def __init__(self, job: Job, mixer: Mixer, forward: Callable[..., Any], preludes: _Preludes | None) -> None:
         self._task, self._mixer, self._forward, self._preludes = job.task, mixer, forward, preludes
-        is_recurrent = not mixer.remade and len(mixer.by_token) == len(mixer.results) == 1
         self._draws = job.exact_draws is not None and job.exact_draws.draws_in(mixer.name)
-        self._takes_boundaries = None if is_recurrent and not self._draws else False
+        self._takes_boundaries = None if mixer.is_recurrent and not self._draws else False
         """Whether its kernels keep documents apart themselves. None until that has been tried."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
