@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.shards.heads import share_of_sections
+from launcher.shards.heads import share_of_sections, total_width
 from launcher.shards.model_plan import SplitNorm
 
 
 def split_norm(home: nn.Module, norm: SplitNorm, rank: int, ranks: int, add_up: Callable[[Tensor], Tensor]) -> None:
     """`add_up` gives the sum over the ranks of a tensor with a number for each token."""
     share = share_of_sections(norm.sections, ranks, rank)
-    width = sum(section["units"] * section["width"] for section in norm.sections)
+    width = total_width(norm.sections)
     # A key/value head that several ranks hold counts once.
     borrowed, start = [], 0
     for span in share.spans:

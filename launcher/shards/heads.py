@@ -15,6 +15,11 @@ class Section(TypedDict):
     """For key/value heads: the query heads that they serve, and follow."""
 
 
+def total_width(sections: list[Section]) -> int:
+    """The length of the dim that the sections make up."""
+    return sum(section["units"] * section["width"] for section in sections)
+
+
 @dataclass(frozen=True)
 class HeadShare:
     """A rank's query heads, and the key/value heads that serve them."""

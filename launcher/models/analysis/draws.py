@@ -22,6 +22,7 @@ from launcher.compat.transformers import attention_implementation
 from launcher.models.analysis.generators import Generators
 from launcher.models.analysis.trace import AttentionCall, Trace, trace_model
 from launcher.randomness.operations import OPERATIONS, UNSEEN_WHEN_COMPILED, Chance, is_one_number
+from launcher.shards.heads import total_width
 from launcher.shards.model_plan import ParallelBlock, is_inside
 
 if TYPE_CHECKING:
@@ -195,7 +196,7 @@ def _split(
         behind = {part for part in block.sections for name in sources if is_inside(name, part)}
         if not behind or block.row in behind:
             continue
-        width = sum(section["units"] * section["width"] for section in block.sections[block.row])
+        width = total_width(block.sections[block.row])
         if wide == [len(dims) - 1] and seen.shape[-1] == width:
             return block, wide[0], width
         if dims == ("rows", "fixed", "tokens", "tokens") and block.heads and seen.shape[1] == block.heads.queries:

@@ -7,7 +7,7 @@ import torch
 from launcher.compat.torch import is_hooked
 from launcher.compat.transformers import apply_gate
 from launcher.models.analysis.low_rank_probe import agree, noise
-from launcher.shards.heads import Section, share_of_sections
+from launcher.shards.heads import Section, share_of_sections, total_width
 from launcher.shards.model_plan import Cut
 
 # Grouped matmuls need rows that start at multiples of 16 bytes.
@@ -46,7 +46,7 @@ def _activates_slices_alike(experts: Any, sections: list[Section], down: Section
     def last_part(its_sections: list[Section], tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([tensor[:, span.start : span.stop] for span in share_of_sections(its_sections, 2, 1).spans], 1)
 
-    hidden = noise(3, sum(section["units"] * section["width"] for section in sections))
+    hidden = noise(3, total_width(sections))
     try:
         return agree(activate(last_part(sections, hidden)), last_part([down], activate(hidden.clone())))
     except Exception:  # Most code that cannot work on a slice fails on its shape.

@@ -5,7 +5,7 @@ from torch import nn
 from launcher.models.analysis.split_check import Sections
 from launcher.models.analysis.trace import Trace
 from launcher.models.patterns import LINEAR, PlanPatterns
-from launcher.shards.heads import Section
+from launcher.shards.heads import Section, total_width
 from launcher.shards.model_plan import Heads, ParallelBlock
 
 
@@ -24,7 +24,7 @@ def slicings(
     for name in columns:
         length = trace.calls[name][0].output.shape[-1]
         split = _by_heads(trace, block, heads, name, width) if heads else _by_width(length, width)
-        fitting = [way for way in split if sum(part["units"] * part["width"] for part in way) == length]
+        fitting = [way for way in split if total_width(way) == length]
         ways[name] = [None] if patterns.keeps_whole(name) else [*fitting, None]
     if heads:
         for name in sorted(parameters):
