@@ -43,6 +43,12 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that the operator was called with. Defaults are not filled in."""
+    names = (argument.name for argument in schema_of(operator).arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 def replacing_trunc_normal(function: Any) -> Any:
     """A context in which `nn.init.trunc_normal_` ends in `function`."""
     return patched(nn.init, "_no_grad_trunc_normal_", function)

@@ -18,6 +18,7 @@ from launcher.compat.torch import (
     FakeTensor,
     FakeTensorMode,
     TorchDispatchMode,
+    arguments_by_name,
     cpu_attention,
     cpu_attention_backward,
     grouped_mm,
@@ -146,7 +147,7 @@ class CostTracker(TorchDispatchMode):
             left, right = args[_MATMULS[kind] :][:2]
             cost.matmul_flops += self.scale * 2 * left.numel() * right.shape[-1]
         elif kind in (cpu_attention, cpu_attention_backward):
-            named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
+            named = arguments_by_name(func, args, kwargs)
             pairs = prod(named["query"].shape[:3]) * named["key"].shape[2] / (2 if named.get("is_causal") else 1)
             cost.attention_flops += pairs * named["query"].shape[3] * (4 if kind is cpu_attention else 10)
         elif kind is aten.convolution:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from launcher.checkpoint.blobs import Blob, row_major
 from launcher.checkpoint.lazy import LazyTensor, Part, concatenate, in_one_type
-from launcher.compat.torch import TorchDispatchMode, schema_of, to_copy, unsafe_view
+from launcher.compat.torch import TorchDispatchMode, arguments_by_name, to_copy, unsafe_view
 from launcher.shards import Box
 
 aten = torch.ops.aten
@@ -76,9 +76,7 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | (
-            kwargs or {}
-        )
+        named = arguments_by_name(func, args, kwargs or {})
         results = result if isinstance(result, list | tuple) else [result]
         layouts = self._follow(func.overloadpacket, named, results)
         self._layouts.update(zip(results, layouts, strict=True))
