@@ -8,9 +8,12 @@ from pathlib import Path
 
 from launcher.cluster import run_ranks
 from launcher.config import Config
-from launcher.errors import RequestError, RunError
+from launcher.errors import RequestError, RunError, refuse
+from launcher.models.blueprint import Blueprint
 from launcher.placement import Placement
 from launcher.shards.model_plan import ModelPlan
+from launcher.topology import Topology
+from launcher.training.preflight import model_problems
 from launcher.verification.compare import judge
 from launcher.verification.recording import record
 from launcher.verification.reference import Reference
@@ -18,6 +21,14 @@ from launcher.verification.trial import Trial
 
 OK = "ok"
 _SECONDS_A_TRIAL = 120
+
+
+def check_model(config: Config, topology: Topology, blueprint: Blueprint) -> None:
+    """Raise what a launch would refuse. A router's loss that it would refuse is turned off in `config` instead."""
+    problems = list(model_problems(config, topology.degrees, blueprint))
+    if any(problem.key == "train.router_aux_weight" for problem in problems):
+        config.train.router_aux_weight = 0.0
+    refuse(problem for problem in problems if problem.key != "train.router_aux_weight")
 
 
 def verify_all(trials: dict[str, Trial], scratch: Path) -> Iterator[tuple[str, str]]:

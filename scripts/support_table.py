@@ -26,14 +26,13 @@ from transformers.models.auto.modeling_auto import (
 from launcher.cluster import warm_up
 from launcher.config import Config, compose
 from launcher.config.schema.model import ModelConfig
-from launcher.errors import RequestError, refuse
+from launcher.errors import RequestError
 from launcher.models.architecture import load_architecture
 from launcher.models.blueprint import Blueprint
 from launcher.shards.model_plan import is_in_layers
 from launcher.topology import resolve_topology
-from launcher.training.preflight import model_problems
 from launcher.verification.trial import Trial
-from scripts.many_trials import verify_all
+from scripts.many_trials import check_model, verify_all
 from scripts.support_page import IMAGES, PAGE, REFUSED, TEXT_AXES, UNBUILT, Row, read_rows, with_rows
 from scripts.tiny_images import image_trial
 from scripts.tiny_models import VOCAB, published_class, published_model, tiny_values
@@ -76,10 +75,7 @@ def trial_of(blueprint: Blueprint, overrides: str, folder: Path) -> Trial:
     config = copy.deepcopy(_composed(overrides))
     config.model, config.data.path, config.data.cache_dir = blueprint.config, str(rows), str(folder)
     topology = resolve_topology(config.parallel)
-    problems = list(model_problems(config, topology.degrees, blueprint))
-    if any(problem.key == "train.router_aux_weight" for problem in problems):
-        config.train.router_aux_weight = 0.0
-    refuse(problem for problem in problems if problem.key != "train.router_aux_weight")
+    check_model(config, topology, blueprint)
     return Trial(config, topology, blueprint)
 
 

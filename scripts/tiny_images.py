@@ -13,12 +13,11 @@ from torch import Tensor
 from launcher.config import compose
 from launcher.data import open_dataset
 from launcher.data.task import with_task
-from launcher.errors import refuse
 from launcher.topology import resolve_topology
 from launcher.training.blueprints import blueprint_of
-from launcher.training.preflight import model_problems
 from launcher.training.row_checks import check_rows, checked_rows
 from launcher.verification.trial import Trial
+from scripts.many_trials import check_model
 from scripts.tiny_models import VOCAB, WIDTH, published_model
 
 IMAGE = VOCAB - 3
@@ -108,10 +107,7 @@ def image_trial(model_type: str, overrides: str, folder: Path) -> Trial:
     common += f"data.seq_len={longest} data.shuffle=false train.steps=1 train.global_batch=4 optim=sgd optim.lr=0.5 "
     config = with_task(compose(f"{common} cluster.device=cpu cluster.timeout=300 {overrides}".split()))
     topology, blueprint = resolve_topology(config.parallel), blueprint_of(config)
-    problems = list(model_problems(config, topology.degrees, blueprint))
-    if any(problem.key == "train.router_aux_weight" for problem in problems):
-        config.train.router_aux_weight = 0.0
-    refuse(problem for problem in problems if problem.key != "train.router_aux_weight")
+    check_model(config, topology, blueprint)
     check_rows(config, blueprint, checked_rows(open_dataset(config, blueprint.vocab_size)))
     return Trial(config, topology, blueprint)
 
