@@ -35,6 +35,8 @@ _REAL_FLOATS, _REAL_INTEGERS = 2**20, 2**24
 _MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1, grouped_mm: 0}
 # They touch only as much as they return, or nothing.
 _GATHERS = {aten.embedding, aten.index, aten.index_select, aten.gather, aten.new_zeros, aten.nll_loss_forward}
+# They touch only as much as the argument that they put in.
+_PUTS = {aten.index_put_: 2, aten.index_add_: 3}
 _FREE = {unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
 
 
@@ -158,8 +160,8 @@ class CostTracker(TorchDispatchMode):
             )
         elif kind not in _FREE:
             touched = outputs * 2 if kind in _GATHERS else inputs + outputs
-            if kind is aten.index_put_:  # It touches only as much as it is given to put.
-                touched = [args[2]] * 3
+            if kind in _PUTS:
+                touched = [args[_PUTS[kind]]] * 3
             sizes = (min(t.numel() * t.element_size(), t.untyped_storage().nbytes()) for t in touched)
             cost.moved_bytes += self.scale * sum(sizes)
 

@@ -76,7 +76,7 @@ def trace_microbatch(
         shorten_mixers(job, tracker)
         prepare_model(job)
         _give_weights(job, tracker)
-        VocabularyGradients(job, partial(_sum_of, job, tracker)).before_step()
+        stack.enter_context(VocabularyGradients(job, partial(_sum_of, job, tracker)).in_step())
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits = CHUNK_LOGITS[device]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -111,9 +112,8 @@ class TorchEngine(Engine):
         }
 
     def step(self, batches: list[Batch], prepare: Callable[[list[Tensor]], bool]) -> None:
-        if self._vocabulary:
-            self._vocabulary.before_step()
-        self._job.run_microbatches(batches, self._sync)
+        with self._vocabulary.in_step() if self._vocabulary else nullcontext():
+            self._job.run_microbatches(batches, self._sync)
         grads = self._sync.finish()
         if prepare([grads[shard.name] for shard in self.trained]):
             for name, grad in grads.items():

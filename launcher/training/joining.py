@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from launcher.attention.kernels import has_flash
 from launcher.config import Config
 from launcher.data import Samples
 from launcher.data.arrays import Ints
@@ -35,6 +36,11 @@ def longest_joined_row(config: Config, blueprint: Blueprint, plugins: Sequence[P
     context = getattr(blueprint.hf_config.get_text_config(), "max_position_embeddings", None) or 0
     longest = max(config.data.seq_len, int(min(context, blueprint.fixed_rope_length)))
     return longest if masks_are_plain(blueprint) and not cannot_pack(blueprint, longest) else 0
+
+
+def attends_quickly(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without FlashAttention, a GPU would start a kernel for each row where padded rows take one for all."""
+    return device.type == "cpu" or has_flash(torch.empty(0, dtype=dtype, device=device))
 
 
 def make_joined_batch(samples: Samples, share: TokenShare, device: torch.device) -> Batch:

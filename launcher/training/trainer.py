@@ -40,7 +40,7 @@ from launcher.training.callback import Metrics
 from launcher.training.dealing import Dealer
 from launcher.training.figures import Terms, peak_memory_term, summed
 from launcher.training.gradients import owned_square_sum, values_of
-from launcher.training.joining import longest_joined_row
+from launcher.training.joining import attends_quickly, longest_joined_row
 from launcher.training.length import with_steps
 from launcher.training.objective_checks import for_task
 from launcher.training.predictions import Predictions
@@ -86,7 +86,8 @@ class Trainer(RankModel):
             longest = longest_joined_row(config, blueprint, plugins, self.objective.rows_per_example)
         super().__init__(config, groups, blueprint, groups.degrees, plugins)
         self.job.task.objective = self.objective
-        longest = _least_of_ranks(longest if self.job.tokens.trims else 0, groups)
+        gains = self.job.tokens.trims and attends_quickly(groups.device, self.job.dtype)
+        longest = _least_of_ranks(longest if gains else 0, groups)
         self.job.tokens = replace(self.job.tokens, longest_joined=longest)
         self.reference = ReferenceScores(self) if self.objective.needs_reference else None
         self._teacher = Teacher(self, self.objective.teacher) if self.objective.teacher else None
@@ -124,7 +125,8 @@ class Trainer(RankModel):
 
     def _make_dealer(self) -> Dealer | None:
         train, tokens = self.config.train, self.job.tokens
-        if not (train.deal_by_length and tokens.trims and self.dataset.knows_lengths):
+        # A script reads its own slice of each batch.
+        if self.config.script or not (train.deal_by_length and tokens.trims and self.dataset.knows_lengths):
             return None
         return Dealer(self.dataset, self.my_rows, train.global_batch, train.micro_batch, pads=not tokens.longest_joined)
 

@@ -6,7 +6,8 @@ up the two gradients of a tied weight. Megatron calls the cure gradient accumula
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from math import gcd
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,12 +34,17 @@ class MatrixSum(NamedTuple):
 
     def add_rows(self, ids: Tensor, values: Tensor) -> None:
         """[n], [n, width]. An id may come several times."""
-        # A GPU adds in a fixed order only into a contiguous tensor. Cut into such pieces, the buffer is one.
+        # Cut into such pieces, the buffer is one contiguous tensor, which a GPU adds to without a copy.
         width, piece = self.shape[1], gcd(self.shape[1], self.stride)
         pieces = self.flat[: len(self.flat) // piece * piece].view(-1, piece)
         starts = (ids // self.rows_in_run * self.stride + ids % self.rows_in_run * width) // piece
-        places = starts[:, None] + torch.arange(width // piece, device=ids.device)
-        pieces.index_put_((places.flatten(),), values.float().reshape(-1, piece), accumulate=True)
+        places = (starts[:, None] + torch.arange(width // piece, device=ids.device)).flatten()
+        values = values.float().reshape(-1, piece)
+        # Each device adds in a fixed order with only one of the two, and a resume must round alike.
+        if pieces.is_cpu:
+            pieces.index_add_(0, places, values)
+        else:
+            pieces.index_put_((places,), values, accumulate=True)
 
     def add_product(self, left: Tensor, right: Tensor) -> None:
         """[rows, n] @ [n, width]"""
@@ -66,11 +72,18 @@ class VocabularyGradients:
         if head and type(head[0]) is nn.Linear and (linear := Linear.of(head[0])):
             self._head = linear, _AtOnce(partial(sum_of, head[1]))
 
-    def before_step(self) -> None:
-        """A hook that the user has put on a weight must be shown its whole gradient."""
-        if self._head:
-            linear, at_once = self._head
-            linear.pending = None if has_gradient_hooks(linear.module.weight) else at_once
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        # A hook that the user has put on a weight must be shown its whole gradient.
+        if self._head is None or has_gradient_hooks(self._head[0].module.weight):
+            yield
+            return
+        linear, at_once = self._head
+        linear.pending = at_once
+        try:
+            yield
+        finally:
+            linear.pending = None
 
 
 def _own_module(job: Job, name: str | None) -> tuple[Any, str] | None:

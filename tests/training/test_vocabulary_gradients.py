@@ -23,6 +23,24 @@ def test_a_sum_in_runs_equals_the_dense_one_and_leaves_its_neighbours(dtype):
     assert not torch.cat([flat[18:22], flat[40:44], flat[50:]]).any()
 
 
+def test_repeated_ids_add_up_to_the_same_bits_on_several_threads():
+    torch.manual_seed(0)
+    ids, values = torch.randint(3, (4096,)), torch.randn(4096, 128)
+
+    def total():
+        matrix = MatrixSum(torch.zeros(3 * 128), torch.Size([3, 128]), rows_in_run=3, stride=3 * 128)
+        matrix.add_rows(ids, values)
+        return matrix.flat
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        totals = [total() for _ in range(10)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(one, totals[0]) for one in totals)
+
+
 class _NewTensors(TorchDispatchMode):
     def __init__(self):
         super().__init__()

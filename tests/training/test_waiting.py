@@ -132,7 +132,7 @@ def test_no_pass_of_the_experts_sorts_or_scatters_their_tokens():
     on_tokens = Counter(name for name, _, inputs in order if inputs and inputs[0][0][1:] == (40,) and "index" in name)
     # Out and home, in both passes. The head's choice of tokens is one more, and its gradient is scattered.
     # So is the embedding's.
-    assert on_tokens == {"index_select": 4 * LAYERS + 1, "index_add": 1, "index_put_": 1}
+    assert on_tokens == {"index_select": 4 * LAYERS + 1, "index_add": 1, "index_add_": 1}
 
 
 def _methods_in_a_measured_step(trainer):
