@@ -76,7 +76,7 @@ def trace_microbatch(
         shorten_mixers(job, tracker)
         prepare_model(job)
         _give_weights(job, tracker)
-        stack.enter_context(VocabularyGradients(job, partial(_sum_of, job, tracker)).in_step())
+        stack.enter_context(VocabularyGradients(job, _gradient_sums(job, tracker).__getitem__).in_step())
         _mark_layers(job, sorted(layers), tracker)
         task = job.task
         task.chunk_logits = CHUNK_LOGITS[device]
@@ -147,9 +147,14 @@ def _give_weights(job: Job, tracker: CostTracker) -> None:
             setattr(module, name, made[old])
 
 
-def _sum_of(job: Job, tracker: CostTracker, name: str) -> MatrixSum:
-    shape = job.tensor(name).shape
-    return MatrixSum(tracker.weight(shape, torch.float32).view(-1), shape, shape[0], shape.numel())
+def _gradient_sums(job: Job, tracker: CostTracker) -> dict[str, MatrixSum]:
+    """Made ahead of the passes, so that they do not count as activations. The plan has them as gradients."""
+    shapes = {name: torch.Size(job.shards[name].local_shape) for name in job.parameter_names()}
+    return {
+        name: MatrixSum(tracker.weight(shape, torch.float32).view(-1), shape, shape[0], shape.numel())
+        for name, shape in shapes.items()
+        if len(shape) == 2
+    }
 
 
 def _mark_layers(job: Job, places: list[int], tracker: CostTracker) -> None:

@@ -8,8 +8,9 @@ import torch
 from launcher.attention import blocks, fused
 from launcher.config.schema.model import ModelConfig
 from launcher.models.analysis.attention_kinds import AttentionKind
+from launcher.models.analysis.soundness import masks_are_plain
 from launcher.models.blueprint import Blueprint
-from launcher.training.attention import _attend, _masks_are_plain
+from launcher.training.attention import _attend
 from scripts.tiny_models import tiny_values
 from tests.parity import packed
 from tests.parity.harness import assert_same_steps, model_folder, on_same_ranks, parity_config, slow
@@ -86,4 +87,4 @@ def test_fp32_on_a_gpu_gets_a_key_head_for_each_query_head():
     [("gemma3_text", True), ("gpt_oss", True), ("qwen3_next", True), ("bloom", False), ("llama4_text", True)],
 )
 def test_a_model_that_uses_masks_in_its_own_way_keeps_them(model_type, plain):
-    assert _masks_are_plain(Blueprint(ModelConfig(type=model_type, config=tiny_values(model_type)))) == plain
+    assert masks_are_plain(Blueprint(ModelConfig(type=model_type, config=tiny_values(model_type)))) == plain
