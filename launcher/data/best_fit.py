@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 2**14
 
 
 def in_best_fit_order(corpus: Corpus, seq_len: int, vocab_size: int) -> Corpus:
-    """A cached copy. Packed in order, it gives the samples of best-fit decreasing (arXiv 2404.10830)."""
+    """A cached copy. Packed in order, it gives the samples of best-fit decreasing."""
 
     def numbers() -> Iterator[int]:
         for first in range(0, len(corpus), _ROWS_AT_ONCE):

@@ -157,7 +157,7 @@ def _open(config: Config, source: SourceConfig, key: str, vocab_size: int) -> Da
             corpus = without_long_rows(corpus, name, data.seq_len, vocab_size)
         elif data.long_rows == "drop":
             corpus.notes.append("data.long_rows is not used, since a long document goes on in the next sample")
-        # The order of validation rows changes no figure, and messages name them by their number.
+        # Validation rows keep their order, since messages name them by their number.
         if _packs_best_fit(data, corpus) and key != "data.validation_path":
             corpus = in_best_fit_order(corpus, data.seq_len, vocab_size)
         cut = CorpusSamples(corpus, name, data.seq_len, data.pack)
