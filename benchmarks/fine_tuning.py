@@ -3,7 +3,8 @@
     python -m benchmarks.fine_tuning [--rounds N] [sft] [dpo]
 
 Both read the same chats through the same template, with cold caches, and train in fp32. They must learn the same number
-of tokens, and their saved models must have moved the loss alike.
+of tokens, and their saved models must have moved the loss alike. Where our ranks multiply with oneDNN, we run once
+more on MKL, as the peer does.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -23,6 +25,7 @@ import transformers
 
 from benchmarks.chats import TEMPLATE, write_chats
 from benchmarks.workload import spread
+from launcher.compat import onednn
 
 BIN, MODEL, LR = Path(sys.executable).parent, "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-5
 _JUDGED_ROWS = 8
@@ -86,10 +89,10 @@ class Result(NamedTuple):
     saved: Path
 
 
-def run_ours(job: str, data: Path, template: Path, folder: Path) -> Result:
+def run_ours(job: str, variables: dict[str, str], data: Path, template: Path, folder: Path) -> Result:
     words = f"{_OURS} {JOBS[job].ours} data.path={data} data.cache_dir={folder}/cache run.dir={folder}/run".split()
     words += [f"data.chat_template={template}"] if job == "sft" else []
-    seconds, peak, _ = _measured(folder, BIN / "launch", *words)
+    seconds, peak, _ = _measured(folder, BIN / "launch", *words, **variables)
     more_seconds, second_peak, _ = _measured(folder, BIN / "launch", "export", folder / "run", folder / "model")
     steps = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
     return Result(seconds + more_seconds, max(peak, second_peak), sum(s["tokens"] for s in steps), folder / "model")
@@ -105,9 +108,9 @@ def run_theirs(job: str, way: str, data: Path, template: Path, folder: Path) -> 
     return Result(seconds, peak, json.loads(last)["learnt"], folder / "model")
 
 
-def _measured(folder: Path, *command: Any) -> tuple[float, float, str]:
+def _measured(folder: Path, *command: Any, **variables: str) -> tuple[float, float, str]:
     """Its seconds, the peak resident MiB of its largest process, and its output."""
-    environment, log = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}, folder / "log"
+    environment, log = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables, folder / "log"
     started = time.perf_counter()
     with log.open("w") as file:
         process = subprocess.Popen(list(map(str, command)), env=environment, stdout=file, stderr=file)
@@ -153,22 +156,25 @@ def compare(job: str, folder: Path, rounds: int) -> None:
     data, template = folder / f"{job}.jsonl", folder / "template.jinja"
     write_chats(data, JOBS[job].rows, pairs=job == "dpo")
     template.write_text(TEMPLATE)
+    ours = {"ours": {}} | ({"ours on MKL": {"MKL_CBWR": "AUTO"}} if onednn.is_faster() else {})
     taken: list[dict[str, Result]] = []
     for _ in range(rounds):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            results = {"ours": run_ours(job, data, template, Path(tempfile.mkdtemp(dir=scratch)))}
+            results = {}
+            for name, variables in ours.items():
+                results[name] = run_ours(job, variables, data, template, Path(tempfile.mkdtemp(dir=scratch)))
             for way in JOBS[job].theirs:
                 results[way] = run_theirs(job, way, data, template, Path(tempfile.mkdtemp(dir=scratch)))
             print({name: f"{one.seconds:.0f} s, {one.peak_mib:.0f} MiB" for name, one in results.items()}, flush=True)
             if not taken:
                 check_same_work(results, data)
         taken.append(results)
-    print("| Job | trl | Ours, s | trl, s | Time | Ours, MiB | trl, MiB | Memory |\n|---|---|---|---|---|---|---|---|")
-    for way in JOBS[job].theirs:
-        cells = [job.upper(), way]
+    print("| Job | We | trl | Ours, s | trl, s | Time | Ours, MiB | trl, MiB | Memory |\n" + "|---" * 9 + "|")
+    for pair in product(ours, JOBS[job].theirs):
+        cells = [job.upper(), *pair]
         for field in ("seconds", "peak_mib"):
-            ours, theirs = ([getattr(results[name], field) for results in taken] for name in ("ours", way))
-            cells += [f"{median(ours):.0f}", f"{median(theirs):.0f}", spread(ours, theirs)]
+            own, theirs = ([getattr(results[name], field) for results in taken] for name in pair)
+            cells += [f"{median(own):.0f}", f"{median(theirs):.0f}", spread(own, theirs)]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

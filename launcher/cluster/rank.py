@@ -97,9 +97,10 @@ def share_cores(local_world: int) -> None:
     """Give this rank its share of the node's cores, unless the user chose a number of threads."""
     import torch
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    from launcher.hardware import count_cores
+
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(chosen) if chosen.isdigit() else cores // local_world
+    threads = int(chosen) if chosen.isdigit() else count_cores() // local_world
     torch.set_num_threads(max(1, threads))
 
 

@@ -8,7 +8,7 @@ from launcher.planning.costs import FP32, Activations, RankLoad
 from launcher.planning.microbatch import SHARED
 from launcher.shards.model_plan import FIRST, LAST
 
-# What a CPU rank's heap keeps of freed activations. It was measured, on other models than the benchmark's.
+# What a CPU rank's heap keeps of freed activations. The benchmark's models had no part in fitting it.
 _HEAP_SHARE_OF_ACTIVATIONS = 0.3
 
 

@@ -3,6 +3,8 @@
 from launcher.checkpoint import folders
 from launcher.cluster.launch import Launch
 from launcher.cluster.rank import tell
+from launcher.comm.device import device_type
+from launcher.compat import onednn
 from launcher.config.changes import changed
 from launcher.diagnostics.bench import bench_rank
 from launcher.placement import Placement
@@ -25,6 +27,8 @@ def train_rank(placement: Placement, launch: Launch) -> bool:
             # A lost node's lock lasts until the file server gives up on it, which can be long after the others have.
             folders.lock(launch.folder, cluster.startup_timeout / 2).close()
         check_unchanged(config, launch.folder)
+    if device_type(cluster) == "cpu" and onednn.is_faster():
+        onednn.take_over_matmuls()
     supervision = Supervision(cluster)
     # A used folder was refused before the first start, so a checkpoint there now is this run's own.
     resume = config.checkpoint.resume or "auto"
