@@ -32,7 +32,7 @@ def declared_subsets(folder: Path, files: list[Path]) -> dict[str, Subset]:
 
 
 def _configs(card: Path) -> list[dict[str, Any]]:
-    """None for a README that is no dataset card."""
+    """Empty for a README that is no dataset card."""
     try:
         before, header, _ = card.read_text(encoding="utf-8-sig").replace("---", "\n---", 1).split("\n---", 2)
         declared = None if before.strip() else yaml.load(header, getattr(yaml, "CSafeLoader", yaml.SafeLoader))

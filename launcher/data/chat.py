@@ -105,7 +105,9 @@ class ChatEncoder(Encoder):
             return self._by_tags(rendering, finder)
         learnt, text = conversation.learnt, rendering.spans.text
         everything = self._learn == "all"
-        replies = list(finder.replies(frozenset(range(len(conversation.turns))) - learnt if everything else learnt))
+        # Under data.learn=all the mask is made from the replies that are not learnt, so those need exact starts.
+        exact = frozenset(range(len(conversation.turns))) - learnt if everything else learnt
+        replies = list(finder.replies(exact))
         if replies and replies[-1].lacks and replies[-1].turn in learnt:
             last, stop = replies[-1], rendering.template.mark.findall(replies[-1].lacks)[-1]
             text += last.lacks
@@ -113,15 +115,16 @@ class ChatEncoder(Encoder):
             what = f"the chat template ends a reply only by opening the next turn, so {stop} is added after the last"
             self.findings.add(what, conversation.row.where)
         input_ids, offsets = self._tokenised(text)
+        wanted = [reply for reply in replies if reply.turn in learnt]
         # A template may join two turns of the assistant's, and then only the second has to stop.
-        joined = {reply.start for reply in replies if reply.turn in learnt and reply.start < reply.end}
-        stops = [reply.stop for reply in replies if reply.turn in learnt and (reply.stop or reply.end not in joined)]
+        joined = {reply.start for reply in wanted if reply.start < reply.end}
+        stops = [reply.stop for reply in wanted if reply.stop or reply.end not in joined]
         self._count_stops(stops, conversation.row)
         if everything:
-            unwanted = _covered(offsets, [(r.start, r.end) for r in replies if r.turn not in learnt])
-            masked = [(p.start, p.end) for p in rendering.spans.in_order if p.part.turn in conversation.masked]
+            unwanted = _covered(offsets, [(reply.start, reply.end) for reply in replies if reply.turn not in learnt])
+            masked = [(start, end) for start, end, part in rendering.spans.in_order if part.turn in conversation.masked]
             return MaskedChat(text, input_ids, offsets, ~(unwanted | _covered(offsets, masked)))
-        loss_mask = _covered(offsets, [(r.start, r.end) for r in replies if r.turn in learnt])
+        loss_mask = _covered(offsets, [(reply.start, reply.end) for reply in wanted])
         return MaskedChat(text, input_ids, offsets, loss_mask)
 
     def _by_tags(self, rendering: Rendering, finder: ReplyFinder) -> MaskedChat:

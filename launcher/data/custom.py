@@ -32,7 +32,7 @@ class CustomSource:
             raise RequestError(Problem(key, cause, "save the rows as JSON Lines or Parquet, and set data.path"))
         self._rows, self._seq_len, self._paired = UserRows(config), data.seq_len, needs.paired
         first = self._row(0, epoch=0)
-        if data.kind != "chat" and (holds_token_ids(first.find("chosen")) if needs.paired else _holds_token_ids(first)):
+        if data.kind != "chat" and _is_tokenised(first, needs.paired):
             data = replace(data, kind="tokens")
         self._encoder = make_encoder(data, config.model, vocab_size, needs)
         self._guard = ImageGuard(data, "data._target_", config.model, needs.paired)
@@ -61,7 +61,8 @@ class CustomSource:
 
     def _whole(self, index: int, epoch: int) -> list[Tokens]:
         row = self._row(index, epoch)
-        for name, value in row.value.items() if isinstance(row.value, Mapping) else ():
+        columns = row.value if isinstance(row.value, Mapping) else {}
+        for name, value in columns.items():
             if OF_IMAGES.search(str(name)) and getattr(value, "ndim", 0) > 1:
                 cause = f"has {name}, and the model is being trained on text alone"
                 raise row.error(cause, "name a model that reads images, with model.task=image_text_to_text")
@@ -95,5 +96,7 @@ def _as_lists(rows: list[Tokens]) -> list[Any]:
     return [np.asarray(part).tolist() for part in parts]
 
 
-def _holds_token_ids(row: Row) -> bool:
+def _is_tokenised(row: Row, paired: bool) -> bool:
+    if paired:
+        return holds_token_ids(row.find("chosen"))
     return row.find("input_ids") is not None if isinstance(row.value, Mapping) else not isinstance(row.value, str)

@@ -81,7 +81,8 @@ class TextEncoder(Encoder):
         """Each row with its text, and the end of the stretch before it in the same document."""
         batch, size, context = [], 0, ""
         for row, text in self._stretches(rows):
-            batch.append((row, context, text if context or not row.ends or text.strip() else ""))
+            is_blank_document = not context and row.ends and not text.strip()
+            batch.append((row, context, "" if is_blank_document else text))
             context = "" if row.ends else (context + text)[-_CONTEXT_CHARACTERS:]
             size += len(text)
             if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:

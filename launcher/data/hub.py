@@ -50,8 +50,10 @@ def hub_rows(name: str, source: SourceConfig, key: str) -> Generator[Row, None, 
 
 def _row_at(edge: str | None, size: int | None, name: str) -> int | None:
     """One end of a slice such as `train[:10%]`."""
-    if edge is None or edge.isdigit():
-        return None if edge is None else int(edge)
+    if edge is None:
+        return None
+    if edge.isdigit():
+        return int(edge)
     if size is None:
         cause = f"{name} does not say how many rows it has, so '{edge}' cannot be worked out"
         raise RequestError(Problem("data.split", cause, "count rows from the start, as in train[:1000]"))

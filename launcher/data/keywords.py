@@ -47,7 +47,7 @@ class KeywordSource:
             self.digests.append(_digests(row))
             cut = self._cut(row)
             truncated += cut is not row
-            self._example = min(self._example or cut, cut, key=_as_example)
+            self._example = min(self._example or cut, cut, key=_rank_as_example)
         if self.digests[0] != _digests(self._whole(0, 0)):
             raise rows.not_repeatable()
         self._starts = self._packed(lengths) if config.data.pack else None
@@ -189,12 +189,14 @@ def _as_array(value: Any) -> Any:
     return array if array.dtype.kind in "bu" else value
 
 
-def _as_example(row: NamedInputs) -> tuple[bool, int, int]:
+def _rank_as_example(row: NamedInputs) -> tuple[bool, int, int]:
+    """The least is the best to trace on: with images, then with the most inputs, then the smallest."""
     return not row.has_images, -len(row), sum(getattr(one, "size", 0) for one in row.values())
 
 
 def _digests(row: NamedInputs) -> list[str]:
-    if PAIR_INPUT in row and len(row) == 2:  # As the first release took them, whose checkpoints hold the result.
+    if PAIR_INPUT in row and len(row) == 2:
+        # The first release hashed (input, target) pairs this way, and its checkpoints must still resume.
         return [digest(one.tobytes().hex()) for one in row.values()]
     arrays = (one for one in row.values() if isinstance(one, np.ndarray))
     return [xxhash.xxh3_64_hexdigest(one.tobytes()) for one in arrays]

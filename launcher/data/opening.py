@@ -53,7 +53,7 @@ def open_dataset(config: Config, vocab_size: int) -> Dataset:
     seed = config.train.seed if data.shuffle else None
     dataset = Dataset(sources, seq_len=data.seq_len, pack=data.pack, seed=seed, weights=weights)
     if config.model.input_shape and isinstance(pairs := sources[0], KeywordSource):
-        # As the first release took it, whose checkpoints hold it.
+        # The first release computed this fingerprint, and its checkpoints must still resume.
         dataset.fingerprint = digest([len(pairs), pairs.digests, data.shuffle and [config.train.seed]])
     for number, source in enumerate(sources):
         if source.chat and dataset.chat and source.chat.template != dataset.chat.template:
@@ -93,7 +93,7 @@ def open_keywords(config: Config, task: str) -> KeywordSource:
 
 
 def example_row(config: Config) -> NamedInputs | None:
-    """For such a task, the row to trace the model on. None if the request names no data."""
+    """The row on which to trace a model that takes more than tokens. None if the request names no data."""
     data = config.data
     if not (data.path or data.mixture or data._target_):
         return None

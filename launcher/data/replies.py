@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
-from launcher.data.spans import Span, Spans
+from launcher.data.spans import Span, Spans, common_length
 from launcher.data.template import Template, TemplateError
 from launcher.data.tool_calls import Turn
 
@@ -68,14 +67,14 @@ class ReplyFinder:
             return end
         if first.part.kind == "text":
             # A template that trims the content may end the turn's heading with the very blanks that it took off.
-            prompted = at + len(commonprefix([tail, self._text[at : first.start]]))  # noqa: RUF071
+            prompted = at + common_length(tail, self._text[at : first.start])
             return max(own, prompted) if prompt and first.part.lead.isspace() else own
         # Calls and reasoning have an opening of their own. It starts where a plain answer would differ.
         answered = self._try([*before, {"role": "assistant", "content": _STAND_IN}])
         at, tail = self._spans.after_last_part(answered)
         if _STAND_IN not in tail:
             return own
-        end = at + len(commonprefix([tail, self._text[at : first.start]]))  # noqa: RUF071 (characters are what is compared)
+        end = at + common_length(tail, self._text[at : first.start])
         cut = [mark.start() for mark in self._template.mark.finditer(self._text, at, first.start) if mark.end() > end]
         start = min([end, *cut])
         # Reasoning that the content itself opens has nothing of its own ahead of that.
@@ -111,8 +110,8 @@ class ReplyFinder:
         rest = text[last.end : ceiling]
         if part.kind == "call":
             alone = self._try([*self._before(part.turn), self._turns[part.turn]])
-            written = commonprefix([self._spans.after_last_part(alone)[1], rest]) if alone else rest  # noqa: RUF071
-            return last.end + len(written), None, ending.missing
+            written = common_length(self._spans.after_last_part(alone)[1], rest) if alone else len(rest)
+            return last.end + written, None, ending.missing
         if mark := template.mark.match(rest, len(rest) - len(rest.lstrip())):
             return last.end + mark.end(), mark.group(), ""
         end = last.end + (len(part.trail) if rest.startswith(part.trail) else 0)

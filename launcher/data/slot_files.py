@@ -113,20 +113,19 @@ class _SlotWriter:
         self._empty_numbers += cells[1 : 1 + count].count("")
         # The same text means something else in each column.
         ids = {f"C{n}": [f"C{n}:{cell}"] if cell else [] for n, cell in enumerate(cells[1 + count :], 1)}
-        return Row(
-            row.where, {self._data.column or LABELS: label, **({_CRITEO_DENSE: numbers} if count else {}), **ids}
-        )
+        dense = {_CRITEO_DENSE: numbers} if count else {}
+        return Row(row.where, {self._data.column or LABELS: label, **dense, **ids})
 
     def add(self, row: Row) -> None:
         if not isinstance(row.value, Mapping):
             raise row.error(f"the row is {shown(row.value)}", "write it as an object with a label and named slots")
         given = {name: value for name, value in row.value.items() if value is not None}
         label = match_column(given, [self._data.column] if self._data.column else ["label", LABELS], row.where)
-        if label is None or (label != LABELS and LABELS in given):
-            cause = f"no label among {shown(list(given), 200)}" if label is None else f"{label} and {LABELS} are both"
-            raise row.error(
-                cause if label is None else f"{cause} labels", "keep one, and name it with data.column=NAME"
-            )
+        fix = "keep one, and name it with data.column=NAME"
+        if label is None:
+            raise row.error(f"no label among {shown(list(given), 200)}", fix)
+        if label != LABELS and LABELS in given:
+            raise row.error(f"{label} and {LABELS} are both labels", fix)
         given[LABELS] = given.pop(label)
         for name in self._slots.dense:
             if name not in given:

@@ -61,7 +61,7 @@ class _FixedRows(SeededRows):
 
 
 def open_slots(config: Config, key: str = "data.path") -> KeywordSource:
-    """The training rows, or with the key `data.validation_path` those."""
+    """The training rows, or the validation rows if `key` is `data.validation_path`."""
     data = config.data
     if key == "data.validation_path":
         data = replace(data, path=data.validation_path, split=data.validation_split)

@@ -103,8 +103,8 @@ class Spans:
             return None if start < 0 else Span(start, start + len(part.text), part)
         if other == text:
             return None
-        start = _in_common(other, text)
-        end = len(text) - _in_common(other[start:][::-1], text[start:][::-1])
+        start = common_length(other, text)
+        end = len(text) - common_length(other[start:][::-1], text[start:][::-1])
         if (exact := text.find(part.text, max(start, after), end)) >= 0:
             start, end = exact, exact + len(part.text)
         return Span(start, end, part)
@@ -173,5 +173,6 @@ def _has_all_words(written: str, given: str) -> bool:
     return True
 
 
-def _in_common(first: str, second: str) -> int:
+def common_length(first: str, second: str) -> int:
+    """How many characters both start with."""
     return len(commonprefix([first, second]))  # noqa: RUF071 (characters are what is compared)

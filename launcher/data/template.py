@@ -52,6 +52,7 @@ class Template:
         self._wants_parts = False
         # The templates of image-text models read nothing but a list of parts.
         if _SAID not in self._try(_exchange()):
+            # `_try` reads this flag, so it is set for the second try, and kept only if that one works.
             self._wants_parts = True
             self._wants_parts = _SAID in self._try(_exchange())
 

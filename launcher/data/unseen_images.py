@@ -27,7 +27,9 @@ class ImageGuard:
             self._fix += f"; to learn from the images, give a file of chats, with {kind} model.task={tasks.IMAGE_TEXT}"
 
     def checked(self, row: Row) -> Row:
-        for name in self.columns if isinstance(row.value, Mapping) else ():
+        if not isinstance(row.value, Mapping):
+            return row
+        for name in self.columns:
             column = match_column(row.value, [name], row.where)
             if column is not None and _holds_an_image(row.value[column]):
                 cause = f"it has an image in '{column}', which the model would not see, as these rows are read as text"

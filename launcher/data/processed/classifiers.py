@@ -95,7 +95,9 @@ class TaggedWords(ClassEncoder):
 
 class LabelledImages(ClassEncoder):
     usual = {"image": ("image", "img", "file_name", "image_path", "path", "file"), "label": _LABEL}  # noqa: RUF012
-    parts, keys, attached = ("image_processor",), ("augment", "workers", "media_dir"), "image"
+    parts = ("image_processor",)
+    keys = ("augment", "workers", "media_dir")
+    attached = "image"
 
     def drawing(self) -> object:
         return [super().drawing(), sorted(self.config.data.augment)]

@@ -54,7 +54,9 @@ class _ChatsAsText(ChatEncoder):
 
 class ImageChats(TaskEncoder):
     usual = CHAT_COLUMNS
-    parts, keys, attached = ("tokenizer", "image_processor"), ("long_rows", "workers", "media_dir", *CHAT_KEYS), "image"
+    parts = ("tokenizer", "image_processor")
+    keys = ("long_rows", "workers", "media_dir", *CHAT_KEYS)
+    attached = "image"
 
     def __init__(self, config: Config, source: SourceConfig) -> None:
         super().__init__(config, source)

@@ -62,7 +62,8 @@ def write_records(folder: Path, records: Iterable[RowRecord]) -> dict[str, Any]:
         names = ("records", "offsets", "lengths", "digests", "bytes", "paths")
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         files["offsets"].write(bytes(8))
-        attachments, extremes = 0, dict[str, tuple[Any, int]]()
+        attachments = 0
+        extremes: dict[str, tuple[Any, int]] = {}
 
         def kept(records: Iterable[RowRecord]) -> Iterator[RowRecord]:
             """A dropped row's files are stamped too, since the row may fit once one of them has changed."""

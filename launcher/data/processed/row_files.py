@@ -26,7 +26,10 @@ class RowFiles:
         if self._by_class and (source.column or source.columns):
             cause = f"{source.path} has a folder for each class, and no columns"
             raise RequestError(Problem("data.column" if source.column else "data.columns", cause, "leave it out"))
-        self.files, self._notes = self._by_class[1:] if self._by_class else find_source(source, key)
+        if self._by_class:
+            self.files, self._notes = self._by_class.images, self._by_class.notes
+        else:
+            self.files, self._notes = find_source(source, key)
         self._media_dir = Path(source.media_dir).expanduser() if source.media_dir else None
         if self._media_dir and not self._media_dir.is_dir():
             cause = f"there is no folder {source.media_dir}"

@@ -33,18 +33,18 @@ class ProcessedRows(SeededRows):
     def __init__(self, encoder: TaskEncoder, files: RowFiles, key: str) -> None:
         self.encoder, self._files, self._key = encoder, files, key
         self._seed: int | None = encoder.config.train.seed
+        """None for validation rows."""
         self._decoded: dict[tuple[int, int], Row] = {}
         self.records = self._open()
         super().__init__(files.name, self.records, encoder.config.train.seed)
         facts = self.records.facts
         self.chat = Chat(**facts["chat"]) if facts["chat"] else None
-        notes = [*files.notes(set(self.records.paths())), *facts["notes"]]
+        self.notes = [*files.notes(set(self.records.paths())), *facts["notes"]]
         if key != "data.validation_path":
-            notes += facts["training_notes"]
+            self.notes += facts["training_notes"]
         if not len(self):
             cause = "; ".join([f"{files.name} has no rows to train on", *facts["notes"]])
             raise RequestError(Problem(key, cause, "raise data.seq_len" if facts["dropped"] else "name other data"))
-        self.notes = notes
 
     @property
     def fingerprint(self) -> str:

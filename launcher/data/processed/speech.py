@@ -26,7 +26,9 @@ class Transcripts(TargetEncoder):
         "text": ("text", "transcript", "transcription", "sentence"),
         "audio": ("audio", "file_name", "audio_path", "audio_filepath", "path", "file"),
     }
-    parts, keys, attached = ("tokenizer", "feature_extractor"), ("long_rows", "workers", "media_dir"), "recording"
+    parts = ("tokenizer", "feature_extractor")
+    keys = ("long_rows", "workers", "media_dir")
+    attached = "recording"
 
     def records(self, rows: Iterable[PlacedRow]) -> Iterator[RowRecord]:
         self._check_prompt()
@@ -38,8 +40,10 @@ class Transcripts(TargetEncoder):
         return record
 
     def measure(self, record: RowRecord) -> None:
-        extractor, (samples, rate) = self.processor.whole.feature_extractor, _decoded(record)
-        seconds, most = len(samples) / rate, getattr(extractor, "n_samples", np.inf) / extractor.sampling_rate
+        extractor = self.processor.whole.feature_extractor
+        samples, rate = _decoded(record)
+        seconds = len(samples) / rate
+        most = getattr(extractor, "n_samples", np.inf) / extractor.sampling_rate
         if seconds > most and self.config.data.long_rows == "drop":
             record.notes.append((f"rows with more than the {most:g} s that the model hears are left out", ""))
             record.is_dropped = True
@@ -50,7 +54,8 @@ class Transcripts(TargetEncoder):
     def item(self, record: RowRecord, random: RandomState, is_training: bool) -> Item:
         import soxr
 
-        extractor, (samples, rate) = self.processor.whole.feature_extractor, _decoded(record)
+        extractor = self.processor.whole.feature_extractor
+        samples, rate = _decoded(record)
         if rate != extractor.sampling_rate:
             samples = soxr.resample(samples, rate, extractor.sampling_rate)
         features = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np")
@@ -71,7 +76,8 @@ def _decoded(record: RowRecord) -> tuple[Floats, int]:
     """The mean of its channels, and their samples a second."""
     import soundfile
 
-    (attachment,), fix = record.attachments, "replace it with a WAV, FLAC, Ogg or MP3 file, or remove the row"
+    (attachment,) = record.attachments
+    fix = "replace it with a WAV, FLAC, Ogg or MP3 file, or remove the row"
     try:
         with soundfile.SoundFile(io.BytesIO(attachment.data)) as file:
             samples, rate, log = file.read(dtype="float32", always_2d=True), file.samplerate, file.extra_info
