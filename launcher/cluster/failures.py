@@ -95,9 +95,8 @@ def diagnose(failures: Sequence[Failure], name: Callable[[int], str]) -> Failure
         return _hang(running, name)
     first = min(causes or complaints, key=lambda failure: (failure.kind == "lost", failure.at))
     if first.kind == "request":
-        return FailureCause(
-            first.summary, RequestError(*(Problem(*problem) for problem in first.problems)), retry=False
-        )
+        refusal = RequestError(*(Problem(*problem) for problem in first.problems))
+        return FailureCause(first.summary, refusal, retry=False)
     if first.kind == "run":
         return FailureCause(first.summary, RunError(f"{name(first.rank)}: {first.summary}"), retry=False)
     if first.kind == "lost":

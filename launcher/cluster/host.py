@@ -52,12 +52,16 @@ def host_memory_needed(launch: Launch) -> HostMemory | None:
         state.append(sum(count * _state_bytes(config, cut) for count, cut in held))
         gradients = sum(count * _FP32 for count, cut in held if _is_trained(cut))
         trained = sum(count * _state_bytes(config, cut) for count, cut in held if _is_trained(cut))
-        resident.append(gradients + (trained if on_gpu else state[-1]) if config.parallel.offload or not on_gpu else 0)
+        if on_gpu:
+            resident.append(gradients + trained if config.parallel.offload else 0)
+        else:
+            resident.append(gradients + state[-1])
     whole = sum(prod(shape) * _state_bytes(config, plan.tensors[name]) for name, shape in plan.shapes.items())
     snapshot = whole if config.checkpoint.enabled and config.checkpoint.background else 0
     least = ranks * min(resident) + ceil(snapshot / cluster.nodes)
     runtime = _GPU_RANK_BYTES if on_gpu else _CPU_RANK_BYTES + _activation_bytes(config, plan)
-    return HostMemory(least, ranks * (max(resident) + runtime) + min(snapshot, ranks * max(state)) + _GIB)
+    likely = ranks * (max(resident) + runtime) + min(snapshot, ranks * max(state)) + _GIB
+    return HostMemory(least, likely)
 
 
 def _sees_gpus() -> bool:

@@ -74,9 +74,8 @@ def track_run(launch: Launch, stop_signal: StopSignal | None = None) -> Iterator
     config, folder, topology = launch.config, launch.folder, launch.topology()
     ranks = f" on {topology.world} ranks" if topology.world > 1 else ""
     nodes = f" over {config.cluster.nodes} nodes" if config.cluster.nodes > 1 else ""
-    doing = (
-        "timing the collectives of" if config.bench.enabled else f"training {config.model.path or config.model.name} as"
-    )
+    model = config.model.path or config.model.name
+    doing = "timing the collectives of" if config.bench.enabled else f"training {model} as"
     _log.info("%s %s%s%s, in %s", doing, topology.degrees, ranks, nodes, folder)
     for warning in placement_warnings(topology, launch.ranks_per_node):
         _log.warning("%s", warning)

@@ -105,6 +105,7 @@ class _Uploader:
             self._restart()
         self._process.ask_to_end(is_done=True)
         while (status := self._process.wait(_POLL_SECONDS)) is None:
+            # A wait without a limit also ends for a signal that came just before it began.
             is_stopped_since = stop_signal() and (not earlier or seconds == math.inf)
             if is_stopped_since or time.monotonic() >= give_up:
                 break

@@ -22,17 +22,17 @@ def run_agent(launch: Launch, rendezvous: Rendezvous, logs_restarts: bool = True
     """Run this node's ranks. Returns False if the node was spare when the run ended."""
     config = launch.config
     task = NodeTask(
-        run_rank,
-        (launch,),
-        launch.ranks_per_node,
-        config.cluster.startup_timeout,
-        launch.folder / "logs",
-        config.cluster.max_restarts,
-        config.cluster.grace,
-        config.checkpoint.enabled,
-        lambda rank, world: launch.topology(world).describe(rank),
-        logs_restarts,
-        config.cluster.rotate,
+        entry=run_rank,
+        args=(launch,),
+        ranks=launch.ranks_per_node,
+        startup_timeout=config.cluster.startup_timeout,
+        log_dir=launch.folder / "logs",
+        max_restarts=config.cluster.max_restarts,
+        grace=config.cluster.grace,
+        resumable=config.checkpoint.enabled,
+        describe=lambda rank, world: launch.topology(world).describe(rank),
+        logs_restarts=logs_restarts,
+        rotate=config.cluster.rotate,
     )
     return bool(run_node(task, rendezvous))
 

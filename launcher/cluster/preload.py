@@ -18,7 +18,8 @@ _MODULES = (
     "launcher.training.warm",
 )
 
-# Libraries ask `torch.cuda.is_available()` as they are imported. Without this, that breaks CUDA in every fork.
+# Libraries call `torch.cuda.is_available()` as they are imported. By default that starts the CUDA driver, which a
+# forked process then cannot use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 for _module in _MODULES:

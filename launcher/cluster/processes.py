@@ -53,11 +53,10 @@ class _Rank:
 
 @dataclass
 class Processes:
-    """`stopped_early` is set once the ranks have agreed to stop before their last step."""
-
     stopped_early: bool = False
+    """Whether the ranks have agreed to stop before their last step."""
     signalled: int = 0
-    """The signal for which a rank asked them to."""
+    """The signal that made one of them ask the others to stop."""
     _ranks: list[_Rank] = field(default_factory=list)
     _scratch: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
 
@@ -189,6 +188,12 @@ def _state(pid: int | None) -> str:
 
 def _main_stack(dump: Path) -> str:
     """The frames below our own. faulthandler writes the main thread last, and its innermost frame first."""
-    frames = dump.read_text(errors="replace").strip().split("\n\n")[-1].splitlines()[1:] if dump.exists() else []
-    ours = next((index for index, frame in enumerate(frames) if frame.endswith(" in _bootstrap")), len(frames) + 2)
-    return "\n".join(reversed(frames[: ours - 2]))
+    if not dump.exists():
+        return ""
+    main_thread = dump.read_text(errors="replace").strip().split("\n\n")[-1]
+    frames = main_thread.splitlines()[1:]
+    for index, frame in enumerate(frames):
+        if frame.endswith(" in _bootstrap"):
+            frames = frames[: index - 2]  # The two frames that it calls are `Process.run` and the rank's `main`.
+            break
+    return "\n".join(reversed(frames))

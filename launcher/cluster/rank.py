@@ -56,9 +56,10 @@ def tell(topic: str, content: Any = None) -> None:
         with _telling, suppress(OSError):
             _agent.send((topic, content))
     elif topic == "progress" and _stack_log:
+        _step, seconds = content
         faulthandler.cancel_dump_traceback_later()
-        if math.isfinite(content[1]):
-            faulthandler.dump_traceback_later(content[1], file=_stack_log)
+        if math.isfinite(seconds):
+            faulthandler.dump_traceback_later(seconds, file=_stack_log)
 
 
 @contextmanager

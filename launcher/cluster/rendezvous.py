@@ -34,7 +34,7 @@ class Quorum:
 
     least: int = 1
     most: int = 1
-    usable: Callable[[int], int] = int
+    usable: Callable[[int], int] = lambda nodes: nodes
     """How many of so many nodes the degrees can use."""
     wait: float = 60.0
     silence: float = 60.0
@@ -66,6 +66,12 @@ class RoundReport:
     cut_short: bool = False
     """Its ranks had to be killed."""
     lost: bool = False
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> RoundReport:
+        fields = json.loads(text)
+        fields["failures"] = [Failure(**failure) for failure in fields["failures"]]
+        return cls(**fields)
 
 
 def stop_all(store: TCPStore, number: int) -> None:
@@ -176,7 +182,7 @@ class Rendezvous:
                 self._watch(index)
             time.sleep(_POLL_SECONDS)
         found = self.store.multi_get([self._key(f"report/{index}") for index in range(len(self.members))])
-        return [RoundReport(**{**r, "failures": [Failure(**f) for f in r["failures"]]}) for r in map(json.loads, found)]
+        return [RoundReport.from_json(text) for text in found]
 
     def hand_over(self, history: History) -> None:
         self._decide("next", asdict(history))
@@ -210,6 +216,7 @@ class Rendezvous:
         return json.loads(self.store.get(self._key(name)))
 
     def _decide(self, name: str, value: Any) -> Any:
+        """Set the key unless another node has, and return the value that stands."""
         return json.loads(self.store.compare_set(self._key(name), "", json.dumps(value)))
 
     def end_run(self) -> None:

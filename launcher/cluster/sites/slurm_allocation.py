@@ -119,15 +119,8 @@ def run_on_allocation(launch: Launch, allocation: Allocation, stop: StopRequest,
 
 def agent_arguments(launch: Launch, store: TCPStore, nodes: int) -> list[str]:
     # -P, so that a file in the working folder cannot stand in for one of ours.
-    return [
-        "-P",
-        "-m",
-        "launcher.cluster.sites.slurm_node",
-        str(launch.folder),
-        store.host,
-        f"{store.port}",
-        f"{nodes}",
-    ]
+    module = ["-P", "-m", "launcher.cluster.sites.slurm_node"]
+    return [*module, str(launch.folder), store.host, str(store.port), str(nodes)]
 
 
 def follow_agents(process: subprocess.Popen[bytes], store: TCPStore, stop_signal: Callable[[], int]) -> None:

@@ -52,7 +52,8 @@ def run_job(folder: Path, stop: StopRequest, in_step: bool = False) -> int:
             allocation = current_allocation()
             assert allocation is not None
             _check_owner(folder)
-            return (_run_task if in_step else _run_batch)(read_launch(folder, has_devices=False), allocation, stop)
+            run = _run_task if in_step else _run_batch
+            return run(read_launch(folder, has_devices=False), allocation, stop)
         except (RequestError, RunError) as error:
             _log.info("error: %s\n%s", error, "" if isinstance(error, _Superseded) else resume_hint(folder))
             return 2 if isinstance(error, RequestError) else 1
@@ -152,12 +153,12 @@ def _run_task(launch: Launch, allocation: Allocation, stop: StopRequest) -> int:
         run_node_agent(folder, address, step.nodes, stop, cluster.startup_timeout)
         return 0
     store, files = serve(*address), folder / "logs" / f".slurm_{os.environ['SLURM_JOB_ID']}"
-    wish = files.with_name(f"{files.name}.requeue")
+    requeue_file = files.with_name(f"{files.name}.requeue")
     stop_signal = _stop_from(files.with_name(f"{files.name}.stop"), stop)
     with _claim(launch, allocation, stop):
         first_step, idle = _count_start(folder)
         if launch.config.checkpoint.enabled and idle < cluster.max_restarts:
-            wish.touch()  # Now, since a lost node makes srun kill this task.
+            requeue_file.touch()  # Now, since a lost node makes srun kill this task.
         try:
             with track_run(launch, stop_signal):
                 command = [sys.executable, *agent_arguments(launch, store, step.nodes)]
@@ -166,18 +167,18 @@ def _run_task(launch: Launch, allocation: Allocation, stop: StopRequest) -> int:
         except Stopped as stopped:
             say_stopped(stopped, launch.config)
             if _saved_step(folder) > first_step:
-                wish.touch()
-            if wish.exists() and stopped.number in _WARNINGS:
+                requeue_file.touch()
+            if requeue_file.exists() and stopped.number in _WARNINGS:
                 update_status(folder, state="queued")
-            elif wish.exists():
+            elif requeue_file.exists():
                 _log.info("unless the job is requeued, %s", resume_hint(folder))
             elif launch.config.checkpoint.enabled:
                 _log.info(f"{_NOT_REQUEUED}\n%s", idle + 1, resume_hint(folder))
             return 128 + stopped.number
         except BaseException:
-            wish.unlink(missing_ok=True)
+            requeue_file.unlink(missing_ok=True)
             raise
-        wish.unlink(missing_ok=True)
+        requeue_file.unlink(missing_ok=True)
     _log.info("done")
     return 0
 

@@ -30,7 +30,7 @@ from launcher.run.folder import CONFIG
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
-_log = logging.getLogger("launcher.cluster.sites.slurm_node")
+_log = logging.getLogger("launcher.cluster.sites.slurm_node")  # Under `python -m`, `__name__` is `__main__`.
 _HEAD_SECONDS = 60.0
 
 
@@ -60,7 +60,7 @@ def _run(folder: Path, store: TCPStore, nodes: int, stop: StopRequest) -> None:
     launch = read_launch(folder, has_devices=True)
     refuse([*launch.problems(), *_unequal_nodes(launch, store)])
     cluster, task = launch.config.cluster, int(os.environ["SLURM_PROCID"])
-    if task == 0:  # Every node was given the same.
+    if task == 0:  # Every node has the same CPUs and memory, so one looks for all.
         refuse(node_shortages(launch))
     if cluster.gpus_per_node and cluster.device == "auto" and device_type(cluster) == "cpu":
         _log.warning("Slurm gave node %d GPUs, but torch sees none there, so it trains on CPUs", task)

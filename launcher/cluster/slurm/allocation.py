@@ -46,7 +46,8 @@ class Step:
 
     def address(self) -> tuple[str, int]:
         """Where the tasks meet."""
-        return LOOPBACK if self.nodes == 1 else node_address(expand(os.environ["SLURM_STEP_NODELIST"])[0]), self.port
+        host = LOOPBACK if self.nodes == 1 else node_address(expand(os.environ["SLURM_STEP_NODELIST"])[0])
+        return host, self.port
 
 
 def current_allocation() -> Allocation | None:

@@ -28,7 +28,7 @@ _OF_AN_OUTER_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_
 def as_options(values: Mapping[str, Any]) -> Options:
     """`true` is a bare flag, and `false` and null leave the option out."""
     texts = {key.replace("_", "-"): str(value) for key, value in values.items() if value is not None}
-    return {key: text.lower() == "true" or text for key, text in texts.items() if text.lower() != "false"}
+    return {key: True if text.lower() == "true" else text for key, text in texts.items() if text.lower() != "false"}
 
 
 def as_flags(options: Options) -> list[str]:

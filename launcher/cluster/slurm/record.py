@@ -40,4 +40,6 @@ def is_superseded(folder: Path, submission: str | None) -> bool | None:
 
     # This node may still have an earlier status in its cache, or none, so only our own is believed at once.
     look_again(folder / STATUS)
-    return False if wait_to_see(folder / STATUS, lambda: is_anothers() is False) else is_anothers()
+    if wait_to_see(folder / STATUS, lambda: is_anothers() is False):
+        return False
+    return is_anothers()

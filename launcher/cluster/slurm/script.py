@@ -134,13 +134,15 @@ def batch_script(
     Only `log`'s name is a pattern.
     """
     options = {"job-name": "launch", "output": f"{str(log.parent).replace('%', '%%')}/{log.name}", **options}
-    module, start, rest = ["-P", "-m", "launcher.jobs.batch"], "set --", []
+    module = ["-P", "-m", "launcher.jobs.batch"]
     if cluster.python or cluster.srun:
         words = [*srun_command(cluster, "NODES"), *python_command(cluster), *module, "--in-step"]
         srun = re.sub(r"(?<= )(--nodes|--ntasks)=NODES\b", r"\1=$SLURM_JOB_NUM_NODES", shlex.join(words), count=2)
+        start = "set --"  # The run's arguments become the script's own, which it passes to srun.
         rest = [_AROUND_A_STEP.format(srun=srun, no_answer=shlex.quote(NO_ANSWER))]
     else:
         start = f"exec {shlex.join([sys.executable, *module])}"
+        rest = []
     lines = [f"{start} {shlex.join(run)}" for run in runs]
     if "%a" in log.name:
         limit = f"%{cluster.array_parallelism}" if cluster.array_parallelism else ""

@@ -63,9 +63,8 @@ def _passes(cluster: ClusterConfig, host: Options) -> bool:
 
 def _try(cluster: ClusterConfig, host: Options) -> None:
     """A sweep's points are mostly alike, so an answer is kept for a while. All users share the controller."""
-    script = batch_script(
-        cluster, as_options(resources(cluster) | host), Path("slurm_%j.log").absolute(), [["RUN_DIR"]]
-    )
+    options = as_options(resources(cluster) | host)
+    script = batch_script(cluster, options, Path("slurm_%j.log").absolute(), [["RUN_DIR"]])
     environment = sbatch_environment(cluster)
     question = repr((script, environment))
     if question not in _answers or time.monotonic() > _answers[question][0]:
@@ -119,8 +118,10 @@ def _submit_alike(launches: Sequence[Launch], sweep: Path | None, last: SlurmJob
         cause = "cluster.sbatch puts the batch script itself in the container, where it needs Slurm's commands"
         _log.warning("%s: use cluster.srun and cluster.python instead", cause)
     choices, size = _choices(launches), _array_size(cluster, sweep)
-    for first in range(0, len(launches), size or 1):
-        part, log = launches[first : first + (size or 1)], "slurm_%A_%a.log" if sweep and size else "slurm_%j.log"
+    log = "slurm_%A_%a.log" if sweep and size else "slurm_%j.log"
+    per_job = size or 1  # Where arrays are switched off, each point is a job.
+    for first in range(0, len(launches), per_job):
+        part = launches[first : first + per_job]
         after: Options = {}
         if last and cluster.array_parallelism:  # The limit is for the whole sweep, so its parts run in turn.
             own = configured(cluster).get("dependency")
