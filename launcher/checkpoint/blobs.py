@@ -40,7 +40,7 @@ def checksum(data: bytes | np.ndarray) -> str:
 
 
 # These say nothing about the file, so they must not make a run fall back to an older checkpoint.
-_PASSING = (errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ETIMEDOUT, errno.EAGAIN)
+_TRANSIENT_ERRORS = (errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ETIMEDOUT, errno.EAGAIN)
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def reading(path: Path) -> Iterator[None]:
     except PermissionError:
         raise RequestError(Problem(str(path), "permission denied", "make the file readable")) from None
     except OSError as error:
-        if error.errno in _PASSING:
+        if error.errno in _TRANSIENT_ERRORS:
             raise RequestError(Problem(str(path), f"cannot be read now: {error.strerror}", "try again")) from None
         raise damaged(path, f"the file cannot be read: {error.strerror}") from None
     except EOFError:
@@ -84,7 +84,8 @@ class Blob:
                     crc = zlib.crc32(block, crc)
                 else:
                     digest.update(block)
-        if crc != self.crc32 and digest.hexdigest() != self.xxh3:
+        is_intact = crc == self.crc32 if self.xxh3 is None else digest.hexdigest() == self.xxh3
+        if not is_intact:
             raise self.mismatch()
 
     def mismatch(self) -> DamageError:
@@ -105,6 +106,7 @@ def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def _gather(fd: int, start: int, strides: Sequence[int], out: np.ndarray, gap: int) -> None:
+    """Read straight into `out`, or else through a scratch buffer, or else in pieces along the outermost dim."""
     dims = sorted((dim for dim, length in enumerate(out.shape) if length > 1), key=strides.__getitem__)
     span, widest_gap = out.itemsize, 0
     for dim in dims:

@@ -15,7 +15,7 @@ def cast_weights(
     cast = dict(weights)
     for name, tensor in weights.items():
         cut = (cuts or {}).get("tensors", {}).get(name, {})
-        # A plugin's buffers are no weights: 16 bits would not hold a table's counts.
+        # A plugin's buffers keep their type, because 16 bits would not hold a table's counts.
         if dtype and is_float(tensor.dtype) and not (cut.get("apart") and cut.get("buffer")):
             cast[name] = tensor.cast("F32" if stays_fp32(cut, TORCH_NAME[dtype]) else dtype)
     return cast

@@ -89,10 +89,10 @@ def _architecture_problems(checkpoint: Checkpoint, blueprint: Blueprint) -> Iter
 
 def _optimizer_problems(checkpoint: Checkpoint, config: Config, state: _Slots) -> Iterator[Problem]:
     needed = {slot for its_slots in state.values() for slot in its_slots}
-    slots, saved = checkpoint.optimizer_slots, checkpoint.metadata.config.get("optim")
-    target, saved_target = config.optim._target_, (saved or {}).get("_target_")
+    slots, saved = checkpoint.optimizer_slots, checkpoint.metadata.config.get("optim") or {}
+    target, saved_target = config.optim._target_, saved.get("_target_")
     if target != saved_target and slots:  # Two optimizers may mean different things by one name.
-        was = saved_target or (saved or {}).get("name", "an imported optimizer")
+        was = saved_target or saved.get("name", "an imported optimizer")
         cause = f"{checkpoint.path} holds the state of {was}, not of {target or config.optim.name}"
         yield Problem("optim._target_", cause, f"use the optimizer that was saved, {_WEIGHTS_ONLY}")
     elif slots != needed and (saved or slots):
@@ -108,7 +108,7 @@ def _optimizer_problems(checkpoint: Checkpoint, config: Config, state: _Slots) -
 
 
 def _state_faults(checkpoint: Checkpoint, state: _Slots) -> Iterator[str]:
-    """Parameters may have different slots. One that is new, resized or no longer frozen is a change of the model."""
+    """Other checks report a parameter that is new, resized or no longer frozen, as a change of the model."""
     cuts = checkpoint.metadata.cuts.get("tensors", {})
     for name, slots in state.items():
         if name in cuts and not cuts[name].get("frozen"):

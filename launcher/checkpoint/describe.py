@@ -14,6 +14,8 @@ from launcher.config.schema.model import ModelConfig
 if TYPE_CHECKING:
     from launcher.models.blueprint import Blueprint
 
+_WRAPPERS = ("model", "transformer", "language_model", "layers", "h")
+
 
 def describe_model(metadata: Metadata, blueprint: Blueprint, model: ModelConfig) -> Metadata:
     """`metadata`, with all that reshard and export need to know of the model."""
@@ -34,10 +36,34 @@ def describe_model(metadata: Metadata, blueprint: Blueprint, model: ModelConfig)
 
 
 def architecture_of(blueprint: Blueprint) -> dict[str, Any]:
+    return config_values(blueprint.hf_config)
+
+
+def config_values(config: Any) -> dict[str, Any]:
     """What config.json would hold, defaults included."""
-    return json.loads(blueprint.hf_config.to_json_string(use_diff=False))
+    return json.loads(config.to_json_string(use_diff=False))
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:
+    """A single item as it is, and several on a line each."""
+    if len(items) <= 1:
+        return items[0]
     more = [f"and {len(items) - most} more"] if len(items) > most else []
-    return "".join(f"\n    {item}" for item in (*items[:most], *more)) if len(items) > 1 else items[0]
+    return "".join(f"\n    {item}" for item in (*items[:most], *more))
+
+
+def some(names: list[str]) -> str:
+    """The first three, on one line."""
+    return "; ".join(names[:3]) + (f", and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def parts_of(names: list[str]) -> str:
+    """Many tensors in a few words."""
+    return ", ".join(dict.fromkeys(map(_stem, names)))
+
+
+def _stem(name: str) -> str:
+    """Enough of a name to tell which part of a model it is in."""
+    words = name.split(".")
+    length = next((index for index, word in enumerate(words) if word not in _WRAPPERS), 0) + 1
+    return name if len(words) <= length + 1 else ".".join([*words[:length], "*"])

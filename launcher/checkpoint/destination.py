@@ -68,8 +68,10 @@ def _replace(target: Path, finished: Path) -> None:
     undo = ExitStack()
     try:
         if target.exists():
-            undo.callback(target.rename(old).rename, target)
-        undo.callback(finished.rename(target).rename, finished)
+            target.rename(old)
+            undo.callback(old.rename, target)
+        finished.rename(target)
+        undo.callback(target.rename, finished)
         sync(target.parent)
     except BaseException as error:
         try:

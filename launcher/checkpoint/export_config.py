@@ -4,8 +4,9 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+from launcher.checkpoint.describe import config_values
 from launcher.checkpoint.folders import Warn
-from launcher.checkpoint.published.presets import HOW_IT_IS_STORED, config_values, differences
+from launcher.checkpoint.published.presets import HOW_IT_IS_STORED, differences
 from launcher.models.architecture import config_from
 
 Values = dict[str, Any]
@@ -23,7 +24,7 @@ _OLD_NAMES_BY_LAYER = {
 
 
 def with_changes(stored: Values, before: Any, after: Values, counts: Callable[[str], bool]) -> Values:
-    """`stored` is the file that gave the config `before`. It gets each value in which `after` differs and `counts`."""
+    """`stored` is the file that gave the config `before`. It takes `after`'s changes to keys that `counts` accepts."""
     values, old = deepcopy(stored), config_values(before)
     for key, value in after.items():
         inner = getattr(before, key, None) if key in before.sub_configs else None

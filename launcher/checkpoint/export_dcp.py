@@ -54,10 +54,11 @@ def export_dcp(source: Checkpoint, folder: Path, dtype: str | None, weights_only
     weights = cast_weights(source.weights, dtype, source.metadata.cuts)
     for key, tensor in source.tensors.items():
         if key.slot == WEIGHT:
-            tensors[key.name,] = weights[key.name]
+            tensors[(key.name,)] = weights[key.name]
         elif not weights_only:
             tensors["optimizer", "state", key.name, key.slot] = tensor
-    tensors |= {(alias,): tensors[stored,] for alias, stored in source.metadata.aliases.items()}
+    tensors |= {(alias,): tensors[(stored,)] for alias, stored in source.metadata.aliases.items()}
+    # torch's Adam keeps a `step` tensor for each parameter, where a checkpoint has one counter for all.
     steps = {(*path[:-1], "step") for path in tensors if path[-1] == "exp_avg" and len(path) > 1} - tensors.keys()
     by_key = {".".join(path): tensor for path, tensor in tensors.items()}
 

@@ -10,6 +10,7 @@ from typing import Any
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
 
+TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = (
     *("tokenizer*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "*_tokens*.json", "tekken.json"),
     *("chat_template*", "additional_chat_templates"),
@@ -54,3 +55,10 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def write_json(file: Path, values: dict[str, Any]) -> None:
     file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def set_special_token(folder: Path, role: str, token: str) -> None:
+    """Name the token for a `role` such as `eos_token` in each of the tokenizer's files that lists them."""
+    write_json(folder / TOKENIZER_CONFIG, read_json(folder / TOKENIZER_CONFIG) | {role: token})
+    if (file := folder / "special_tokens_map.json").is_file():
+        write_json(file, read_json(file) | {role: token})

@@ -52,11 +52,13 @@ def export_hf(checkpoint: Checkpoint, folder: Path, options: ExportOptions, stre
 
 
 def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: Warn) -> None:
-    """The tokenizer for adapters, whose base model may have another chat template or none."""
+    """Write the tokenizer beside adapters, since their base model may have another chat template or none."""
     origin, name = origin_of(metadata), metadata.tokenizer
     if origin and origin.path == name:
         name = options.source or str(hub.cached_folder(origin.path, origin.revision) or name)
-    tokenizer = save_tokenizer(options.tokenizer or name, folder, False, bool(options.tokenizer), warn)
+    tokenizer = save_tokenizer(
+        options.tokenizer or name, folder, is_copied=False, required=bool(options.tokenizer), warn=warn
+    )
     copy_processor(options.tokenizer or name, folder)
     _save_inputs(metadata, tokenizer, folder, warn)
 
@@ -83,7 +85,7 @@ def _describe(
 
 
 def _save_inputs(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> None:
-    """How the run made the model's inputs."""
+    """Write the processor's settings, the chat template and the stop tokens that the run used."""
     data = metadata.config.get("data", {})
     if metadata.config.get("model", {}).get("task") not in tasks.TEXT_ONLY and not data.get("_target_"):
         save_settings(data.get("processor") or {}, folder, warn)

@@ -50,7 +50,7 @@ def broken_ties(source: Checkpoint) -> dict[str, str]:
     aliases = source.metadata.aliases
     adapted = {target + kind.weight for target, kind in targets_in(source).items()}
     # A module that the model holds twice has one adapter, and stays one module.
-    shared = {found[0] + found[1].weight for found in map(target_of, aliases) if found}
+    shared = {target + kind.weight for target, kind in filter(None, map(target_of, aliases))}
     ties = {plain_name(alias): plain_name(name) for alias, name in aliases.items()}
     return {alias: name for alias, name in ties.items() if adapted & {alias, name} and alias not in shared}
 

@@ -11,7 +11,7 @@ import torch
 
 from launcher.checkpoint import export_config, export_tensors
 from launcher.checkpoint.casting import cast_weights
-from launcher.checkpoint.describe import listed
+from launcher.checkpoint.describe import config_values, listed, parts_of, some
 from launcher.checkpoint.dtypes import TORCH_NAME, is_float
 from launcher.checkpoint.export_lora import broken_ties, merged_weights, untied, without_tie
 from launcher.checkpoint.export_source import NAME_IT, BaseModelFolder
@@ -20,17 +20,17 @@ from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.published.folder import PretrainedFolder, vocab_size_in
 from launcher.checkpoint.published.matching import Match, Target, is_computed, match_tensors
-from launcher.checkpoint.published.presets import config_values, is_beside_the_logits, is_chosen
-from launcher.checkpoint.published.weights import parts_of, some, take_new_head
+from launcher.checkpoint.published.presets import is_beside_the_logits, is_chosen
+from launcher.checkpoint.published.weights import take_new_head
 from launcher.checkpoint.stream import Stream
 from launcher.compat.transformers_files import get_model_conversion_mapping
 from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
+from launcher.models.adapter_names import is_adapter, plain_name
 from launcher.models.architecture import OWN_MODEL, load_architecture, without_quantisation
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import build_model
-from launcher.models.lora import is_adapter, plain_name
 
 
 class ExportedModel:
@@ -160,7 +160,7 @@ class ExportedModel:
     def _config_and_dropped(self, saved: PretrainedFolder, match: Match) -> tuple[dict[str, Any], Collection[str]]:
         """Dropped are the tensors that only the source's own config has a place for, such as later layers."""
         if self.blueprint is None:
-            # Without the config's class, only the source's own file is known to be in the words of its code.
+            # Without the config's class the run's changes cannot be merged into the source's file.
             return (self._pointing_to_code(), match.unused) if self._run.config else (saved.config, ())
         if saved.config.get("model_type") != self.blueprint.hf_config.model_type:
             return self._own_config(), match.unused
@@ -170,7 +170,7 @@ class ExportedModel:
             model = build_model(source, before)
 
         def counts(key: str) -> bool:
-            """A preset does not hold the tokens and training settings of the folder that it is used with."""
+            """A preset's token ids and training settings must not replace the folder's, unless the user set them."""
             return not self._run.type or is_chosen(self._run, key) or not is_beside_the_logits(key, before)
 
         stored = without_quantisation(saved.config)

@@ -1,18 +1,17 @@
-"""The pad token of an exported classifier, which scores the last token that is not that one.
+"""The pad token of an exported reward model. transformers scores the last token of a row that is not the pad token.
 
-Training scored each row's very last token. Many tokenizers pad with EOS, with which rows end, so that will not do.
+Training scored each row's very last token, so no row may end with the pad token. That rules out EOS, the usual choice.
 """
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.export_files import read_json, write_json
+from launcher.checkpoint.export_files import read_json, set_special_token, write_json
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Metadata
 from launcher.models import hub
 
-_SETTINGS = "tokenizer_config.json"
 _NEVER_IN_UTF8 = 0xFF
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
@@ -36,9 +35,8 @@ def save_padding(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -
     if tokenizer is None:
         return [f"Pad rows with token {pad}: the model scores the last token that is not this one"]
     token = tokenizer.convert_ids_to_tokens(pad)
-    for name in (_SETTINGS, "special_tokens_map.json"):
-        if pad != tokenizer.pad_token_id and (name == _SETTINGS or (folder / name).is_file()):
-            write_json(folder / name, read_json(folder / name) | {"pad_token": token})
+    if pad != tokenizer.pad_token_id:
+        set_special_token(folder, "pad_token", token)
     return [f"The pad token is {token} ({pad}): the model scores the last token that is not this one"]
 
 

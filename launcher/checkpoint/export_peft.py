@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.casting import cast_weights
+from launcher.checkpoint.describe import some
 from launcher.checkpoint.export_files import write_json
 from launcher.checkpoint.export_hf import export_chat
 from launcher.checkpoint.export_lora import lora_of, targets_in
@@ -17,7 +18,6 @@ from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.origin import origin_of
-from launcher.checkpoint.published.weights import some
 from launcher.checkpoint.safetensors_file import lay_out
 from launcher.checkpoint.stream import Stream
 from launcher.errors import Problem, RequestError

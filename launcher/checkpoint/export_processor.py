@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.export_files import read_json, write_json
+from launcher.checkpoint.export_files import TOKENIZER_CONFIG, read_json, write_json
 from launcher.checkpoint.folders import Warn
 from launcher.errors import first_line
 from launcher.models import hub
 from launcher.models.processors import PROCESSOR_FILES, load_processor, parts_of, settings_of
 
 _JOINT = "processor_config.json"
-_FILES = {"tokenizer": "tokenizer_config.json", "processor": _JOINT}
+_FILES = {"tokenizer": TOKENIZER_CONFIG, "processor": _JOINT}
 
 
 def copy_processor(name: str, folder: Path) -> None:

@@ -91,7 +91,7 @@ def _without(box: Box, hole: Box) -> Iterator[Box]:
 
 
 def carried(saved: PretrainedFolder, names: Collection[str], dtype: str | None) -> Tensors:
-    """Tensors that the run never loaded. One that a 16-bit model stores in fp32 has a reason to, and stays so."""
+    """Tensors that the run never loaded. Those that a 16-bit model stores in fp32 stay in fp32."""
     is_narrow = max(saved.stored.values(), key=lambda tensor: tensor.numel).dtype != "F32"
     kept_wide = {name for name, tensor in saved.stored.items() if is_narrow and tensor.dtype == "F32"}
     tensors = {name: saved.tensors[name] for name in names}

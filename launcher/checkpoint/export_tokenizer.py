@@ -8,13 +8,20 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from launcher.checkpoint.export_files import TOKENIZER_FILES, matches, read_json, write_json
+from launcher.checkpoint.export_files import (
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    matches,
+    read_json,
+    set_special_token,
+    write_json,
+)
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.manifest import Metadata
 from launcher.errors import Problem, RequestError, first_line
 from launcher.models import hub
 
-_SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
+_GENERATION = "generation_config.json"
 
 
 def byte_tokenizer() -> Any:
@@ -31,7 +38,7 @@ def save_tokenizer(name: str, folder: Path, is_copied: bool, required: bool, war
         cause = f"no tokenizer could be loaded from {name}: {first_line(error)}"
         if required:
             raise RequestError(Problem("--tokenizer", cause, "name a hub id or a folder")) from error
-        if not (is_copied and read_json(folder / _SETTINGS).get("auto_map")):
+        if not (is_copied and read_json(folder / TOKENIZER_CONFIG).get("auto_map")):
             warn(f"{cause if name else 'the model has no tokenizer'}; the export has none (--tokenizer adds one)")
         return None
     if not is_copied:
@@ -52,7 +59,7 @@ def _load(name: str) -> Any:
 
 
 def _folder_of(name: str) -> Path | None:
-    return None if name == "bytes" else hub.cached_folder(name, None, (_SETTINGS, "tokenizer.json"))
+    return None if name == "bytes" else hub.cached_folder(name, None, (TOKENIZER_CONFIG, "tokenizer.json"))
 
 
 def _add_original_files(name: str, folder: Path) -> None:
@@ -69,14 +76,14 @@ def _add_original_files(name: str, folder: Path) -> None:
 
 def _name_for_both_versions(folder: Path) -> None:
     """transformers 4 fails on two things that transformers 5 writes."""
-    settings = read_json(folder / _SETTINGS)
+    settings = read_json(folder / TOKENIZER_CONFIG)
     changed = dict(settings)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         changed["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         changed["additional_special_tokens"] = changed.pop("extra_special_tokens")
     if changed != settings:
-        write_json(folder / _SETTINGS, changed)
+        write_json(folder / TOKENIZER_CONFIG, changed)
 
 
 def chat_of(metadata: Metadata, warn: Warn) -> dict[str, Any]:
@@ -102,7 +109,7 @@ def save_template(template: str, tokenizer: Any, folder: Path) -> None:
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     (folder / "chat_template.json").unlink(missing_ok=True)
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-    for name in (_SETTINGS, "processor_config.json"):
+    for name in (TOKENIZER_CONFIG, "processor_config.json"):
         if "chat_template" in (settings := read_json(folder / name)):
             write_json(folder / name, settings | {"chat_template": template})
 
@@ -129,7 +136,4 @@ def save_stops(stops: list[int], template: str, tokenizer: Any, folder: Path) ->
         write_json(folder / hub.CONFIG, config | inner | {"eos_token_id": stops[0]})
     # A template that spells out `eos_token` would give other text.
     if tokenizer is not None and not re.search(r"\beos_token\b", template):
-        ending = {"eos_token": tokenizer.convert_ids_to_tokens(stops[0])}
-        for name in (_SETTINGS, "special_tokens_map.json"):
-            if name == _SETTINGS or (folder / name).is_file():
-                write_json(folder / name, read_json(folder / name) | ending)
+        set_special_token(folder, "eos_token", tokenizer.convert_ids_to_tokens(stops[0]))

@@ -31,7 +31,8 @@ def import_checkpoint(
         mapped.apply(rule)
     metadata = Metadata(counters=source.counters, imported_from=f"{source.kind}: {path.resolve()}")
     if model:
-        from launcher.checkpoint.matching import fit_to_model  # Late, since an import without a model needs no torch.
+        # Imported here because it loads torch, which an import without a model may not need.
+        from launcher.checkpoint.matching import fit_to_model
 
         named, metadata = fit_to_model(path, source, mapped.tensors, rules or (), model, metadata, stream)
     else:

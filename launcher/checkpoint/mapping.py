@@ -36,8 +36,8 @@ class Mapped:
     def apply(self, rule: Rule) -> None:
         """Rules run in order, each on the names that the earlier ones left."""
         matches = {
-            name: (position, binding)
-            for position, pattern in enumerate(rule.sources)
+            name: binding
+            for pattern in rule.sources
             for name in self.tensors
             if (binding := pattern.match(name)) is not None
         }
@@ -55,9 +55,9 @@ class Mapped:
             self.covered.add(name)
 
 
-def _each(rule: Rule, taken: dict[str, Slots], matches: dict[str, tuple[int, Binding]]) -> Iterator[tuple[str, Slots]]:
+def _each(rule: Rule, taken: dict[str, Slots], matches: dict[str, Binding]) -> Iterator[tuple[str, Slots]]:
     for name, slots in taken.items():
-        binding, weight = matches[name][1], slots[WEIGHT]
+        binding, weight = matches[name], slots[WEIGHT]
         try:
             if rule.action == "rename":
                 yield rule.targets[0].fill(binding), slots
@@ -66,8 +66,9 @@ def _each(rule: Rule, taken: dict[str, Slots], matches: dict[str, tuple[int, Bin
             elif rule.action == "cast":
                 yield name, slots | {WEIGHT: weight.cast(rule.dtype) if is_float(weight.dtype) else weight}
             elif rule.action == "transpose":
-                a, b = (_dim(weight, dim) for dim in rule.dims)
-                order = [{a: b, b: a}.get(dim, dim) for dim in range(len(weight.shape))]
+                first, second = (_dim(weight, dim) for dim in rule.dims)
+                order = list(range(len(weight.shape)))
+                order[first], order[second] = second, first
                 yield name, {slot: tensor.rearranged(order) for slot, tensor in slots.items()}
             elif rule.action == "split":
                 yield from _split(rule, slots, binding)
@@ -92,13 +93,11 @@ def _split(rule: Rule, slots: Slots, binding: Binding) -> Iterator[tuple[str, Sl
         yield target.fill(binding), {slot: tensor.narrow(dim, range(*edges)) for slot, tensor in slots.items()}
 
 
-def _concatenated(
-    rule: Rule, taken: dict[str, Slots], matches: dict[str, tuple[int, Binding]]
-) -> Iterator[tuple[str, Slots]]:
+def _concatenated(rule: Rule, taken: dict[str, Slots], matches: dict[str, Binding]) -> Iterator[tuple[str, Slots]]:
     (target,) = rule.targets
     stacked = min(rule.sources[0].wildcards - target.wildcards, default="")
     groups: dict[str, list[Binding]] = defaultdict(list)
-    for _, binding in matches.values():
+    for binding in matches.values():
         groups[target.fill(binding)].append(binding)
 
     def joined(binding: Binding) -> Slots:

@@ -24,8 +24,8 @@ from launcher.checkpoint.stream import Stream
 from launcher.compat.transformers_files import keys_ignored_on_load
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, refuse
+from launcher.models.adapter_names import is_adapter, plain_name
 from launcher.models.blueprint import Blueprint
-from launcher.models.lora import is_adapter, plain_name
 
 
 @dataclass

@@ -46,7 +46,9 @@ def reshard(source: Checkpoint, destination: Destination, config: Config, stream
         if fault := tiling_fault(shape, tiles[name]):
             raise RunError(f"{name} cannot be cut for {topology.degrees}: {fault}")
 
-    saved = source.metadata.config and source.metadata.config | {"parallel": asdict(config.parallel)}
+    saved = source.metadata.config
+    if saved:  # An import has no config.
+        saved = saved | {"parallel": asdict(config.parallel)}
     metadata = replace(source.metadata, degrees=asdict(topology.degrees), config=saved)
     with destination.writing(source.path) as folder:
         stream.verify(source.headers)

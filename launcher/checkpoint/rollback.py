@@ -33,7 +33,7 @@ def is_repeated_in(asked: Config, mirror: Mirror) -> bool:
 
 
 def roll_back(asked: Config, run_dir: Path, mirror: str | None) -> None:
-    """The newest goes first, so that a kill leaves an unbroken history, and the same command does the rest."""
+    """Checkpoints move newest first, so that a kill leaves no gap in them and a repeat of the command can finish."""
     step, folder = asked.checkpoint.rollback, run_dir / CHECKPOINTS
     if step is None or is_repeated(asked, run_dir):
         return

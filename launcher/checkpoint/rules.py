@@ -119,7 +119,8 @@ def _faults(entry: Any) -> Iterator[str]:
         yield "`sizes` should be positive whole numbers"
     elif sizes and len(sizes) != len(_listed(entry.get("to"))):
         yield "`sizes` should have one number for each name in `to`"
-    if not is_float(BY_NAME.get(str(entry.get("dtype", "fp32")), "I8")):
+    dtype = BY_NAME.get(str(entry.get("dtype", "fp32")))
+    if dtype is None or not is_float(dtype):
         yield f"{entry['dtype']} is not a floating-point type such as fp32, bf16 or fp16"
 
 
@@ -148,4 +149,5 @@ def _wildcard_faults(rule: Rule) -> Iterator[str]:
     stacked = {"concatenate": source - target, "split": target - source}.get(rule.action, frozenset())
     allowed = stacked if len(stacked) == 1 and min(stacked).startswith("{") else frozenset()
     if odd := (source ^ target) - allowed:
-        yield f"{', '.join(sorted(label[0] if label[0] == '*' else label for label in odd))} should be on both sides"
+        as_written = sorted("*" if label.startswith("*") else label for label in odd)
+        yield f"{', '.join(as_written)} should be on both sides"

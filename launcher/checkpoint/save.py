@@ -113,7 +113,8 @@ class Saver:
         shares: list[Share] = []
 
         def decide() -> dict[Key, int]:
-            self._index, shares[:] = plan_writes(offers, frozen)
+            nonlocal shares
+            self._index, shares = plan_writes(offers, frozen)
             return self._index.tiling_of
 
         tiling_of = from_first(decide, self._group)
@@ -160,7 +161,8 @@ class Saver:
             # Writing through a link would change the checkpoints that share its file.
             path.unlink(missing_ok=True)
             with path.open("wb") as out:
-                checksums = {key: write_at(out.fileno(), at, [raw(key)]) for key, at in file.layout.starts.items()}
+                starts = file.layout.starts
+                checksums = {label: write_at(out.fileno(), start, [raw(label)]) for label, start in starts.items()}
                 header = file.header(checksums)
                 out.write(header)
                 out.flush()

@@ -18,8 +18,9 @@ def allocate_snapshot(views: Mapping[Chunk, Tensor]) -> dict[Chunk, Tensor]:
     left, block, snapshot = sum(sizes.values()), torch.empty(0, dtype=torch.uint8), {}
     for chunk, size in sorted(sizes.items(), key=lambda item: -item[1]):
         if len(block) < size:
-            within_what_is_left, around_this_chunk = 1 << (left.bit_length() - 1), 1 << (size - 1).bit_length()
-            nbytes = max(min(_BLOCK_BYTES, within_what_is_left), around_this_chunk)
+            left_rounded_down = 1 << (left.bit_length() - 1)
+            size_rounded_up = 1 << (size - 1).bit_length()
+            nbytes = max(min(_BLOCK_BYTES, left_rounded_down), size_rounded_up)
             block = torch.empty(nbytes, dtype=torch.uint8, pin_memory=is_pinned)
         snapshot[chunk] = block[: chunk.nbytes].view(views[chunk].dtype).view(chunk.box.size)
         block, left = block[size:], left - size

@@ -53,7 +53,7 @@ def plan_writes(offers: Sequence[WriteOffer], frozen: Collection[str]) -> tuple[
 
     index = Index(shapes, {}, [])
     shares: list[Share] = [{} for _ in offers]
-    # Balanced apart, the frozen weights go to the same files whatever else the run holds.
+    # Frozen weights are balanced separately, so that they go to the same files whatever else the run holds.
     loads = {is_frozen: np.zeros(len(offers), np.int64) for is_frozen in (False, True)}
     for keys in sorted(families.values(), key=lambda keys: -prod(shapes[keys[0]][1])):
         (dtype, shape), is_frozen = shapes[keys[0]], keys[0].name in frozen

@@ -32,7 +32,7 @@ def read(index: Path, weights_only: bool) -> ForeignCheckpoint:
         tensors = {name: files[file][name] for name, file in file_of.items()}
     source = ForeignCheckpoint(PUBLISHED if index.name in _INDEXES else "state dict", {})
     if source.kind == PUBLISHED and (index.parent / "config.json").is_file():
-        # Late, since an import without a model needs no torch.
+        # Imported here because this loads torch, which a source without a config.json does not need.
         from launcher.checkpoint.published.quantised import dequantised
         from launcher.models.hub import stored_config
 

@@ -49,7 +49,7 @@ def _place(record: dict[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _parts(path: Path, name: str, stored: LazyTensor, shard: dict[str, Any], dtype: str) -> list[Part]:
     (offset, flat), size = _place(shard), tuple(shard["local_shape"])
-    fits = stored.shape == (flat[1] - flat[0],) and flat[1] <= prod(size) if flat else stored.shape == size
+    fits = (stored.shape == (flat[1] - flat[0],) and flat[1] <= prod(size)) if flat else stored.shape == size
     # NumPy has no bf16 or fp8, so those are stored as integers of the same width.
     disguised = dtype.startswith(("BF", "F8")) and ITEMSIZE[dtype] == ITEMSIZE[stored.dtype]
     if not fits or (stored.dtype != dtype and not disguised):

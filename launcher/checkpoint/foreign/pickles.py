@@ -154,6 +154,7 @@ def read_torch_file(path: Path, start: int = 0, length: int | None = None) -> An
             info = entries[f"data/{pid[2]}"]
             if info.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("its tensors are compressed")
+            # A zip entry's header has 30 bytes. It ends with the lengths of two fields that lie before the data.
             window.seek(info.header_offset + 26)
             data = start + info.header_offset + 30 + int(np.frombuffer(window.read(4), "<u2").sum())
             return Blob(path, data, info.file_size, crc32=info.CRC or None), pid[1]

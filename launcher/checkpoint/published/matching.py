@@ -11,8 +11,8 @@ import torch
 
 from launcher.checkpoint.published.tracing import SliceMapping, Tracer, Untraceable, as_is
 from launcher.compat.transformers_files import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from launcher.models.adapter_names import plain_name
 from launcher.models.blueprint import Blueprint
-from launcher.models.lora import plain_name
 
 Shape = tuple[int, ...]
 
@@ -22,7 +22,7 @@ _COMPUTED = re.compile(r"rotary_emb\.inv_freq$|\.(attn|attention)\.(masked_)?bia
 
 @dataclass(frozen=True)
 class Target:
-    """The unsplit model that tensors are looked for, under the names that it has without adapters."""
+    """The unsplit model whose tensors are looked for, under the names that it has without adapters."""
 
     shapes: Mapping[str, Shape]
     aliases: Mapping[str, str]

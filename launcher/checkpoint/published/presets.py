@@ -1,6 +1,5 @@
 """Compare a preset's architecture with the config.json beside the weights that it is given."""
 
-import json
 import re
 from collections.abc import Iterator
 from importlib.resources import files
@@ -8,6 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from launcher.checkpoint.describe import config_values
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.architecture import config_from, without_quantisation
@@ -18,11 +18,6 @@ _BESIDE_THE_LOGITS = re.compile(
     r"_token_id$|dropout|pdrop|jitter|^summary_|^output_|^router_(aux|z)_loss|"
     r"^(use_cache|initializer_range|id2label|label2id|problem_type|return_dict|pretraining_tp|is_llama_config)$"
 )
-
-
-def config_values(config: Any) -> dict[str, Any]:
-    """What config.json would hold, defaults included."""
-    return json.loads(config.to_json_string(use_diff=False))
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

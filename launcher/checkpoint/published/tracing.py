@@ -1,7 +1,7 @@
 """Follow the elements of tensors through code that only moves them, such as transformers' weight conversions.
 
 The code runs on meta tensors. Beside each stands a lazy tensor whose elements have one byte each, and whose blobs
-are named after the tensors that went in. `TorchDispatchMode` is a private name of torch.
+are named after the tensors that went in.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from launcher.checkpoint.compare import largest_difference
+from launcher.checkpoint.describe import parts_of, some
 from launcher.checkpoint.lazy import LazyTensor
 from launcher.checkpoint.published.computed import values_of, with_more_rows
 from launcher.checkpoint.published.folder import RANDOM_START, read_folder, vocab_size_in
@@ -18,13 +19,12 @@ from launcher.checkpoint.tiling import slabs
 from launcher.config import tasks
 from launcher.errors import Problem, RequestError
 from launcher.models import hub
+from launcher.models.adapter_names import is_adapter, plain_name
 from launcher.models.blueprint import Blueprint
-from launcher.models.lora import is_adapter, plain_name
 from launcher.models.scoring import SCORE, saved_as_classifier
 from launcher.shards import Box
 
 _SLAB_ELEMENTS = 1 << 22
-_WRAPPERS = ("model", "transformer", "language_model", "layers", "h")
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -36,7 +36,7 @@ def matched_tensor(name: str, target: Target, match: Match, saved: Mapping[str, 
     return gathered(shape, places, saved)
 
 
-def new_head(blueprint: Blueprint, missing: list[str], stored_config: dict[str, Any]) -> list[str]:
+def _new_head(blueprint: Blueprint, missing: list[str], stored_config: dict[str, Any]) -> list[str]:
     """Those of the `missing` tensors that a classifier makes anew, when it starts from another task or other labels."""
     if type(blueprint.model).__name__ in (stored_config.get("architectures") or ()):
         is_new = blueprint.task in tasks.CLASSIFIERS and _has_other_labels(blueprint, stored_config)
@@ -47,18 +47,16 @@ def new_head(blueprint: Blueprint, missing: list[str], stored_config: dict[str, 
 
 
 def take_new_head(blueprint: Blueprint, match: Match, target: Target, stored_config: dict[str, Any]) -> list[str]:
-    """The same of a match, in which a saved head for other labels then counts as missing."""
-    for name in new_head(blueprint, list(match.misfits), stored_config):
+    """The tensors that a classifier makes anew. A saved head for other labels is taken out of `match.misfits`."""
+    for name in _new_head(blueprint, list(match.misfits), stored_config):
         del match.misfits[name]
-    return new_head(blueprint, match.missing(target), stored_config)
+    return _new_head(blueprint, match.missing(target), stored_config)
 
 
 def _has_other_labels(blueprint: Blueprint, stored_config: dict[str, Any]) -> bool:
-    return blueprint.hf_config.num_labels != len(stored_config.get("id2label") or range(2))
-
-
-def some(names: list[str]) -> str:
-    return "; ".join(names[:3]) + (f", and {len(names) - 3} more" if len(names) > 3 else "")
+    labels = stored_config.get("id2label")
+    # transformers assumes two labels where config.json names none.
+    return blueprint.hf_config.num_labels != (len(labels) if labels else 2)
 
 
 class PretrainedWeights:
@@ -175,15 +173,3 @@ class PretrainedWeights:
             yield f"{some(grown)}: grown {sizes}, and each new row is the mean of the old ones"
             if frozen := [name for name in grown if name in map(plain_name, self._blueprint.frozen)]:
                 yield f"new tokens are not learnt while these are frozen: add model.trainable=[{','.join(frozen)}]"
-
-
-def parts_of(names: list[str]) -> str:
-    """Many tensors in a few words."""
-    return ", ".join(dict.fromkeys(map(_stem, names)))
-
-
-def _stem(name: str) -> str:
-    """Enough of a name to tell which part of a model it is in."""
-    words = name.split(".")
-    length = next((index for index, word in enumerate(words) if word not in _WRAPPERS), 0) + 1
-    return name if len(words) <= length + 1 else ".".join([*words[:length], "*"])
