@@ -48,8 +48,8 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Any]:
     """`task` is None inside a mixer, which is given one document at a time."""
-    documents, (window, chunk, softcap, is_sdpa) = task.batch.documents if task else None, kind
-    documents = with_chunks(documents, chunk, query, query.shape[2])
+    window, chunk, softcap, is_sdpa = kind
+    documents = with_chunks(task.batch.documents if task else None, chunk, query, query.shape[2])
     only_causal = documents is None and window is None
     if isinstance(dropout := options.get("dropout"), AttentionDropout):
         scale = scale_of(query, options)

@@ -8,6 +8,7 @@ from launcher.comm.device import to_device
 from launcher.config import Config
 from launcher.errors import Problem
 from launcher.models.blueprint import Blueprint
+from launcher.models.dense_experts import was_dense
 from launcher.training.job import Job
 from launcher.training.router import aux_weight
 
@@ -47,6 +48,20 @@ def balancing_problems(config: Config, blueprint: Blueprint) -> Iterator[Problem
     elif train.router_bias_rate and blueprint.adapted:
         cause = "it changes the routers' biases, which a LoRA adapter does not hold"
         yield Problem("train.router_bias_rate", cause, "leave it out, or train without model.lora")
+
+
+def aux_loss_problems(config: Config, blueprint: Blueprint) -> Iterator[Problem]:
+    weight, parts = config.train.router_aux_weight, blueprint.parts
+    if weight and not parts.routers:
+        yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
+    # A model that hands all tokens to all experts has no balance loss, unless it asks for its routers' logits.
+    experts = [name for name in parts.experts if not was_dense(blueprint.model.get_submodule(name))]
+    asks_for_logits = getattr(blueprint.hf_config.get_text_config(), "output_router_logits", False)
+    unstacked = parts.routed or (not experts and asks_for_logits)
+    lacks_routers = len(parts.routers) < len(experts) or (unstacked and not config.model._target_)
+    if lacks_routers and weight != 0:
+        cause = f"the balance loss of {blueprint.hf_config.model_type}'s routers cannot be computed"
+        yield Problem("train.router_aux_weight", cause, "train without it: train.router_aux_weight=0")
 
 
 def unbalanced_warning(config: Config, blueprint: Blueprint) -> str | None:

@@ -36,7 +36,7 @@ class WholeRows(NamedTuple):
     mine: np.ndarray
     """Of the tokens of a row that the model runs, the indices of this rank's."""
     labelled: np.ndarray
-    """`Batch.labelled`, with none in place of none."""
+    """As `Batch.labelled`, but empty where no token predicts a label."""
     joined: Origins | None = None
     """None where the model runs the rows as they are."""
 
@@ -51,12 +51,12 @@ class Batch:
     token_mask: Tensor
     """False on padding."""
     labelled: Tensor | None
-    """The flat indices of the tokens that predict one. Where none does, the first, since the head must run.
+    """The flat indices of the tokens that predict a label. If none does, just the first token, since the head must run.
 
     None where a row has one result.
     """
     targets: Tensor
-    """What each of `labelled` predicts. Without those, the labels of the first rows: all but the empty ones."""
+    """What each of `labelled` predicts. Where that is None, the labels of the rows that are not empty."""
     length: int = 1
     """The tokens of a row, on all the ranks that split it."""
     documents: Documents | None = None

@@ -18,21 +18,22 @@ class Dealer:
     """Neighbouring data ranks pool their samples. Each works out the same deal, so nothing is sent."""
 
     def __init__(self, dataset: Dataset, rows: range, global_batch: int, micro_batch: int, pads: bool) -> None:
-        """`rows` are this rank's share before the deal. `pads`: whether a microbatch costs its longest row for each."""
+        """`rows` are this rank's share before the deal. With `pads`, a microbatch's rows are padded to its longest."""
         self._dataset, self._micro_batch, self._pads = dataset, micro_batch, pads
         pool = _MOST_RANKS * len(rows)
         first = rows.start // pool * pool
         self._pool = np.arange(first, min(first + pool, global_batch))
-        self._ranks, self._seat = len(self._pool) // len(rows), (rows.start - first) // len(rows)
+        self._ranks = len(self._pool) // len(rows)
+        self._rank_in_pool = (rows.start - first) // len(rows)
 
     def rows_at(self, place: int) -> Ints:
         """This rank's places in the global batch that starts at `place` of the stream, microbatch after microbatch."""
         lengths = self._dataset.lengths_at(place + self._pool)
-        return self._pool[deal(lengths, self._ranks, self._micro_batch, self._pads)[self._seat]]
+        return self._pool[deal(lengths, self._ranks, self._micro_batch, self._pads)[self._rank_in_pool]]
 
 
 def deal(lengths: Ints, ranks: int, micro_batch: int, pads: bool) -> Ints:
-    """[ranks, samples of each]: indices into `lengths`. Samples of one length stay where they are."""
+    """[ranks, samples of each]: indices into `lengths`. If all lengths are equal, the order is kept."""
     if (lengths == lengths[0]).all():
         return np.arange(len(lengths)).reshape(ranks, -1)
     if pads:
@@ -59,7 +60,7 @@ def _even_microbatches(lengths: Ints, size: int) -> Ints:
 def _in_rounds(work: Ints, ranks: int) -> Ints:
     """[ranks, microbatches of each]. In each round, the largest that is left goes to the rank that has least.
 
-    Those of a round are thus of similar size too, which counts where ranks meet in every microbatch, as under sharding.
+    A round's microbatches are thus of similar size, which matters where ranks meet in every one, as under sharding.
     """
     rounds = _largest_first(work).reshape(-1, ranks)
     shares, totals = np.empty_like(rounds), np.zeros(ranks, np.int64)

@@ -59,7 +59,8 @@ def inputs_by_document(batch: Batch, blueprint: Blueprint, dtype: torch.dtype) -
 
 def _with_images(batch: Batch, share: TokenShare, blueprint: Blueprint, dtype: torch.dtype) -> Batch:
     assert batch.whole is not None
-    rows, device, positions, cut = _documents(batch), batch.input_ids.device, batch.whole.samples.positions, None
+    rows, device = _documents(batch), batch.input_ids.device
+    positions, cut = batch.whole.samples.positions, None
     if positions is not None or share.select is not None:
         if positions is None:
             positions = np.tile(np.arange(batch.whole.length), (len(rows), 1))
@@ -72,11 +73,10 @@ def _with_images(batch: Batch, share: TokenShare, blueprint: Blueprint, dtype: t
 
 def _documents(batch: Batch) -> list[list[NamedInputs]]:
     """Those of each row. A row that only fills the batch has none."""
-    assert batch.whole is not None and batch.whole.samples.inputs is not None
+    assert batch.whole is not None
     samples = batch.whole.samples
-    return [
-        list(row) if length else [] for row, length in zip(batch.whole.samples.inputs, samples.lengths, strict=True)
-    ]
+    assert samples.inputs is not None
+    return [list(row) if length else [] for row, length in zip(samples.inputs, samples.lengths, strict=True)]
 
 
 def _arguments(

@@ -27,7 +27,8 @@ def prepare_model(job: Job) -> RouterLoss | None:
     train = job.config.train
     preludes = make_preludes(job)
     if is_exact(job.config, job.layout.degrees, job.blueprint, job.layout.plugins):
-        job.blueprint.plain_attention  # noqa: B018 (it is found from attention functions that nobody has wrapped)
+        # Cache it now, since it must be found before anything wraps the attention functions.
+        job.blueprint.plain_attention  # noqa: B018
         job.exact_draws = ExactDraws(job.model, job.blueprint.draws.sites, job.task.random_keys, job.groups.device)
         job.exact_draws.guard_idle_dropout(must_be_exact=train.dropout == "exact")
     mix_by_document(job, preludes)

@@ -56,15 +56,18 @@ class _Preludes:
 
     def of(self, batch: Batch) -> list[LayerArguments]:
         """For each document; or, where each row is one, for all rows together."""
-        if batch is not self._batch and batch.inputs is not None:
-            self._batch, self._results = batch, [self._prelude(**inputs) for inputs in self._by_document(batch)]
-        elif batch is not self._batch:
-            assert batch.whole is not None
-            rows = batch.whole.samples.input_ids[:, : batch.whole.length]
-            ids = to_device(np.pad(rows, ((0, 0), (0, batch.length - rows.shape[1]))), batch.input_ids.device)
-            pieces = ids.view(1, -1).split(_lengths(batch), dim=1) if batch.documents else [ids]
-            self._batch, self._results = batch, [self._prelude(piece) for piece in pieces]
+        if batch is not self._batch:
+            self._batch, self._results = batch, self._run(batch)
         return self._results
+
+    def _run(self, batch: Batch) -> list[LayerArguments]:
+        if batch.inputs is not None:
+            return [self._prelude(**inputs) for inputs in self._by_document(batch)]
+        assert batch.whole is not None
+        rows = batch.whole.samples.input_ids[:, : batch.whole.length]
+        ids = to_device(np.pad(rows, ((0, 0), (0, batch.length - rows.shape[1]))), batch.input_ids.device)
+        pieces = ids.view(1, -1).split(_lengths(batch), dim=1) if batch.documents else [ids]
+        return [self._prelude(piece) for piece in pieces]
 
 
 class _ByDocument:
@@ -104,8 +107,10 @@ class _ByDocument:
 
     @torch.no_grad()
     def _try_boundaries(self, arguments: Arguments, like: Tensor) -> bool:
-        """Some code swallows the boundaries. So a document must not change by one bit with the one before it."""
-        first, (hidden_path, _), (path, _) = _TRIAL_LENGTHS[0], self._mixer.by_token[0], self._mixer.results[0]
+        """A mixer may take the boundaries and ignore them, so check that a document ignores the one before it."""
+        first = _TRIAL_LENGTHS[0]
+        hidden_path, _ = self._mixer.by_token[0]
+        path, _ = self._mixer.results[0]
         shape, generator = (1, sum(_TRIAL_LENGTHS), *like.shape[2:]), torch.Generator().manual_seed(0)
         one = torch.randn(shape, generator=generator).to(like)
         other = torch.cat([-2 * one[:, :first], one[:, first:]], dim=1)

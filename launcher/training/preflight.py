@@ -11,13 +11,12 @@ from launcher.data.task import with_task
 from launcher.errors import Problem, collect, refuse
 from launcher.models.analysis.soundness import soundness_problems
 from launcher.models.blueprint import Blueprint
-from launcher.models.dense_experts import was_dense
 from launcher.objectives.base import Objective, make_objective
 from launcher.optim.assignment import assignment_problems
 from launcher.optim.trial import optimizer_problems
 from launcher.plugin import plugins_for
 from launcher.topology import Degrees, Topology
-from launcher.training.balancing import balancing_problems, unbalanced_warning
+from launcher.training.balancing import aux_loss_problems, balancing_problems, unbalanced_warning
 from launcher.training.blueprints import blueprint_of
 from launcher.training.checkpointing import check_resume
 from launcher.training.custom_callbacks import callback_problems
@@ -63,18 +62,7 @@ def preflight(config: Config, topology: Topology) -> Blueprint:
         if not problems and blueprint.starting_adapter:
             for note in blueprint.starting_adapter.notes(config.model.path, blueprint.lora, blueprint.shapes, resumes):
                 log.info("%s", note)
-        if blueprint.idle:
-            log.info(
-                "%s does not reach these parts of the model, so they are frozen: %s",
-                "the loss" if blueprint.inputs else "text",
-                ", ".join(blueprint.idle),
-            )
-        if blueprint.indexers:
-            log.info("%s and its like only choose tokens: no gradient reaches them", blueprint.indexers[0])
-        if blueprint.frozen:
-            sizes = {name: prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers}
-            trained = sum(size for name, size in sizes.items() if name not in blueprint.frozen)
-            log.info("training %s of %s parameters", f"{trained:,}", f"{sum(sizes.values()):,}")
+        _log_untrained_parts(blueprint)
         if not problems and (warning := dropout_warning(config, topology.degrees, blueprint)):
             log.warning("%s", warning)
         if not problems and (warning := unbalanced_warning(config, blueprint)):
@@ -97,6 +85,21 @@ def check_objective(objective: Objective, config: Config, degrees: Degrees, blue
 def teacher_problems(config: Config, degrees: Degrees, teacher: Blueprint) -> Iterator[Problem]:
     problems = model_problems(frozen_config(config, teacher.config), frozen_degrees(degrees, teacher), teacher)
     return map(of_teacher, problems)
+
+
+def _log_untrained_parts(blueprint: Blueprint) -> None:
+    if blueprint.idle:
+        log.info(
+            "%s does not reach these parts of the model, so they are frozen: %s",
+            "the loss" if blueprint.inputs else "text",
+            ", ".join(blueprint.idle),
+        )
+    if blueprint.indexers:
+        log.info("%s and its like only choose tokens: no gradient reaches them", blueprint.indexers[0])
+    if blueprint.frozen:
+        sizes = {name: prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers}
+        trained = sum(size for name, size in sizes.items() if name not in blueprint.frozen)
+        log.info("training %s of %s parameters", f"{trained:,}", f"{sum(sizes.values()):,}")
 
 
 def _date_problems(config: Config, dataset: Dataset) -> Iterator[Problem]:
@@ -123,14 +126,4 @@ def model_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> It
     yield from dropout_problems(config, degrees, blueprint)
     yield from balancing_problems(config, blueprint)
     yield from prediction_problems(config, blueprint)
-    if config.train.router_aux_weight and not blueprint.parts.routers:
-        yield Problem("train.router_aux_weight", "the model has no router", "leave it out")
-    text_config, parts = blueprint.hf_config.get_text_config(), blueprint.parts
-    # A model that hands all tokens to all experts has no balance loss, unless it asks for its routers' logits.
-    experts = [name for name in parts.experts if not was_dense(blueprint.model.get_submodule(name))]
-    unstacked = parts.routed or (not experts and getattr(text_config, "output_router_logits", False))
-    if (
-        len(parts.routers) < len(experts) or (unstacked and not config.model._target_)
-    ) and config.train.router_aux_weight != 0:
-        cause = f"the balance loss of {blueprint.hf_config.model_type}'s routers cannot be computed"
-        yield Problem("train.router_aux_weight", cause, "train without it: train.router_aux_weight=0")
+    yield from aux_loss_problems(config, blueprint)

@@ -167,6 +167,9 @@ class ReferenceScores:
 
 def _keys(samples: Samples) -> list[int]:
     """A hash of each row's tokens and labels; 0 for an empty row."""
-    rows = zip(samples.input_ids, samples.labels, samples.lengths.tolist(), strict=True)
-    digests = ((xxhash.xxh3_64_intdigest(ids[:n].tobytes() + labels[:n].tobytes()), n) for ids, labels, n in rows)
-    return [digest >> 1 if length else 0 for digest, length in digests]
+    keys = []
+    for ids, labels, length in zip(samples.input_ids, samples.labels, samples.lengths.tolist(), strict=True):
+        digest = xxhash.xxh3_64_intdigest(ids[:length].tobytes() + labels[:length].tobytes())
+        # One bit less, so that it fits in an int64.
+        keys.append(digest >> 1 if length else 0)
+    return keys

@@ -59,7 +59,11 @@ class Stragglers:
             log.warning(
                 "host %s is slow: %s took %.2f s longer than the ranks with the same work, of about %.2f s, in %d steps"
                 " in a row. Check its GPUs' clocks, its CPUs and its disk, or leave the host out",
-                *(host, ", ".join(self._names[rank] for rank in ranks), excess, step_seconds, _STEPS_IN_A_ROW),
+                host,
+                ", ".join(self._names[rank] for rank in ranks),
+                excess,
+                step_seconds,
+                _STEPS_IN_A_ROW,
             )
         if len(by_host) > _SHOWN:
             log.warning("these hosts are slow too: %s", ", ".join(list(by_host)[_SHOWN:]))

@@ -29,7 +29,7 @@ def tracking_problems(config: Config) -> Iterator[Problem]:
 
 
 class Tracking(Callback):
-    """A step does nothing for a tracker. metrics.jsonl has all the numbers, and the run is worth more than a copy."""
+    """Each tracker follows metrics.jsonl from a side process, so one that hangs or fails cannot hold up a step."""
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir.absolute()

@@ -118,7 +118,7 @@ class Trainer(RankModel):
         self.raised: set[str] = set()
         """The flags to which some rank said yes in the last step."""
         # A dataset of the user's own draws from the global generators, which a second thread would take from dropout.
-        self.reader = Reader(self.dataset, self.my_rows, not config.data._target_, self._make_dealer())
+        self.reader = Reader(self.dataset, self.my_rows, in_thread=not config.data._target_, dealer=self._make_dealer())
         self._shared_sums = SharedSums(self.engine.trained, groups, self.engine.replica_axes)
         self._loss_scale = LossScale() if self.job.dtype == torch.float16 else None
         self._optimizer_steps = 0
@@ -200,9 +200,13 @@ class Trainer(RankModel):
         if self.total_tokens is not None:
             metrics["total_tokens"] = self.total_tokens = self.total_tokens + int(counts["read"])
         seconds, self.flops = time.perf_counter() - started, counts["flops"]
-        speed = {"step_seconds": seconds, "tokens_per_second": counts["read"] / seconds}
-        speed["peak_memory_bytes"] = int(counts["peak_memory"])
-        return metrics | {"lr": rate, "tokens": int(counts["tokens"])} | speed
+        return metrics | {
+            "lr": rate,
+            "tokens": int(counts["tokens"]),
+            "step_seconds": seconds,
+            "tokens_per_second": counts["read"] / seconds,
+            "peak_memory_bytes": int(counts["peak_memory"]),
+        }
 
     def evaluate(self, samples: Samples) -> dict[str, float]:
         """A global batch's sums, from this rank's rows: `loss`, the objective's metrics, `weight` and `tokens`."""

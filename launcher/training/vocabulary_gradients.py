@@ -40,7 +40,7 @@ class MatrixSum(NamedTuple):
         starts = (ids // self.rows_in_run * self.stride + ids % self.rows_in_run * width) // piece
         places = (starts[:, None] + torch.arange(width // piece, device=ids.device)).flatten()
         values = values.float().reshape(-1, piece)
-        # Each device adds in a fixed order with only one of the two, and a resume must round alike.
+        # A resume must round alike. Only index_add_ adds in a fixed order on a CPU, and only index_put_ on a GPU.
         if pieces.is_cpu:
             pieces.index_add_(0, places, values)
         else:
@@ -66,11 +66,12 @@ class VocabularyGradients:
 
     def __init__(self, job: Job, sum_of: Callable[[str], MatrixSum]) -> None:
         self._head: tuple[Linear, _AtOnce] | None = None
-        embedding, head = (_own_module(job, name) for name in (job.blueprint.parts.embedding, job.task.head))
-        if embedding and _is_plain(module := embedding[0]):
-            module.forward = partial(_look_up, module, partial(sum_of, embedding[1]))
-        if head and type(head[0]) is nn.Linear and (linear := Linear.of(head[0])):
-            self._head = linear, _AtOnce(partial(sum_of, head[1]))
+        embedding = _own_module(job, job.blueprint.parts.embedding)
+        head = _own_module(job, job.task.head)
+        if embedding and _is_plain(embedding.module):
+            embedding.module.forward = partial(_look_up, embedding.module, partial(sum_of, embedding.weight_name))
+        if head and type(head.module) is nn.Linear and (linear := Linear.of(head.module)):
+            self._head = linear, _AtOnce(partial(sum_of, head.weight_name))
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -86,8 +87,14 @@ class VocabularyGradients:
             linear.pending = None
 
 
-def _own_module(job: Job, name: str | None) -> tuple[Any, str] | None:
-    """The module and the stored name of its weight, if this rank trains that."""
+class _OwnModule(NamedTuple):
+    module: Any
+    weight_name: str
+    """The name that its weight is stored under, which for a tied head is the embedding's."""
+
+
+def _own_module(job: Job, name: str | None) -> _OwnModule | None:
+    """None unless this rank trains the module's weight."""
     if not name or job.task.body is None:
         return None
     stored = job.blueprint.aliases.get(f"{name}.weight", f"{name}.weight")
@@ -95,7 +102,7 @@ def _own_module(job: Job, name: str | None) -> tuple[Any, str] | None:
     if stored not in job.shards or module is None or "forward" in vars(module):
         return None
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    return (module, stored) if weight is not None and weight.requires_grad else None
+    return _OwnModule(module, stored) if weight is not None and weight.requires_grad else None
 
 
 def _is_plain(embedding: Any) -> bool:
@@ -128,7 +135,7 @@ class _Lookup(torch.autograd.Function):
 
 
 class _AtOnce:
-    """In place of a list of matmuls that wait."""
+    """A `Linear.pending` that does each weight matmul as it comes, and adds the product to the sum."""
 
     def __init__(self, total: Callable[[], MatrixSum]) -> None:
         self._total = total

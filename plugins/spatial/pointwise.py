@@ -95,8 +95,10 @@ def _index(func: Any, input: Strip, index: Any) -> Tensor:
     require(is_plain, func, "with anything but numbers and slices")
     if ... not in entries:
         entries.append(...)
-    place, named = entries.index(...), sum(entry is not None for entry in entries) - 1
-    entries[place : place + 1] = [slice(None)] * (input.ndim - named)
+    # Spell the ellipsis out, so that each dim has an entry.
+    ellipsis, named = entries.index(...), sum(entry is not None for entry in entries) - 1
+    entries[ellipsis : ellipsis + 1] = [slice(None)] * (input.ndim - named)
+    # The split dim's entry is taken out of the local index, and applied by `crop`.
     place = [place for place, entry in enumerate(entries) if entry is not None][input.cut]
     kept, entries[place] = entries[place], slice(None)
     require(isinstance(kept, slice), func, "of one column of the split dim")

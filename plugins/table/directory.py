@@ -115,10 +115,10 @@ class IdDirectory:
         """Give new ids, in turn, a free row or else that of the waiting id that has been unseen for longest."""
         buckets = self._buckets(ids)
         # A free row was last seen at step 0.
-        seen = self._of_buckets("last_seen", buckets).masked_fill_(
-            self._of_buckets("status", buckets) == ADMITTED, _NEVER
-        )
+        is_admitted = self._of_buckets("status", buckets) == ADMITTED
+        seen = self._of_buckets("last_seen", buckets).masked_fill_(is_admitted, _NEVER)
         seen, choices = seen.sort(dim=1, stable=True)
+        # For each id, how many ids ahead of it want a row of the same bucket.
         in_order, order = buckets.sort(stable=True)
         ahead = torch.empty_like(order)
         ahead[order] = torch.arange(len(ids), device=ids.device) - torch.searchsorted(in_order, in_order)
@@ -128,11 +128,8 @@ class IdDirectory:
         placed = is_placed.nonzero()[:, 0]
         taken = rows[placed]
         self._ids.index_copy_(0, taken, ids[placed])
-        for buffer, value in (
-            (self._status, WAITING),
-            (self._last_seen, self._steps),
-            (self._shows, 0),
-            (self._clicks, 0),
-        ):
-            buffer.index_fill_(0, taken, value)
+        self._status.index_fill_(0, taken, WAITING)
+        self._last_seen.index_fill_(0, taken, self._steps)
+        self._shows.index_fill_(0, taken, 0)
+        self._clicks.index_fill_(0, taken, 0)
         return rows, is_placed
