@@ -24,6 +24,7 @@ class CorpusSamples:
         key = [corpus.fingerprint, corpus.shape, seq_len, pack]
         folder, counts = cached(corpus.folder.parent, key, self._write_starts)
         self._starts = DiskArray.of_file(folder / "starts", "<i8")
+        self._has_idle_documents = corpus.shape == "documents" and not pack and counts["idle"] > 0
         self.fingerprint = f"{corpus.shape}:{corpus.fingerprint}"
         self.chat = corpus.chat
         self._check_for_targets(name, counts)
@@ -34,14 +35,13 @@ class CorpusSamples:
         return len(self._starts) - 1
 
     def length(self, sample: int) -> int:
-        start, stop = self._starts.read(sample, sample + 2).tolist()
-        return min(stop - start, self._seq_len)
+        start, stop = self._bounds(sample)
+        return stop - start
 
     def documents(self, sample: int, epoch: int) -> list[Tokens]:
         if self.corpus.shape == "rows" and not self._pack:
             return [self.corpus.row(sample, self._seq_len)]
-        start, stop = self._starts.read(sample, sample + 2).tolist()
-        stop = min(stop, start + self._seq_len)
+        start, stop = self._bounds(sample)
         input_ids, labels, *_ = self.corpus.read(start, stop)
         if not self._pack:
             return [Tokens(input_ids, labels)]
@@ -50,6 +50,12 @@ class CorpusSamples:
         inner = offsets.read(first, bisect_left(offsets, stop, first)) - start
         edges = np.unique([0, *inner, stop - start])
         return [Tokens(input_ids[left:right], labels[left:right]) for left, right in pairwise(edges)]
+
+    def _bounds(self, sample: int) -> tuple[int, int]:
+        start, stop = self._starts.read(sample, sample + 2).tolist()
+        if self._has_idle_documents:  # A document of one token starts no sample, and is no part of the one before.
+            stop = min(stop, self.corpus.offsets[bisect_right(self.corpus.offsets, start)])
+        return start, min(stop, start + self._seq_len)
 
     def _write_starts(self, folder: Path) -> dict[str, Any]:
         with (folder / "starts").open("wb") as file:

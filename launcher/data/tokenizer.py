@@ -12,7 +12,8 @@ from launcher.data.arrays import Ints
 from launcher.data.cache import identify
 from launcher.errors import Problem, RequestError, first_line
 
-_FILES = ["tokenizer*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "*_tokens*.json", "chat_template*"]
+_FILES = ["tokenizer*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "*_tokens*.json"]
+_FILES += ["chat_template*", "additional_chat_templates/*"]
 _FIX = "set model.tokenizer to a hub id, a folder or `bytes`, or train on token ids with data=tokens"
 
 

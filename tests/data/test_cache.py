@@ -8,6 +8,7 @@ import pytest
 
 from launcher.config import freeze
 from launcher.data import cache, open_dataset, progress, sources
+from tests.data.chats import PLAIN, byte_tokenizer
 
 
 def test_a_rank_opens_cached_data_without_the_heavy_libraries(work, small_tokenizer):
@@ -39,6 +40,18 @@ def test_an_edit_of_a_large_file_is_seen(work, monkeypatch):
     for time, text in enumerate(("first\n", "other\n")):
         os.utime(work.write("d.txt", text), (time, time))
         assert work.texts("d.txt") == [text]
+
+
+def test_an_edit_of_the_template_for_tools_is_seen(work):
+    tokenizer = byte_tokenizer(["<turn>", "<stop>", "<done>", "<user>", "<bot>"])
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
+    path = work.write("c.jsonl", [{"messages": turns, "tools": [tool]}])
+    for opening in ("first", "other"):
+        tokenizer.chat_template = {"default": PLAIN, "tool_use": opening + "{{ tools | tojson }}" + PLAIN}
+        tokenizer.save_pretrained("tokenizer")
+        (row,) = work.rows(path, kind="chat", tokenizer="tokenizer", vocab_size=300, seq_len=256)
+        assert tokenizer.decode(row).startswith(opening)
 
 
 def test_of_many_at_once_one_builds_and_all_see_it_whole(tmp_path):

@@ -16,6 +16,11 @@ def test_a_long_document_goes_on_in_the_next_sample_and_meets_no_other(work):
     assert work.texts("d.jsonl", seq_len=4) == ["abcd", "efgh", "ij", "kl", "mnop"]
 
 
+def test_a_document_of_one_token_is_not_joined_to_the_one_before(work):
+    work.write("d.jsonl", [{"text": text} for text in ("w", "abc", "x", "y", "de", "z")])
+    assert work.texts("d.jsonl", seq_len=8) == ["abc", "de"]
+
+
 def test_packed_text_fills_every_sample(work):
     work.write("d.jsonl", [{"text": "abcdef"}, {"text": "g"}, {"text": "hij"}])
     assert work.texts("d.jsonl", seq_len=4, pack=True) == ["abcd", "efgh", "ij"]
