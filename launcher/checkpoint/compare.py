@@ -50,8 +50,9 @@ def largest_difference(a: LazyTensor, b: LazyTensor, stream: Stream) -> float:
         left, right = (stream.read("", tensor.window(box)).reshape(-1) for tensor in (a, b))
         unequal = left != right if a.dtype == b.dtype else np.ones(left.shape, bool)
         if unequal.any():
-            with np.errstate(invalid="ignore"):
-                difference = float(abs(_values(left[unequal], a.dtype) - _values(right[unequal], b.dtype)).max())
+            ours, theirs = _values(left[unequal], a.dtype), _values(right[unequal], b.dtype)
+            differ = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+            difference = float(abs(ours[differ] - theirs[differ]).max(initial=0))
             largest = max(largest, inf if isnan(difference) else difference)
     return largest
 

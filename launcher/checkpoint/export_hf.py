@@ -51,8 +51,8 @@ def export_hf(checkpoint: Checkpoint, folder: Path, options: ExportOptions, stre
     return said
 
 
-def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: Warn) -> None:
-    """Write the tokenizer beside adapters, since their base model may have another chat template or none."""
+def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: Warn) -> Any:
+    """Write the tokenizer beside adapters, whose base model may have another chat template or none. Returns it."""
     origin, name = origin_of(metadata), metadata.tokenizer
     if origin and origin.path == name:
         name = options.source or str(hub.cached_folder(origin.path, origin.revision) or name)
@@ -61,6 +61,7 @@ def export_chat(metadata: Metadata, folder: Path, options: ExportOptions, warn: 
     )
     copy_processor(options.tokenizer or name, folder)
     _save_inputs(metadata, tokenizer, folder, warn)
+    return tokenizer
 
 
 def _describe(

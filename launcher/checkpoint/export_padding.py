@@ -19,11 +19,7 @@ _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": 
 def save_padding(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> list[str]:
     """Names one pad token in config.json and in the tokenizer's settings. Returns what there is to tell."""
     config = read_json(folder / hub.CONFIG)
-    endings = _endings(metadata, tokenizer)
-    trained = metadata.hf_config.get("text_config") or metadata.hf_config
-    candidates = _candidates(tokenizer, trained.get("pad_token_id"))
-    usable = (one for one in candidates if one is not None and one not in endings and 0 <= one < trained["vocab_size"])
-    pad = next(usable, None)
+    pad = _choose(metadata, tokenizer)
     inner = {"text_config": config["text_config"] | {"pad_token_id": pad}} if config.get("text_config") else {}
     write_json(folder / hub.CONFIG, config | inner | {"pad_token_id": pad})
     if pad is None:
@@ -32,6 +28,31 @@ def save_padding(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -
             "time; for batches, set it to such a token"
         )
         return []
+    return _name_in_tokenizer(pad, tokenizer, folder)
+
+
+def save_adapter_padding(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -> list[str]:
+    """Adapters have no config.json, so whoever loads them must give the base model the pad token."""
+    pad = _choose(metadata, tokenizer)
+    said = [] if pad is None else _name_in_tokenizer(pad, tokenizer, folder)
+    if pad != _trained_config(metadata).get("pad_token_id"):
+        warn(f"pass pad_token_id={pad} to the base model's from_pretrained, or it will not score each row's last token")
+    return said
+
+
+def _choose(metadata: Metadata, tokenizer: Any) -> int | None:
+    endings = _endings(metadata, tokenizer)
+    trained = _trained_config(metadata)
+    candidates = _candidates(tokenizer, trained.get("pad_token_id"))
+    usable = (one for one in candidates if one is not None and one not in endings and 0 <= one < trained["vocab_size"])
+    return next(usable, None)
+
+
+def _trained_config(metadata: Metadata) -> dict[str, Any]:
+    return metadata.hf_config.get("text_config") or metadata.hf_config
+
+
+def _name_in_tokenizer(pad: int, tokenizer: Any, folder: Path) -> list[str]:
     if tokenizer is None:
         return [f"Pad rows with token {pad}: the model scores the last token that is not this one"]
     token = tokenizer.convert_ids_to_tokens(pad)
@@ -42,7 +63,7 @@ def save_padding(metadata: Metadata, tokenizer: Any, folder: Path, warn: Warn) -
 
 def _endings(metadata: Metadata, tokenizer: Any) -> set[int]:
     """The tokens with which a row is likely to end."""
-    eos = (metadata.hf_config.get("text_config") or metadata.hf_config).get("eos_token_id")
+    eos = _trained_config(metadata).get("eos_token_id")
     endings = {*(eos if isinstance(eos, list) else [eos]), *metadata.chat.get("stop_token_ids", ())}
     if tokenizer is not None:
         endings |= {tokenizer.eos_token_id, *tokenizer.encode("a")[-1:]}

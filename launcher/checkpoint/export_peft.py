@@ -13,6 +13,7 @@ from launcher.checkpoint.export_hf import export_chat
 from launcher.checkpoint.export_lora import lora_of, targets_in
 from launcher.checkpoint.export_model import ExportedModel
 from launcher.checkpoint.export_options import ExportOptions
+from launcher.checkpoint.export_padding import save_adapter_padding
 from launcher.checkpoint.export_source import NAME_IT, find_base
 from launcher.checkpoint.folders import Warn
 from launcher.checkpoint.lazy import LazyTensor
@@ -20,6 +21,7 @@ from launcher.checkpoint.manifest import Checkpoint
 from launcher.checkpoint.origin import origin_of
 from launcher.checkpoint.safetensors_file import lay_out
 from launcher.checkpoint.stream import Stream
+from launcher.config import tasks
 from launcher.errors import Problem, RequestError
 from launcher.models.adapter_names import (
     OF_LINEAR,
@@ -33,6 +35,14 @@ from launcher.models.adapter_names import (
 from launcher.models.lora import Targets, lora_alpha, stacked_targets
 from launcher.models.starting_adapter import peft_shape
 from launcher.shards.model_plan import parents
+
+_TASK_TYPES = {
+    tasks.CAUSAL_LM: "CAUSAL_LM",
+    tasks.REWARD: "SEQ_CLS",
+    tasks.SEQUENCE_CLASSIFICATION: "SEQ_CLS",
+    tasks.TOKEN_CLASSIFICATION: "TOKEN_CLS",
+    tasks.SEQ2SEQ: "SEQ_2_SEQ_LM",
+}
 
 
 def export_peft(source: Checkpoint, folder: Path, options: ExportOptions, stream: Stream, warn: Warn) -> list[str]:
@@ -59,7 +69,7 @@ def export_peft(source: Checkpoint, folder: Path, options: ExportOptions, stream
     linears = [name for name, kind in targets.items() if kind is OF_LINEAR]
     settings = {
         "peft_type": "LORA",
-        "task_type": _task_type(model),
+        **_how_to_load(model),
         "base_model_name_or_path": model["path"],
         "revision": model.get("revision"),
         "r": lora.r,
@@ -72,11 +82,12 @@ def export_peft(source: Checkpoint, folder: Path, options: ExportOptions, stream
         "fan_in_fan_out": any(cuts[name + OF_LINEAR.up].get("in_by_out") for name in linears),
     }
     write_json(folder / PEFT_CONFIG, settings)
-    if not model.get("input_shape"):
-        export_chat(metadata, folder, options, warn)
+    tokenizer = None if model.get("input_shape") else export_chat(metadata, folder, options, warn)
     said = [f"Beside the adapters it holds: {some([plain_name(name) for name in others])}"] if others else []
     if model.get("config") and not model.get("type"):
         said.append(f"Its base model needs the run's changes to the config: {model['config']}")
+    if model.get("task") == tasks.REWARD and not model["_target_"]:
+        said += save_adapter_padding(metadata, tokenizer, folder, warn)
     return said
 
 
@@ -120,7 +131,12 @@ def _as_in_peft(name: str, tensor: LazyTensor) -> LazyTensor:
     return (tensor.rearranged((1, 2, 0)) if name.endswith(STACKED.up) else tensor).reshaped(shape)
 
 
-def _task_type(model: dict[str, Any]) -> str | None:
-    if model["_target_"]:
-        return None
-    return "SEQ_CLS" if model.get("task") else "CAUSAL_LM"
+def _how_to_load(model: dict[str, Any]) -> dict[str, Any]:
+    """peft has a class for each of some tasks. For the others, `AutoPeftModel` is told which class builds the base."""
+    task = model.get("task") or tasks.CAUSAL_LM
+    if model["_target_"] or task == tasks.CUSTOM:
+        return {"task_type": None}
+    if task in _TASK_TYPES:
+        return {"task_type": _TASK_TYPES[task]}
+    auto_class = {"base_model_class": tasks.AUTO_CLASSES[task], "parent_library": "transformers"}
+    return {"task_type": None, "auto_mapping": auto_class}

@@ -143,3 +143,13 @@ def test_inspect_compares_across_layouts(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "step is 7 against 8" in out
     assert f"count is only in {a}" in out
+
+
+def test_inspect_takes_the_same_infinities_in_two_types_as_equal(tmp_path, capsys):
+    state = sample_state()
+    state["weight", "half"][0, :2] = torch.tensor([torch.inf, torch.nan])
+    narrow = write_checkpoint(tmp_path / "narrow", state)
+    state["weight", "half"] = state["weight", "half"].float()
+    assert launch("inspect", narrow, write_checkpoint(tmp_path / "wide", state), "--json") == 1
+    (mismatch,) = json.loads(capsys.readouterr().out)["comparison"]["mismatches"]
+    assert "against F32" in mismatch

@@ -1,5 +1,6 @@
 """Whole launches of other tasks: new heads, validation, resuming, exporting, `verify` and scripts."""
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -31,6 +32,25 @@ def test_a_run_resumes_on_another_layout_and_its_export_loads(name, tmp_path):
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "export")]) == 0
     exported = tiny.auto_class(name).from_pretrained(tmp_path / "export")
     assert_close(dict(exported.named_parameters()), reference(name)[-1].weights, "the exported value")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("name", "loader"),
+    [
+        ("t5", "ForSeq2SeqLM"),
+        slow("bert", "ForSequenceClassification"),
+        slow("bert_tokens", "ForTokenClassification"),
+        *(slow(name, "") for name in ("bert_masked", "vit", "whisper", "llava")),
+    ],
+)
+def test_peft_loads_exported_adapters_with_the_class_of_their_task(name, loader, tmp_path):
+    assert main([*words_for(name, "model.lora.r=2"), f"run.dir={tmp_path / 'run'}"]) == 0
+    for kind in ("hf", "peft"):
+        assert main(["export", str(tmp_path / "run"), str(tmp_path / kind), "--format", kind]) == 0
+    adapted = getattr(peft, f"AutoPeftModel{loader}").from_pretrained(tmp_path / "peft")
+    merged, batch = tiny.auto_class(name).from_pretrained(tmp_path / "hf"), tiny.as_batch(name, tiny.rows(name)[0])
+    torch.testing.assert_close(adapted(**batch).logits, merged(**batch).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "more"), [("bert_masked", "model.task=sequence_classification"), slow("bert", "")])

@@ -1,9 +1,11 @@
 """A reward model from a language model's folder: trained, verified and exported."""
 
 import json
+import re
 import shutil
 
 import datasets
+import peft
 import pytest
 import torch
 import trl
@@ -44,9 +46,13 @@ def base_model(family, folder, small_tokenizer):
 
 
 def loss_of(folder):
-    """Of all pairs in one padded batch, as a user of the export would score them."""
     model, report = AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
+    return padded_loss(model, folder)
+
+
+def padded_loss(model, folder):
+    """Of all pairs in one padded batch, as a user of the export would score them."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = [pair["prompt"] + pair[side] + (tokenizer.eos_token or "") for pair in PAIRS for side in list(pair)[1:]]
     scores = model(**tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False)).logits[:, 0]
@@ -65,6 +71,20 @@ def test_the_export_scores_padded_rows_as_training_did(family, more, tmp_path, s
     assert "its scores differ from the checkpoint's by" in capsys.readouterr().out
     assert config_in(tmp_path / "out")["architectures"][0].endswith("ForSequenceClassification")
     assert loss_of(tmp_path / "out") == pytest.approx(metrics(tmp_path / "run")[-1]["val_loss"], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_adapters_loaded_as_the_export_says_score_as_training_did(tmp_path, small_tokenizer, capsys):
+    model = base_model("qwen3", tmp_path / "base", small_tokenizer)
+    more = f"model.lora.r=2 train.steps=2 data.validation_path={tmp_path}/pairs.jsonl run.dir={tmp_path}/run"
+    assert launch(*request(tmp_path, model, more)) == 0
+    assert launch("export", tmp_path / "run", tmp_path / "out", "--format", "peft") == 0
+    pad = int(re.search(r"pass pad_token_id=(\d+)", capsys.readouterr().err)[1])
+    loaded = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        tmp_path / "out", num_labels=1, pad_token_id=pad
+    )
+    trained = metrics(tmp_path / "run")[-1]["val_loss"]
+    assert padded_loss(loaded, tmp_path / "out") == pytest.approx(trained, rel=1e-4)
 
 
 @pytest.mark.slow
