@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from launcher.cluster.agent import NodeTask, run_node
 from launcher.cluster.launch import Launch
 from launcher.cluster.rendezvous import Quorum, Rendezvous
 from launcher.cluster.signals import StopRequest
+from launcher.config.changes import changed
 from launcher.disks import wait_to_see
 from launcher.errors import Problem, RequestError, refuse
 from launcher.placement import Placement
@@ -49,7 +50,30 @@ def quorum_of(launch: Launch, most: int) -> Quorum:
 
 def terms_of(launch: Launch) -> dict[str, Any]:
     """What the leader publishes. Its folder is always among the keys, since each node composes a default of its own."""
-    return {"learnt": launch.learnt | {"run.dir": str(launch.folder)}, "model_plan": launch.model_plan}
+    learnt = launch.learnt | {"run.dir": str(launch.folder)}
+    return {"learnt": learnt, "model_plan": launch.model_plan, "settings": _settings(launch)}
+
+
+def disagreements(launch: Launch, terms: dict[str, Any]) -> Iterator[Problem]:
+    """A node may also ask outright for what the leader has learnt, as the frozen config does."""
+    ours, theirs = _settings(launch), terms["settings"]
+    settled = theirs | {key: repr(value) for key, value in launch.learnt.items()}
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) not in (theirs.get(key), settled.get(key)):
+            cause = f"is {ours.get(key)} here and {settled.get(key)} on the first node"
+            yield Problem(key, cause, "run the same command on every node, and give each run its own port")
+
+
+def _settings(launch: Launch) -> dict[str, str]:
+    """What all nodes must ask for alike. The folder and the commit are the leader's, whose address may vary by node."""
+    keys = {"cluster.rendezvous": None, "cluster.ranks_per_node": launch.ranks_per_node, "model.revision": None}
+    settings = {}
+    for name, section in asdict(changed(launch.asked, keys)).items():
+        if not isinstance(section, dict):
+            settings[name] = repr(section)
+        elif name != "run":
+            settings |= {f"{name}.{key}": repr(value) for key, value in section.items()}
+    return settings
 
 
 @contextmanager

@@ -178,6 +178,16 @@ def test_ranks_that_an_operator_starts_share_one_folder(tmp_path, commands):
     assert ("step 3/3" in ranks[0].said(), ranks[1].said()) == (True, "")
 
 
+def test_a_rank_that_an_operator_starts_with_another_recipe_is_refused(commands):
+    shared = ["env", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_ports(1)[0]}"]
+    command = [*LAUNCH, *overrides(3, "parallel.dp=2")]
+    first = commands.start(*shared, "RANK=0", *command)
+    other = commands.start(*shared, "RANK=1", *command, "train.seed=7", "data.cache_dir=own")
+    assert other.wait(200) == 2
+    lose(first)  # As the operator would, once a rank has failed.
+    assert "train.seed: is 7 here and" in other.said() and "cache_dir" not in other.said()
+
+
 @pytest.mark.slow
 def test_torchruns_restart_resumes_in_the_same_folder_and_its_sigterm_saves(tmp_path, commands):
     launch = commands.start(*torchrun("--max-restarts=1", "-m", "launcher"), *overrides(STEPS, "checkpoint.every=2"))

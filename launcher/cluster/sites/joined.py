@@ -22,7 +22,14 @@ from launcher.cluster.failures import diagnose, from_exception
 from launcher.cluster.launch import Launch, Learnt
 from launcher.cluster.lifecycle import open_run
 from launcher.cluster.network import LOOPBACK, address_towards, interface_of, reach, serve
-from launcher.cluster.node import await_published, publishing_problems, run_rank, terms_of, unshared_folder
+from launcher.cluster.node import (
+    await_published,
+    disagreements,
+    publishing_problems,
+    run_rank,
+    terms_of,
+    unshared_folder,
+)
 from launcher.cluster.open_files import allow_open_files
 from launcher.cluster.rank import LOG_FORMAT, listen_for_stop, share_cores, stacks_when_late, stop_signal
 from launcher.cluster.signals import StopRequest
@@ -36,6 +43,8 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 _FIRST_FOLDER = "launcher/run_dir"
+# An operator may give each pod its own machine settings and paths. The ranks compare the data itself later.
+_MAY_DIFFER = ("cluster.", "hardware.", "nccl.", "track.", "data.", "model.path", "model.tokenizer")
 
 
 class _StartedRank(Site):
@@ -92,6 +101,7 @@ class _StartedRank(Site):
             raise SystemExit(2) from None
         refuse(problems)
         launch = Launch(self.asked, terms["learnt"], self.started_ranks(), model_plan=terms["model_plan"])
+        refuse(problem for problem in disagreements(launch, terms) if not problem.key.startswith(_MAY_DIFFER))
         if launch.config.checkpoint.enabled:
             refuse(unshared_folder(launch.folder / CONFIG))
         return launch

@@ -13,9 +13,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from launcher.cluster.forkserver import warm_up
 from launcher.cluster.launch import Launch, Learnt
@@ -30,7 +29,15 @@ from launcher.cluster.network import (
     serve_if_ours,
     store_errors,
 )
-from launcher.cluster.node import await_published, publishing_problems, quorum_of, run_agent, terms_of, unshared_folder
+from launcher.cluster.node import (
+    await_published,
+    disagreements,
+    publishing_problems,
+    quorum_of,
+    run_agent,
+    terms_of,
+    unshared_folder,
+)
 from launcher.cluster.quiet import import_torch_quietly
 from launcher.cluster.rendezvous import Rendezvous
 from launcher.cluster.signals import StopRequest, catch_stop_signals
@@ -125,7 +132,10 @@ class Peers(Site):
             terms = await_published(self._store, "terms", stop)
             ranks = self.ranks_per_node(changed(self.asked, terms["learnt"]))
             launch = Launch(self.asked, terms["learnt"], ranks, model_plan=terms["model_plan"])
-            refuse(_disagreements(launch, terms))
+            problems = list(disagreements(launch, terms))
+            if launch.config.checkpoint.enabled:
+                problems += unshared_folder(Path(terms["token"]))
+            refuse(problems)
         stop.raise_if_signalled()
         # Where this node cannot see the leader's lock, the lock could not keep two nodes from leading.
         if launch.is_elastic and launch.config.checkpoint.enabled and is_held(launch.folder):
@@ -147,7 +157,7 @@ def _lead(launch: Launch, store: TCPStore, stop: StopRequest, order: int) -> Non
     token.touch()
     write_whole(folder / _LEADER, json.dumps([store.host, store.port]))
     try:
-        store.set("terms", json.dumps(terms_of(launch) | {"token": str(token), "settings": _settings(launch)}))
+        store.set("terms", json.dumps(terms_of(launch) | {"token": str(token)}))
         _log.info("the other nodes can join at %s:%d", store.host, store.port)
         run_agent(launch, Rendezvous(store, quorum_of(launch, launch.config.cluster.nodes), stop, order, hosts=True))
     finally:
@@ -210,27 +220,3 @@ def _living_leader(folder: Path) -> Address | None:
     except (OSError, ValueError):
         return None
     return (host, port) if answers((host, port)) and is_held(folder) else None
-
-
-def _settings(launch: Launch) -> dict[str, str]:
-    """What all nodes must ask for alike. The folder and the commit are the leader's, whose address may vary by node."""
-    keys = {"cluster.rendezvous": None, "cluster.ranks_per_node": launch.ranks_per_node, "model.revision": None}
-    settings = {}
-    for name, section in asdict(changed(launch.asked, keys)).items():
-        if not isinstance(section, dict):
-            settings[name] = repr(section)
-        elif name != "run":
-            settings |= {f"{name}.{key}": repr(value) for key, value in section.items()}
-    return settings
-
-
-def _disagreements(launch: Launch, terms: dict[str, Any]) -> Iterator[Problem]:
-    """A node may also ask outright for what the leader has learnt, as the frozen config does."""
-    ours, theirs = _settings(launch), terms["settings"]
-    settled = theirs | {key: repr(value) for key, value in launch.learnt.items()}
-    for key in sorted(ours.keys() | theirs.keys()):
-        if ours.get(key) not in (theirs.get(key), settled.get(key)):
-            cause = f"is {ours.get(key)} here and {settled.get(key)} on the first node"
-            yield Problem(key, cause, "run the same command on every node, and give each run its own port")
-    if launch.config.checkpoint.enabled:
-        yield from unshared_folder(Path(terms["token"]))
