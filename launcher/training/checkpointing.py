@@ -68,6 +68,7 @@ class Checkpointing(Callback):
         """That of the checkpoint that the run goes on from."""
         self._loaded: Path | None = None
         self._saved_step = 0
+        self._has_loaded_since_save = False
         self._is_known_slow = False
         self._saved_at = time.monotonic()
 
@@ -114,7 +115,7 @@ class Checkpointing(Callback):
         self._inherit(trainer, checkpoint)
         theirs = counters_for(checkpoint, trainer.config, trainer.dataset.fingerprint)
         trainer.restore(trainer.counters() if weights_only else theirs)
-        self._loaded = checkpoint.path
+        self._loaded, self._has_loaded_since_save = checkpoint.path, True
         if trainer.reference and weights_only and trainer.step == 0:
             trainer.reference.start = None  # These are the run's starting weights now.
         self.prepare_reference(trainer)
@@ -124,8 +125,13 @@ class Checkpointing(Callback):
         saver = self._saver or self._make_saver(trainer)
         saver.wait()
         path = self._run_dir / folders.CHECKPOINTS / f"step_{trainer.step}"
-        if trainer.step != self._saved_step or not from_first(path.exists, trainer.groups.control):
-            self._save(saver, trainer, background=False)
+        if trainer.step == self._saved_step and from_first(path.exists, trainer.groups.control):
+            if not (self._has_loaded_since_save and self._loaded and self._loaded.resolve() != path.resolve()):
+                return path
+            if trainer.step > 0:
+                cause = f"it holds this step as it was trained, and the model has since loaded {self._loaded}"
+                raise RequestError(Problem(str(path), cause, "use that checkpoint itself, or save after another step"))
+        self._save(saver, trainer, background=False)
         return path
 
     def on_start(self, trainer: Trainer) -> None:
@@ -237,6 +243,7 @@ class Checkpointing(Callback):
         )
         saver.save(trainer.state(), describe_model(metadata, trainer.blueprint, trainer.config.model), background)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
+        self._has_loaded_since_save = False
         log.info("Saving step %d held training up for %.2f s", trainer.step, self._saved_at - started)
 
 

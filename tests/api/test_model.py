@@ -78,6 +78,8 @@ def change_layout():
         with pytest.raises(Exception, match="cannot go back"):
             model.load(saved.with_name("step_1"))
         model.load(saved.with_name("step_1"), weights_only=True)
+        with pytest.raises(Exception, match="step_3: it holds this step as it was trained"):
+            model.save()
         return model.step, model.evaluate(run.my_slice(batch_of(2)))["loss"]
 
 
