@@ -33,10 +33,12 @@ def is_available() -> bool:
 
 def take_over_matmuls() -> None:
     """For the rest of this process."""
+    if _libraries:
+        return
     for name, size in _CACHE_SIZES.items():
         os.environ.setdefault(name, size)
     library = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)  # Its kernels would go with it.
+    _libraries.append(library)  # torch drops the kernels when the library is collected.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of any kernel that is replaced.
         for name, kernel in (("mm", _mm), ("addmm", _addmm)):
@@ -56,6 +58,8 @@ def _addmm(usual: Any, keys: Any, bias: Tensor, left: Tensor, right: Tensor, **f
 
 def _suits(left: Tensor, right: Tensor) -> bool:
     if left.dim() != 2 or right.dim() != 2 or left.numel() * right.shape[1] < _LEAST_MULTIPLICATIONS:
+        return False
+    if not torch.backends.mkldnn.enabled:
         return False
     # Other strides would take oneDNN's slow reference kernel.
     is_dense = right.is_contiguous() or right.T.is_contiguous()

@@ -14,6 +14,7 @@ from launcher.compat.transformers import set_experts_implementation
 from launcher.config import tasks
 from launcher.config.schema.model import ModelConfig
 from launcher.errors import Problem, RequestError
+from launcher.models.adapter_names import plain_name
 from launcher.models.analysis.attention_kinds import AttentionKind, plain_attention
 from launcher.models.analysis.behaviour import Behaviour, fixed_rope_length
 from launcher.models.analysis.conclusion import conclude
@@ -32,7 +33,7 @@ from launcher.models.dense_experts import route_dense_experts
 from launcher.models.initialisation import InitRecorder
 from launcher.models.inputs import ModelInputs
 from launcher.models.labels import find_labels
-from launcher.models.lora import add_adapters, freeze, lora_targets, plain_name, stacked_targets
+from launcher.models.lora import add_adapters, freeze, lora_targets, stacked_targets
 from launcher.models.named_inputs import MADE_UP, PAIR_INPUT, NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.models.starting_adapter import StartingAdapter

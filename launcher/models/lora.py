@@ -14,7 +14,6 @@ from launcher.compat.peft import peft_refuses
 from launcher.config.schema.model import LoraConfig, ModelConfig
 from launcher.errors import Problem, RequestError
 from launcher.models.adapter_names import BASE_LAYER, OF_EMBEDDING, OF_LINEAR, STACKED, AdapterKind, plain_name
-from launcher.models.adapter_names import is_adapter as is_adapter
 from launcher.models.analysis.parts import Parts
 from launcher.models.analysis.trace import Call, Trace
 from launcher.models.dense_experts import was_dense

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from launcher.config.schema.train import OptimConfig
 from launcher.errors import Problem, collect
+from launcher.models.adapter_names import plain_name
 from launcher.models.blueprint import Blueprint
-from launcher.models.lora import plain_name
 from launcher.models.patterns import matching
 from launcher.shards.model_plan import parents
 

@@ -15,11 +15,12 @@ from launcher.checkpoint.published.weights import PretrainedWeights
 from launcher.config import Config
 from launcher.data import IGNORED, Samples, open_dataset
 from launcher.models import hub
+from launcher.models.adapter_names import plain_name
 from launcher.models.blueprint import Blueprint
 from launcher.models.building import auto_class_of, build_model, experts_option
 from launcher.models.exact_draws import ExactDraws
 from launcher.models.initialisation import derive_seed
-from launcher.models.lora import add_adapters, plain_name
+from launcher.models.lora import add_adapters
 from launcher.models.named_inputs import NamedInputs
 from launcher.models.patterns import PlanPatterns
 from launcher.objectives.base import make_objective

@@ -8,13 +8,13 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from launcher.compat.transformers import fp32_patterns
-from launcher.models.adapter_names import BASE_LAYER, target_of
+from launcher.models.adapter_names import BASE_LAYER, is_adapter, plain_name, target_of
 from launcher.models.analysis.flow import CannotCut, find_carried
 from launcher.models.analysis.mixers import find_mixers
 from launcher.models.analysis.parts import why_not_a_chain
 from launcher.models.analysis.sequence import find_region
 from launcher.models.analysis.splits import Splits
-from launcher.models.lora import adapted_cuts, is_adapter, plain_name
+from launcher.models.lora import adapted_cuts
 from launcher.models.patterns import SPATIAL
 from launcher.shards.model_plan import FIRST, LAST, Carried, Cut, ModelPlan, Region, is_inside, parents
 
