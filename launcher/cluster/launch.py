@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -34,6 +34,8 @@ class Launch:
     data: CheckedData | None = None
     model_plan: dict[str, Any] | None = None
     """Plain JSON that reaches every rank."""
+    left_open: dict[str, Any] = field(default_factory=dict)
+    """The request's own values of the keys that the model and the memory have settled."""
 
     @cached_property
     def config(self) -> Config:

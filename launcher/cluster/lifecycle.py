@@ -44,7 +44,7 @@ def freeze_launch(launch: Launch) -> Iterator[None]:
         roll_back(launch.asked, folder, launch.config.checkpoint.mirror)
     update_status(folder, state="new", error=None, resume=launch.resume, site={})
     length = {key: value_of(launch.asked, key) for key in LENGTH_KEYS} if uncounted_key(launch.asked) else None
-    update_status(folder, revision=launch.asked.model.revision, length=length)
+    update_status(folder, revision=launch.asked.model.revision, length=length, left_open=launch.left_open)
     with recording_failure(folder):
         with writing(folder / CONFIG):
             freeze(launch.config, folder / CONFIG)

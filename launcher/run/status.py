@@ -27,6 +27,8 @@ class Status:
     """`model.revision` as it was asked for. The frozen config has the commit."""
     length: dict[str, Any] | None = None
     """The keys of the run's length as they were asked for, where that was not in steps. The frozen config has those."""
+    left_open: dict[str, Any] = field(default_factory=dict)
+    """Likewise the other keys that the start has settled, such as `model.task`."""
     site: dict[str, Any] = field(default_factory=dict)
     """The file's other keys, in which the site keeps what it must know of its job."""
 

@@ -69,9 +69,12 @@ def check(request: Request, site: Site) -> Launch:
                 found = {"model.task": blueprint.config.task, "model.config": blueprint.config.config}
                 task = {key: value for key, value in found.items() if value != value_of(config, key)}
                 launch = launch.learning(commit | task | learn_steps(config, blueprint.vocab_size))
-                launch = launch.learning(check_fit(launch, blueprint))
+                fallback = check_fit(launch, blueprint)
                 launch = replace(
-                    launch, data=data_now(config, blueprint.vocab_size), model_plan=blueprint.plan.to_json()
+                    launch.learning(fallback),
+                    data=data_now(config, blueprint.vocab_size),
+                    model_plan=blueprint.plan.to_json(),
+                    left_open={key: value_of(request.config, key) for key in task | fallback},
                 )
     refuse(problems)
     refuse(site.shortages(launch))

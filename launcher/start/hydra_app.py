@@ -116,7 +116,7 @@ def hydra_job(composed: DictConfig, task: Callable[..., Any]) -> Iterator[None]:
     """What Hydra does around a job: `hydra.job.env_set`, and its callbacks."""
     HydraConfig.instance().set_config(composed)
     callbacks, returned = Callbacks(composed), _returned(composed, None)
-    with env_override({str(name): str(value) for name, value in composed.hydra.job.env_set.items()}):
+    with env_override(job_variables(composed)):
         callbacks.on_job_start(config=composed, task_function=task)
         try:
             yield
@@ -125,6 +125,11 @@ def hydra_job(composed: DictConfig, task: Callable[..., Any]) -> Iterator[None]:
             raise
         finally:
             callbacks.on_job_end(config=composed, job_return=returned)
+
+
+def job_variables(composed: DictConfig) -> dict[str, str]:
+    HydraConfig.instance().set_config(composed)  # For `${hydra:...}` in the values.
+    return {str(name): str(value) for name, value in composed.hydra.job.env_set.items()}
 
 
 def _returned(composed: DictConfig, loss: float | None) -> JobReturn:

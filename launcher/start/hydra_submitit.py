@@ -4,6 +4,7 @@ Hydra's own plugin is not used even where it is installed: it would run this com
 report only the first one's result.
 """
 
+import logging
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from launcher.config.schema.cluster import ClusterConfig
 from launcher.errors import Problem
 
+_log = logging.getLogger(__name__)
 _SAME = ("partition", "qos", "constraint", "account", "gpus_per_node", "setup")
 _SBATCH = ("comment", "exclude", "gres", "cpus_per_gpu", "mem_per_gpu", "mem_per_cpu")
 _DEFAULTS: dict[str, Any] = {
@@ -50,6 +52,9 @@ def cluster_keys(hydra: DictConfig, cluster: ClusterConfig, problems: list[Probl
         return {}
     given: Any = OmegaConf.to_container(hydra.launcher, resolve=False)
     given |= {key: hydra.launcher[key] for key in _DEFAULTS if key != "submitit_folder"}
+    for key in sorted(given.keys() - {*_DEFAULTS, "_target_"}):
+        if given[key]:
+            _log.warning("hydra.launcher.%s is not used; see the cluster.* keys in `launch --cfg job`", key)
     try:
         tasks = int(given["tasks_per_node"])
         spelled = {

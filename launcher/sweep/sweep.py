@@ -12,8 +12,10 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
+from launcher.checkpoint.folders import CHECKPOINTS
 from launcher.cluster.launch import Launch
 from launcher.cluster.signals import catch_stop_signals
 from launcher.cluster.sites import find_site, jobs_using, wait_for_jobs
@@ -25,7 +27,7 @@ from launcher.errors import Problem, RequestError, RunError, Stopped, refuse
 from launcher.run.checked_data import read_checked, what_changed
 from launcher.run.folder import CONFIG, folder_of
 from launcher.run.status import read_status
-from launcher.start.hydra_app import Point, config_of, hydra_job
+from launcher.start.hydra_app import Point, config_of, hydra_job, job_variables
 from launcher.start.request import Request
 from launcher.start.start import prepare_launch, settle
 from launcher.sweep.summary import SweepRow, save_summary, varying_keys
@@ -65,6 +67,7 @@ class Sweep:
     def run_points(self, batch: list[Point]) -> list[float]:
         """Their `run.sweep_metric`. A point without one gets infinity, so a sweeper goes on and never prefers it."""
         points = [self._point(overrides, composed) for overrides, composed in batch]
+        _refuse_unlike_variables(points)
         self._place(points)
         self._check_earlier_data(points)
         varying = varying_keys([point.row for point in points])
@@ -130,7 +133,7 @@ class Sweep:
                 new.append(point)
         for point in new:
             folders = (self.folder / str(number) for number in count(int(point.folder.name)))
-            free = (path for path in folders if path not in self._taken and not (path / CONFIG).exists())
+            free = (path for path in folders if path not in self._taken and not _is_used(path))
             self._assign(point, next(free))
 
     def _assign(self, point: _Point, folder: Path) -> None:
@@ -163,7 +166,8 @@ class Sweep:
         if not point.request.problems and _needs_no_start(point.folder):
             return
         try:
-            point.site, point.launch = prepare_launch(point.request)
+            with env_override(job_variables(point.composed)):
+                point.site, point.launch = prepare_launch(point.request)
         except (RequestError, RunError) as error:
             unknown = Problem(point.label, str(error), "run this point alone to see more")
             problems = error.problems if isinstance(error, RequestError) else [unknown]
@@ -217,15 +221,29 @@ class Sweep:
             wait_for_jobs([folder for folder in folders if read_status(folder).state != "done"])
 
 
+def _is_used(folder: Path) -> bool:
+    """A point that never started has no config yet, but may have fetched a checkpoint from its mirror."""
+    return (folder / CONFIG).exists() or (folder / CHECKPOINTS).exists()
+
+
+def _refuse_unlike_variables(points: list[_Point]) -> None:
+    """Points are submitted together, in one environment."""
+    queued = [job_variables(point.composed) for point in points if isinstance(point.site, Scheduler)]
+    if any(variables != queued[0] for variables in queued):
+        cause = "differs between points that are submitted together"
+        raise RequestError(Problem("hydra.job.env_set", cause, "submit one sweep for each of its values"))
+
+
 def _needs_no_start(folder: Path) -> bool:
     return read_status(folder).state == "done" or bool(jobs_using(folder))
 
 
 def _frozen(folder: Path) -> Config | None:
     with suppress(RequestError):
-        # The launch turned the revision that was asked for into a commit, and epochs or tokens into steps.
+        # The launch turned the revision that was asked for into a commit, epochs into steps, and so on.
         status = read_status(folder)
-        return changed(thaw(folder / CONFIG), {"model.revision": status.revision, **(status.length or {})})
+        asked = {"model.revision": status.revision, **(status.length or {}), **status.left_open}
+        return changed(thaw(folder / CONFIG), asked)
     return None
 
 

@@ -39,6 +39,8 @@ def test_submitit_settings_become_cluster_settings(capfd):
     wanted = {"nodes": "2", "ntasks-per-node": "1", "cpus-per-task": "12", "mem": "2048M", "partition": "a"}
     wanted |= {"time": "2", "signal": "B:USR2@30", "gres": "x:1", "mail-type": "END"}
     assert directives(capfd.readouterr().out).items() >= wanted.items()
+    assert main([*argv, "+hydra.launcher.srun_args=[-v]", "cluster.dry_run=true"]) == 0
+    assert "hydra.launcher.srun_args is not used" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import time
 
@@ -19,6 +20,7 @@ from tests.jobs.runs import BATCH, assert_matches_one_process, launch_while, met
 from tests.parity.harness import SEQ_LEN
 from tests.parity.models import VOCAB
 from tests.parity.reference import uneven_rows
+from tests.tasks.harness import words_for
 
 
 def rows(folder):
@@ -74,6 +76,7 @@ def test_a_rerun_finishes_the_unfinished_even_when_the_grid_has_grown(run, capfd
         ("parallel.mp=1,2 cluster.rendezvous=127.0.0.1:1", "would run the whole sweep"),
         ("parallel.mp=1,2 optim.lr=interval(0,1)", "does not support"),
         ("parallel.mp=1,2 hydra/launcher=joblib", "joblib"),
+        ("train.seed=1,2 cluster=slurm cluster.dry_run=true +hydra.job.env_set.FOLD=${train.seed}", "env_set"),
     ],
 )
 def test_a_wrong_sweep_starts_nothing_and_leaves_nothing(argv, said, tmp_path, capfd):
@@ -89,6 +92,22 @@ def test_a_named_folder_with_another_run_in_it_is_not_resumed(run, capfd):
     assert main([*argv, *overrides(1)]) == 0
     assert main([*argv, *overrides(1, "train.seed=1")]) == 2
     assert "mp1 holds a run with another config" in capfd.readouterr().err
+
+
+def test_a_rerun_finds_points_whose_task_the_start_has_settled(run):
+    argv = ["-m", *words_for("bert", "train.steps=1"), f"hydra.sweep.dir={run}"]
+    assert main(argv) == 0
+    assert yaml.safe_load((run / "0/config.yaml").read_text())["model"]["task"] == "sequence_classification"
+    before = metrics(run / "0")
+    assert main(argv) == 0
+    assert [path.name for path in run.iterdir() if path.is_dir()] == ["0"] and metrics(run / "0") == before
+
+
+def test_a_new_point_does_not_take_a_folder_that_holds_only_a_fetched_checkpoint(run, tmp_path):
+    assert main(overrides(1, "optim.lr=0.5", f"run.dir={tmp_path / 'other'}")) == 0
+    shutil.copytree(tmp_path / "other/checkpoints", run / "0/checkpoints")
+    assert main(["-m", *overrides(2, f"hydra.sweep.dir={run}")]) == 0
+    assert_matches_one_process(run / rows(run)[0]["run_dir"], 2)
 
 
 def test_optuna_minimises_the_final_loss(run):
