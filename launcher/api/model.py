@@ -265,10 +265,15 @@ def _config_for(config: Config, model: nn.Module | str | None) -> Config:
     # The default preset reads bytes, which a model with a tokenizer of its own must not.
     tokenizer = None if path and config.model.tokenizer == "bytes" else config.model.tokenizer
     target = None if isinstance(model, str | PreTrainedModel) else type(model).__qualname__
-    given = replace(config.model, name="script", type=None, config={}, args={}, _target_=target, tokenizer=tokenizer)
-    pretrained = isinstance(model, str) and config.model.pretrained
-    revision = config.model.revision if path == config.model.path else None
-    return replace(config, model=replace(given, path=path, revision=revision, pretrained=pretrained))
+    is_named, is_the_configs = isinstance(model, str), path == config.model.path
+    # A preset's `config` describes its own model. Without a `type`, it is the user's changes to the one at `path`.
+    changes = config.model.config if is_named and is_the_configs and not config.model.type else {}
+    given = replace(config.model, name="script", type=None, config=changes, args={}, _target_=target)
+    pretrained = is_named and config.model.pretrained
+    revision = config.model.revision if is_the_configs or (is_named and not config.model.path) else None
+    return replace(
+        config, model=replace(given, path=path, tokenizer=tokenizer, revision=revision, pretrained=pretrained)
+    )
 
 
 def _with_task(config: Config, made: nn.Module | None, has_example: bool) -> Config:

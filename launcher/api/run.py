@@ -1,5 +1,6 @@
 """A script's connection to the other ranks."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -31,6 +32,8 @@ from launcher.training.trainer import group_kinds
 Rows = TypeVar("Rows")
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _NEUTRAL = {"max": -torch.inf, "min": torch.inf}
+_log = logging.getLogger(__name__)
+_last_block_ended_at = 0
 
 
 @contextmanager
@@ -132,6 +135,9 @@ class Run:
         if self._model is not None:
             raise RuntimeError("a run trains one model, and parallelize was called before; see parallelize_frozen")
         self._model = ParallelModel(self._rank, self._groups, self._cleanup, model, objective, example)
+        if self._model.step < _last_block_ended_at:
+            cause = f"the last connect() did not save step {_last_block_ended_at}, as checkpoint.enabled is false"
+            _log.warning("%s, so this model starts at step %d; call model.save() to go on", cause, self._model.step)
         self.config = changed(self.config, in_steps(self._model.total_steps))
         return self._model
 
@@ -140,7 +146,9 @@ class Run:
         return FrozenModel(self._rank, self._groups, model)
 
     def _end(self) -> None:
+        global _last_block_ended_at
         if self._model is not None:
+            _last_block_ended_at = self._model.step
             self._model._end()  # noqa: SLF001 (ours, and private only to the script)
 
 

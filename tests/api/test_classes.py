@@ -100,3 +100,11 @@ def test_a_script_trains_and_exports_its_own_classes(bert, words, tmp_path):
     assert results(tmp_path) == [[1, 0]]
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "export")]) == 0
     assert AutoConfig.from_pretrained(tmp_path / "export").id2label == MOODS
+
+
+def test_a_model_that_a_script_names_keeps_the_settings_that_were_given_for_it():
+    assert _config_for(compose(["model.revision=v2"]), "org/a").model.revision == "v2"
+    request = compose(["model=hf", "model.path=org/a", "model.revision=v2", "model.config.num_hidden_layers=4"])
+    same, other = (_config_for(request, name).model for name in ("org/a", "org/b"))
+    assert (same.revision, same.config) == ("v2", {"num_hidden_layers": 4})
+    assert (other.revision, other.config) == (None, {})

@@ -181,3 +181,19 @@ def test_any_module_keeps_its_weights_hooks_and_frozen_parameters(tmp_path, layo
     assert launch(tmp_path, regress, *own.split(), "optim=sgd", "train.steps=3", "train.global_batch=4", layout) == 0
     seen, expected = zip(*results(tmp_path)[0], strict=True)
     assert (len(seen), seen) == (3, pytest.approx(expected, rel=1e-5))
+
+
+def connect_twice():
+    steps = []
+    for _ in range(2):
+        with launcher.connect() as run:
+            model = run.parallelize()
+            steps.append(model.step)
+            model.train_step(model.next_batch())
+    return steps
+
+
+def test_a_second_block_that_starts_anew_says_so(tmp_path, capfd):
+    assert launch(tmp_path, connect_twice, *overrides(3, "checkpoint.enabled=false")) == 0
+    assert results(tmp_path) == [[0, 0]]
+    assert "did not save step 1" in capfd.readouterr().err
