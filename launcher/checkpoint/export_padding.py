@@ -36,7 +36,10 @@ def save_adapter_padding(metadata: Metadata, tokenizer: Any, folder: Path, warn:
     pad = _choose(metadata, tokenizer)
     said = [] if pad is None else _name_in_tokenizer(pad, tokenizer, folder)
     if pad != _trained_config(metadata).get("pad_token_id"):
-        warn(f"pass pad_token_id={pad} to the base model's from_pretrained, or it will not score each row's last token")
+        keyword = f"pad_token_id={pad}"
+        if metadata.hf_config.get("text_config"):
+            keyword = f"text_config=dict({keyword})"
+        warn(f"pass {keyword} to the base model's from_pretrained, or it will not score each row's last token")
     return said
 
 

@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 _FIRST_FOLDER = "launcher/run_dir"
-# An operator may give each pod its own machine settings and paths. The ranks compare the data itself later.
-_MAY_DIFFER = ("cluster.", "hardware.", "nccl.", "track.", "data.", "model.path", "model.tokenizer")
+# The recipe. An operator may give each pod its own paths and machine settings, and the ranks compare the data later.
+_MUST_AGREE = ("model.config", "objective.", "loss.", "optim.", "train.", "parallel.", "eval.")
 
 
 class _StartedRank(Site):
@@ -101,7 +101,8 @@ class _StartedRank(Site):
             raise SystemExit(2) from None
         refuse(problems)
         launch = Launch(self.asked, terms["learnt"], self.started_ranks(), model_plan=terms["model_plan"])
-        refuse(problem for problem in disagreements(launch, terms) if not problem.key.startswith(_MAY_DIFFER))
+        differing = disagreements(launch, terms)
+        refuse(one for one in differing if one.key.startswith(_MUST_AGREE) and one.key != "objective.teacher")
         if launch.config.checkpoint.enabled:
             refuse(unshared_folder(launch.folder / CONFIG))
         return launch
