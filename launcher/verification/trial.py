@@ -38,6 +38,7 @@ from launcher.verification.shrink import like, shrink_degrees, smaller_architect
 
 _MOST_PARAMETERS = 200_000_000
 _MOST_TOKENS = 256
+_MOST_WARM_UP_STEPS = 2
 # The one process holds this many fp32 copies of the model, and each replica five more.
 _REFERENCE_COPIES = 12
 
@@ -82,6 +83,7 @@ def plan_trial(request: Config, steps: int, most_ranks: int, folder: Path) -> Tr
     if request.objective.teacher and (trial.blueprint.vocab_size != blueprint.vocab_size or _teacher_too_large(trial)):
         _shrink_teacher(trial, folder)
     trial.config = changed(trial.config, in_steps(steps))
+    _shorten_warm_up(trial)
     _keep_matching_groups(trial)
     _choose_batch(trial)
     _ask_plugins(trial)
@@ -172,10 +174,20 @@ def _shorten(trial: Trial, asked: Degrees) -> None:
     before, after = (2 * one.size(*TOKEN_AXES, *WEIGHT_AXES) for one in (asked, degrees))
     config.data.seq_len = like(length, before, after, least=_MOST_TOKENS // 2)
     trial.notes.append(f"data.seq_len {length} -> {config.data.seq_len}")
-    if (window := getattr(trial.blueprint.hf_config, "sliding_window", None)) and window < length:
+    whole = trial.blueprint.hf_config
+    text = whole.get_text_config()
+    if (window := getattr(text, "sliding_window", None)) and window < length:
         shorter = max(2, window * config.data.seq_len // length)
-        config.model = _with_values(config.model, {"sliding_window": shorter})
+        holder = next((f"{name}." for name in whole.sub_configs if getattr(whole, name, None) is text), "")
+        config.model = _with_values(config.model, {f"{holder}sliding_window": shorter})
         trial.notes.append(f"sliding_window {window} -> {shorter}")
+
+
+def _shorten_warm_up(trial: Trial) -> None:
+    """The first updates of a long warm-up are smaller than the weights' rounding, so a wrong one would pass."""
+    if (steps := trial.config.lr_schedule.warmup_steps) > _MOST_WARM_UP_STEPS:
+        trial.config = changed(trial.config, {"lr_schedule.warmup_steps": _MOST_WARM_UP_STEPS})
+        trial.notes.append(f"lr_schedule.warmup_steps {steps} -> {_MOST_WARM_UP_STEPS}")
 
 
 def _keep_matching_groups(trial: Trial) -> None:

@@ -6,6 +6,7 @@ import torch
 from launcher.cli.main import main
 from launcher.config import compose
 from launcher.errors import RequestError
+from launcher.optim.schedule import learning_rate
 from launcher.verification import verify
 from launcher.verification.trial import plan_trial
 from tests.parity.harness import expand, slow
@@ -99,6 +100,13 @@ def test_scaling_down_keeps_the_uneven_splits(tmp_path):
     assert sum(torch.Size(shape).numel() for shape in trial.blueprint.shapes.values()) < 2e6
     assert "1024 ranks is scaled down to pp=2 sharding=2 mp=3 on 12" in "\n".join(trial.notes)
     assert "hidden_size 4096 -> 256" in "\n".join(trial.notes)
+
+
+def test_a_short_trial_still_reaches_a_nested_window_and_the_full_learning_rate(tmp_path):
+    request = compose(expand("model=gemma4_31b data.seq_len=4096 lr_schedule.warmup_steps=2000"))
+    trial = plan_trial(request, 3, 16, tmp_path)
+    assert trial.blueprint.hf_config.text_config.sliding_window == trial.config.data.seq_len // 4
+    assert learning_rate(trial.config, 2) == request.optim.lr
 
 
 def test_what_training_refuses_is_refused():
