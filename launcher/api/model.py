@@ -271,9 +271,8 @@ def _config_for(config: Config, model: nn.Module | str | None) -> Config:
     given = replace(config.model, name="script", type=None, config=changes, args={}, _target_=target)
     pretrained = is_named and config.model.pretrained
     revision = config.model.revision if is_the_configs or (is_named and not config.model.path) else None
-    return replace(
-        config, model=replace(given, path=path, tokenizer=tokenizer, revision=revision, pretrained=pretrained)
-    )
+    given = replace(given, path=path, tokenizer=tokenizer, revision=revision, pretrained=pretrained)
+    return replace(config, model=given)
 
 
 def _with_task(config: Config, made: nn.Module | None, has_example: bool) -> Config:

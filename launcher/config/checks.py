@@ -37,6 +37,14 @@ def config_problems(config: Config) -> Iterator[Problem]:
     yield from path_problems(config)
 
 
+def unused_settings(config: Config) -> Iterator[str]:
+    """These only warn, since a sweep may set them for some of its points."""
+    if config.loss.args and not config.loss._target_:
+        yield "loss.args is not used: it holds the arguments of loss._target_, which is not set"
+    if config.engine.config and config.engine.name == "torch":
+        yield "engine.config is not used: it is for engine=deepspeed"
+
+
 def _task_problems(config: Config) -> Iterator[Problem]:
     task, name = config.model.task, config.objective.name
     if config.objective._target_:

@@ -152,7 +152,7 @@ def _retag(node: yaml.Node, path: Path, free: bool) -> None:
             for option in [value] if slurm[1] else options:
                 if isinstance(option, yaml.ScalarNode) and option.tag != _TAG + "null":
                     option.tag = _TAG + "str"
-        _retag(value, path, free or name in frees)
+        _retag(value, path, free or name.rpartition(".")[2] in frees)
 
 
 class _Loader(yaml.SafeLoader):

@@ -10,6 +10,7 @@ from launcher.cluster.launch import Launch
 from launcher.cluster.sites import jobs_using
 from launcher.cluster.sites.base import Site
 from launcher.config.changes import changed, value_of
+from launcher.config.checks import unused_settings
 from launcher.errors import collect, refuse
 from launcher.plugin import plugins_for
 from launcher.run.checked_data import data_now
@@ -82,6 +83,8 @@ def check(request: Request, site: Site) -> Launch:
         from launcher.start.resuming import describe_start
 
         describe_start(changed(launch.config, {"checkpoint.rollback": config.checkpoint.rollback}))
+        for warning in unused_settings(launch.config):
+            _log.warning("%s", warning)
         for plugin in plugins_for(launch.config, launch.topology().degrees):
             for warning in plugin.warnings():
                 _log.warning("%s", warning)

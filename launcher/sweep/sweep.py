@@ -15,7 +15,6 @@ from pathlib import Path
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from launcher.checkpoint.folders import CHECKPOINTS
 from launcher.cluster.launch import Launch
 from launcher.cluster.signals import catch_stop_signals
 from launcher.cluster.sites import find_site, jobs_using, wait_for_jobs
@@ -223,6 +222,8 @@ class Sweep:
 
 def _is_used(folder: Path) -> bool:
     """A point that never started has no config yet, but may have fetched a checkpoint from its mirror."""
+    from launcher.checkpoint.folders import CHECKPOINTS  # Late, since its readers would delay every refusal.
+
     return (folder / CONFIG).exists() or (folder / CHECKPOINTS).exists()
 
 

@@ -52,7 +52,7 @@ def replica_axes(degrees: Degrees) -> tuple[str, ...]:
 
 
 def override_problems(config: Config) -> Iterator[Problem]:
-    for key in _leaves(config.engine.config):
+    for key, _ in _leaves(config.engine.config):
         if ours := next((ours for name, ours in _RESERVED.items() if f"{key}.".startswith(f"{name}.")), None):
             yield Problem(f"engine.config.{key}", "it is derived from the rest of the config", f"set {ours} instead")
         elif not any(fnmatchcase(key, pattern) for pattern in _TUNABLE):
@@ -60,9 +60,9 @@ def override_problems(config: Config) -> Iterator[Problem]:
             yield Problem(f"engine.config.{key}", cause, f"leave it out; these may be set: {', '.join(_TUNABLE)}")
 
 
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}"]
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def deepspeed_config(layout: RankLayout, on_gpu: bool) -> dict[str, Any]:
@@ -92,4 +92,7 @@ def deepspeed_config(layout: RankLayout, on_gpu: bool) -> dict[str, Any]:
         # Its timer waits for the device twice a microbatch.
         "timers": {"throughput": {"enabled": False}},
     }
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(derived, config.engine.config)))
+    merged = OmegaConf.create(derived)
+    for key, value in _leaves(config.engine.config):  # A file may spell a nested key with dots.
+        OmegaConf.update(merged, key, value)
+    return cast(dict[str, Any], OmegaConf.to_container(merged))

@@ -78,3 +78,8 @@ def test_thaw_checks_the_file_and_does_not_interpolate(tmp_path):
     path.write_text("parallel: {mp: 0}")
     with pytest.raises(RequestError, match=r"config\.yaml: parallel\.mp"):
         thaw(path)
+
+
+def test_a_dotted_section_keeps_the_types_of_its_arguments(tmp_path):
+    config = load(tmp_path, b"# @package _global_\ndata.args: {path: 4, split: 0.8, learn: false}\n")
+    assert config.data.args == {"path": 4, "split": 0.8, "learn": False}

@@ -121,3 +121,9 @@ def test_a_job_has_room_for_its_background_save_or_is_refused(capfd):
 def test_options_that_cannot_hold_are_refused(words, said, capfd):
     assert main(["cluster=slurm", "cluster.dry_run=true", *words.split()]) == 2
     assert said in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["loss.args", "engine.config"])
+def test_settings_that_nothing_reads_are_named(key, capfd):
+    assert main(["cluster=slurm", "cluster.dry_run=true", f"{key}.label_smoothing=0.1"]) == 0
+    assert f"{key} is not used" in capfd.readouterr().err

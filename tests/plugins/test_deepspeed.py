@@ -1,8 +1,11 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from launcher.config import compose
 from launcher.plugins import deepspeed as plugin
+from launcher.plugins.deepspeed.settings import deepspeed_config
 from tests.parity.harness import assert_parity, refusal, slow
 
 
@@ -36,6 +39,13 @@ def test_its_config_is_extended_and_written_to_the_run_folder(tmp_path):
     written = json.loads((tmp_path / "deepspeed.json").read_text())
     assert (written["zero_optimization"]["stage"], written["zero_optimization"]["reduce_bucket_size"]) == (1, 1000)
     assert written["gradient_accumulation_steps"] == 4
+
+
+def test_a_dotted_key_from_a_file_reaches_its_nested_place():
+    config = compose(["engine=deepspeed"])
+    config.engine.config = {"zero_optimization.reduce_bucket_size": 1000}
+    layout = SimpleNamespace(config=config, microbatches=1, dtype="float32")
+    assert deepspeed_config(layout, on_gpu=False)["zero_optimization"]["reduce_bucket_size"] == 1000
 
 
 @pytest.mark.parametrize(
