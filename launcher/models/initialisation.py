@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from launcher.compat.patching import patched
 from launcher.compat.torch import (
@@ -83,6 +84,7 @@ class InitRecorder(TorchDispatchMode):
         super().__init__()
         self._seed = seed
         self._ops: dict[int, InitOps] = {}
+        self._blanks = WeakIdKeyDictionary()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -102,11 +104,10 @@ class InitRecorder(TorchDispatchMode):
 
     def adopt_copies(self, model: nn.Module) -> None:
         """Move to the meta device the parameters that were never registered, as those of a deep copy."""
-        moved: dict[nn.Parameter, nn.Parameter] = {}
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if not parameter.is_meta:
-                    setattr(module, name, moved.setdefault(parameter, self.to_meta(module, name, parameter)))
+                    setattr(module, name, self.to_meta(module, name, parameter))
 
     def ops_of(self, tensor: Tensor) -> InitOps:
         """The `InitOps` of a tensor that was made while recording."""
@@ -166,9 +167,11 @@ class InitRecorder(TorchDispatchMode):
     def to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or not parameter.is_floating_point():
             return parameter
-        blank = torch.empty(parameter.shape, dtype=parameter.dtype)
-        self._of(blank).values = parameter.detach().contiguous()
-        return nn.Parameter(blank, parameter.requires_grad)
+        if parameter not in self._blanks:  # One that several modules register must stay one.
+            blank = torch.empty(parameter.shape, dtype=parameter.dtype)
+            self._of(blank).values = parameter.detach().contiguous()
+            self._blanks[parameter] = nn.Parameter(blank, parameter.requires_grad)
+        return self._blanks[parameter]
 
     def _new(self, blank: Tensor) -> Tensor:
         self._ops[storage_id(blank)] = InitOps(blank)

@@ -107,6 +107,8 @@ class Framed(nn.Module):
         self.layers = nn.ModuleList(Layer("plain", "sums_tokens" if n == mixing else None) for n in range(4))
         self.gain, self.norm = nn.Parameter(1 + torch.rand(WIDTH)), nn.LayerNorm(WIDTH)
         self.last, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WORDS)
+        if quirk == "one_parameter":
+            self.embed.weight = self.head.weight = nn.Parameter(torch.randn(WORDS, WIDTH))
         if quirk == "tied":
             self.last.weight = self.stem.weight
 

@@ -157,3 +157,7 @@ def test_bare_linear_layers_make_stages_unless_something_runs_between(between, r
     words = [f"model._target_={__name__}.Linears", f"model.args.between={between}", "model.input_shape=[4]"]
     cause = Blueprint(compose(words).model).parts.not_a_chain
     assert cause == ("the model changes the hidden state ahead of layers.1" if refused else None)
+
+
+def test_a_parameter_that_two_modules_are_given_stays_one():
+    assert _blueprint("model.args.quirk=one_parameter").aliases == _blueprint("model.args.quirk=tied").aliases != {}
