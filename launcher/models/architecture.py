@@ -1,5 +1,6 @@
 """From the `model` section to a transformers config."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ from launcher.config.targets import blaming
 from launcher.errors import Problem, RequestError, refuse
 from launcher.models import hub
 from launcher.models.building import auto_class, code_revision, tasks_of_type
+from launcher.models.rope import with_one_rope
 
 # Read by the models, though the default config of many lacks them.
-_OPTIONAL_KEYS = {"head_dim", "rope_theta", "rope_scaling", "layer_types", "pad_token_id", "num_labels"}
+_TEXT_KEYS = {"head_dim", "rope_theta", "rope_scaling", "layer_types"}
+_OPTIONAL_KEYS = {*_TEXT_KEYS, "pad_token_id", "num_labels"}
 _RANDOM_KEY = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 OWN_MODEL = "own_model"
 
@@ -129,13 +132,19 @@ def _overridden(stored: dict[str, Any], overrides: dict[str, Any], config_class:
         overrides = {"text_config.vocab_size": overrides["vocab_size"]} | overrides
         if "vocab_size" not in known:
             del overrides["vocab_size"]
+    if has_text_config:
+        # Nothing would read these at the top.
+        inner = _TEXT_KEYS - {*stored, *defaults}
+        overrides = {f"text_config.{key}" if key.split(".")[0] in inner else key: one for key, one in overrides.items()}
     refuse(_unknown_key(key, known, config_class.model_type) for key in overrides if key.split(".")[0] not in known)
     changes = {config_class.attribute_map.get(key, key): value for key, value in overrides.items()}
     values = merged(_without_other_spellings(stored, changes, config_class), changes)
-    if "rope_theta" in overrides and isinstance(values.get("rope_parameters"), dict):
-        values["rope_parameters"] = values["rope_parameters"] | {"rope_theta": values.pop("rope_theta")}
-        if values.get("rope_scaling"):
-            values["rope_scaling"] = values["rope_scaling"] | {"rope_theta": overrides["rope_theta"]}
+    nested = merged({}, changes)
+    values = with_one_rope(values, stored, nested, "model.config")
+    if text_changes := nested.get("text_config"):
+        text = values["text_config"], stored.get("text_config") or {}, text_changes
+        values["text_config"] = with_one_rope(*text, "model.config.text_config")
+    refuse(_unknown_inner_keys(stored, nested, config_class))
     layers = values.get("num_hidden_layers")
     if stored.get("layer_types") and "layer_types" not in overrides and isinstance(layers, int):
         values["layer_types"] = (stored["layer_types"] * layers)[:layers]
@@ -147,8 +156,6 @@ def _without_other_spellings(stored: dict[str, Any], changes: dict[str, Any], co
     stale = {alias for alias, key in config_class.attribute_map.items() if key in changes and alias != key}
     if "id2label" in changes or changes.get("num_labels") not in (None, len(stored.get("id2label") or ())):
         stale |= {"id2label", "label2id", "num_labels", "problem_type"}
-    if "rope_parameters" in stored and any(key.startswith("rope_parameters") for key in changes):
-        stale.add("rope_scaling")
     return {key: value for key, value in stored.items() if key not in stale}
 
 
@@ -162,7 +169,24 @@ def merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _unknown_key(key: str, known: set[str], model_type: str) -> Problem:
+def _unknown_inner_keys(stored: dict[str, Any], changes: dict[str, Any], config_class: Any) -> Iterator[Problem]:
+    """In the parts of a stored config. A preset's own keys are among its changes, and cannot be told from a slip."""
+    parts = [name for name in config_class.sub_configs if stored.get(name) and isinstance(changes.get(name), dict)]
+    if not parts:
+        return
+    try:
+        whole = config_class.from_dict(copy.deepcopy(stored))
+    except Exception:  # The changes may be what makes it valid.
+        return
+    for name in parts:
+        part = getattr(whole, name)
+        if isinstance(part, transformers.PreTrainedConfig):
+            known = {*stored[name], *part.to_dict(), *part.attribute_map, *_OPTIONAL_KEYS}
+            unknown = (key for key in changes[name] if key not in known and not hasattr(part, key))
+            yield from (_unknown_key(key, known, part.model_type, f"model.config.{name}") for key in unknown)
+
+
+def _unknown_key(key: str, known: set[str], model_type: str, section: str = "model.config") -> Problem:
     nearest = get_close_matches(key, known, n=1)
-    fix = f"did you mean model.config.{nearest[0]}?" if nearest else "use a key of the model's config.json"
-    return Problem(f"model.config.{key}", f"a {model_type} config has no such key", fix)
+    fix = f"did you mean {section}.{nearest[0]}?" if nearest else "use a key of the model's config.json"
+    return Problem(f"{section}.{key}", f"a {model_type} config has no such key", fix)
