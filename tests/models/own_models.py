@@ -108,7 +108,7 @@ class Framed(nn.Module):
         self.gain, self.norm = nn.Parameter(1 + torch.rand(WIDTH)), nn.LayerNorm(WIDTH)
         self.last, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WORDS)
         if quirk == "one_parameter":
-            self.embed.weight = self.head.weight = nn.Parameter(torch.randn(WORDS, WIDTH))
+            self.stem.weight = self.last.weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
         if quirk == "tied":
             self.last.weight = self.stem.weight
 

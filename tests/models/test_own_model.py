@@ -160,4 +160,5 @@ def test_bare_linear_layers_make_stages_unless_something_runs_between(between, r
 
 
 def test_a_parameter_that_two_modules_are_given_stays_one():
-    assert _blueprint("model.args.quirk=one_parameter").aliases == _blueprint("model.args.quirk=tied").aliases != {}
+    blueprint = _blueprint(f"model._target_={HERE}.Framed model.args.quirk=one_parameter")
+    assert blueprint.aliases == {"last.weight": "stem.weight"}
