@@ -50,7 +50,9 @@ def test_peft_loads_exported_adapters_with_the_class_of_their_task(name, loader,
         assert main(["export", str(tmp_path / "run"), str(tmp_path / kind), "--format", kind]) == 0
     adapted = getattr(peft, f"AutoPeftModel{loader}").from_pretrained(tmp_path / "peft")
     merged, batch = tiny.auto_class(name).from_pretrained(tmp_path / "hf"), tiny.as_batch(name, tiny.rows(name)[0])
-    torch.testing.assert_close(adapted(**batch).logits, merged(**batch).logits, rtol=1e-4, atol=1e-4)
+    expected = merged(**batch).logits
+    # peft grows the tiny T5's vocabulary to the size of T5's tokenizer.
+    torch.testing.assert_close(adapted(**batch).logits[..., : expected.shape[-1]], expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "more"), [("bert_masked", "model.task=sequence_classification"), slow("bert", "")])
