@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -127,3 +128,9 @@ def test_options_that_cannot_hold_are_refused(words, said, capfd):
 def test_settings_that_nothing_reads_are_named(key, capfd):
     assert main(["cluster=slurm", "cluster.dry_run=true", f"{key}.label_smoothing=0.1"]) == 0
     assert f"{key} is not used" in capfd.readouterr().err
+
+
+def test_the_manuals_elastic_job_is_accepted(capfd):
+    page = (Path(__file__).parents[2] / "docs/failures.md").read_text()
+    assert main([*shlex.split(re.search(r"launch (cluster=slurm .*)", page)[1]), "cluster.dry_run=true"]) == 0
+    assert directives(capfd.readouterr().out)["nodes"] == "6-8"
