@@ -54,7 +54,7 @@ def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stage
     if text is whole:
         return changes
     inner: dict[str, Any] = {key: getattr(whole, key, None) for key in whole.sub_configs}
-    name = next(key for key, config in inner.items() if config is text)
+    name = text_section(whole)
     if blueprint.inputs:
         return {f"{name}.{key}": value for key, value in changes.items()} | _smaller_towers(whole, text, name, changes)
     # The other towers never run. One layer of each shows that they are kept.
@@ -64,6 +64,11 @@ def smaller_architecture(blueprint: Blueprint, old: Degrees, new: Degrees, stage
         if hasattr(config, "num_hidden_layers") and config is not text
     }
     return {f"{name}.{key}": value for key, value in changes.items()} | towers
+
+
+def text_section(whole: Any) -> str:
+    """The key under which a composite config holds its text model's. Empty for any other config."""
+    return next((key for key in whole.sub_configs if getattr(whole, key, None) is whole.get_text_config()), "")
 
 
 def _fewer_layers(values: dict[str, Any], kept: int) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from launcher.training.blueprints import blueprint_of
 from launcher.training.dropout import is_exact
 from launcher.training.objective_checks import teacher_blueprint
 from launcher.training.preflight import model_problems
-from launcher.verification.shrink import like, shrink_degrees, smaller_architecture
+from launcher.verification.shrink import like, shrink_degrees, smaller_architecture, text_section
 
 _MOST_PARAMETERS = 200_000_000
 _MOST_TOKENS = 256
@@ -175,11 +175,10 @@ def _shorten(trial: Trial, asked: Degrees) -> None:
     config.data.seq_len = like(length, before, after, least=_MOST_TOKENS // 2)
     trial.notes.append(f"data.seq_len {length} -> {config.data.seq_len}")
     whole = trial.blueprint.hf_config
-    text = whole.get_text_config()
-    if (window := getattr(text, "sliding_window", None)) and window < length:
+    if (window := getattr(whole.get_text_config(), "sliding_window", None)) and window < length:
         shorter = max(2, window * config.data.seq_len // length)
-        holder = next((f"{name}." for name in whole.sub_configs if getattr(whole, name, None) is text), "")
-        config.model = _with_values(config.model, {f"{holder}sliding_window": shorter})
+        key = f"{section}.sliding_window" if (section := text_section(whole)) else "sliding_window"
+        config.model = _with_values(config.model, {key: shorter})
         trial.notes.append(f"sliding_window {window} -> {shorter}")
 
 
