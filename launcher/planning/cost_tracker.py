@@ -80,7 +80,7 @@ class CostTracker(TorchDispatchMode):
     def weight(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         with self._fakes:
             weight = torch.empty(shape, dtype=dtype)
-        self._live[storage_id(weight)] = ("weights", 0)
+        self._book(weight, "weights", 0)
         return weight
 
     def activation(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -107,12 +107,16 @@ class CostTracker(TorchDispatchMode):
         for tensor in outputs:
             if (key := storage_id(tensor)) not in self._live and key not in shared:
                 scale = 1 if tuple(sorted(tensor.shape)) in self.weight_shapes else self.scale
-                self._live[key] = (self.place, size := round(tensor.untyped_storage().nbytes() * scale))
-                self._total += size
-                weakref.finalize(tensor.untyped_storage(), self._free, key)
+                self._book(tensor, self.place, round(tensor.untyped_storage().nbytes() * scale))
         cost = self.costs[self.place]
         cost.peak_bytes = max(cost.peak_bytes, self._total)
         return result
+
+    def _book(self, tensor: Tensor, place: Place, size: int) -> None:
+        """Until the storage is freed. Its id then goes to another, which must not pass for booked."""
+        self._live[storage_id(tensor)] = (place, size)
+        self._total += size
+        weakref.finalize(tensor.untyped_storage(), self._free, storage_id(tensor))
 
     def _free(self, key: int) -> None:
         self._total -= self._live.pop(key)[1]

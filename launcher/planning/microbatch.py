@@ -1,6 +1,7 @@
 """What a microbatch costs, from a run of one layer of each kind under the real plugins, on fake tensors."""
 
 import copy
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -179,12 +180,15 @@ def _mark_layers(job: Job, places: list[int], tracker: CostTracker) -> None:
         return result
 
     def note_linear(place: int, linear: nn.Module, args: Any, output: Tensor) -> None:
-        if linear not in seen:  # Recomputing calls it again, and neighbours share their input.
-            is_new = seen.get(place) != id(args[0])
-            tracker.costs[place].linear_bytes += tracker.scale * (output.nbytes + is_new * args[0].nbytes)
-            seen[linear] = seen[place] = id(args[0])
+        if linear in counted:  # Recomputing calls it again.
+            return
+        counted.add(linear)
+        is_new = place not in last_input or last_input[place]() is not args[0]  # Neighbours share their input.
+        last_input[place] = weakref.ref(args[0])
+        tracker.costs[place].linear_bytes += tracker.scale * (output.nbytes + is_new * args[0].nbytes)
 
-    seen: dict[Any, int] = {}
+    counted: set[nn.Module] = set()
+    last_input: dict[int, weakref.ref[Tensor]] = {}
     for place, layer in zip(places, job.layers, strict=True):
         layer.forward = partial(run, place, layer.forward)
         for module in layer.modules():
