@@ -158,7 +158,7 @@ def _retag(node: yaml.Node, path: Path, free: bool) -> None:
 class _Loader(yaml.SafeLoader):
     """Numbers as in YAML 1.2: `1e-4` is one, `010` is ten, and `12:00:00` and dates are text."""
 
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
