@@ -41,6 +41,7 @@ def assert_like_fp64(function, *tensors, **keywords):
 def test_products_of_any_strides_are_those_of_fp64():
     def check(placement):
         onednn.take_over_matmuls()
+        torch.manual_seed(0)  # Two expanded matrices give multiples of one sum, which must not be near zero.
         layouts = ("dense", "transposed", "slice", "offset", "expanded", "negated")
         for left in (matrix(ROWS, INNER, layout) for layout in layouts):
             for right in (matrix(INNER, COLUMNS, layout) for layout in layouts):

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 
+from launcher import Callback
 from launcher.checkpoint import open_checkpoint
 from launcher.cli.main import main
 from tests.parity.harness import SEQ_LEN, assert_close, model_folder, rows_file
@@ -24,7 +25,15 @@ from tests.parity.reference import train_plainly, uneven_rows
 
 BATCH, LR, MOST_STEPS = 4, 0.05, 120
 LAUNCH = [sys.executable, "-m", "launcher"]
+UNHURRIED = f"callbacks.unhurried._target_={__name__}.Unhurried"
 _meddler = threading.local()
+
+
+class Unhurried(Callback):
+    """Keeps a short run from ending before a test has done something to it."""
+
+    def on_step(self, trainer, metrics):
+        time.sleep(0.05)
 
 
 def overrides(steps, *more):

@@ -1,7 +1,6 @@
 """A private two-node cluster of real Slurm on loopback, with two pretend GPUs a node."""
 
 import os
-import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +11,7 @@ import psutil
 
 from launcher.cluster.network import answers
 from tests.jobs.runs import until
+from tests.ports import free_ports
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
 
@@ -57,11 +57,6 @@ PartitionName=urgent Nodes=n1,n2 PriorityTier=9 State=UP
 
 def slurm_says(*command, env=None):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextmanager

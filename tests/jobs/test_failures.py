@@ -14,6 +14,7 @@ from launcher.cli.main import main
 from tests.jobs.runs import (
     LAUNCH,
     MOST_STEPS,
+    UNHURRIED,
     assert_matches_one_process,
     launch_while,
     metrics,
@@ -36,7 +37,7 @@ def test_a_signal_saves_one_step_and_the_printed_command_resumes(number, run, ca
             os.kill(os.getpid(), number)
             time.sleep(0.5)
 
-    argv = overrides(STEPS, "parallel.dp=2", "checkpoint.resume=null", f"run.dir={run}")
+    argv = overrides(STEPS, UNHURRIED, "parallel.dp=2", "checkpoint.resume=null", f"run.dir={run}")
     assert launch_while(send, argv) == 128 + number
     assert 3 <= open_checkpoint(run).step == len(metrics(run)) < STEPS
     assert (status(run)["state"], ranks_of(run)) == ("stopped", {})
@@ -93,7 +94,7 @@ def test_killed_ranks_leave_no_trace_in_the_weights(kills, steps, layout, run, c
             old = set(ranks.values())
 
     saving = ["checkpoint.every=2", "checkpoint.keep=1", "checkpoint.resume=null", f"cluster.max_restarts={kills}"]
-    assert launch_while(kill_at_random, overrides(steps, *layout, *saving, f"run.dir={run}")) == 0
+    assert launch_while(kill_at_random, overrides(steps, UNHURRIED, *layout, *saving, f"run.dir={run}")) == 0
     assert len(re.findall(r"rank \d \(.*mp=\d\) died.* with SIGKILL; restarting", capfd.readouterr().err)) == kills
     assert_matches_one_process(run, steps)
 
@@ -119,7 +120,8 @@ def test_a_lone_rank_that_hangs_is_restarted_though_no_collective_waits_for_it(r
         until_step(run, 4)
         ranks_of(run)[0].suspend()
 
-    assert launch_while(freeze, overrides(STEPS, "cluster.timeout=1", "checkpoint.every=2", f"run.dir={run}")) == 0
+    argv = overrides(STEPS, UNHURRIED, "cluster.timeout=1", "checkpoint.every=2", f"run.dir={run}")
+    assert launch_while(freeze, argv) == 0
     assert "rank 0 did not arrive; restarting (1 of 3)" in capfd.readouterr().err
     assert_matches_one_process(run, STEPS)
 

@@ -13,7 +13,7 @@ from launcher.config import compose, thaw
 from launcher.errors import Problem, RequestError
 from launcher.start.request import Request
 from launcher.start.start import prepare_launch
-from tests.jobs.slurm_cluster import free_ports
+from tests.ports import free_ports
 
 QUICK = ["cluster.device=cpu", "data.seq_len=16", "train.global_batch=2", "train.steps=1"]
 PLAN = {"blocks": {f"layers.{index}": {"why": "x" * 100} for index in range(3000)}}

@@ -24,7 +24,7 @@ from tests.jobs.runs import (
     until,
     until_step,
 )
-from tests.jobs.slurm_cluster import free_ports
+from tests.ports import free_ports
 
 STEPS = 60
 ELASTIC = ["cluster.nodes=2", "cluster.min_nodes=1", "cluster.node_timeout=3", "checkpoint.every=2"]

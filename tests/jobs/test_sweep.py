@@ -16,7 +16,16 @@ from launcher.config.composition import prepare
 from launcher.start.hydra_app import App
 from launcher.start.request import Request
 from launcher.sweep.summary import SweepRow, save_summary
-from tests.jobs.runs import BATCH, assert_matches_one_process, launch_while, metrics, overrides, paused, until_step
+from tests.jobs.runs import (
+    BATCH,
+    UNHURRIED,
+    assert_matches_one_process,
+    launch_while,
+    metrics,
+    overrides,
+    paused,
+    until_step,
+)
 from tests.parity.harness import SEQ_LEN
 from tests.parity.models import VOCAB
 from tests.parity.reference import uneven_rows
@@ -58,7 +67,8 @@ def test_a_rerun_finishes_the_unfinished_even_when_the_grid_has_grown(run, capfd
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.5)
 
-    assert launch_while(interrupt, ["-m", *overrides(24, "optim.lr=0.02,0.05,0.01", f"hydra.sweep.dir={run}")]) == 130
+    argv = overrides(24, UNHURRIED, "optim.lr=0.02,0.05,0.01", f"hydra.sweep.dir={run}")
+    assert launch_while(interrupt, ["-m", *argv]) == 130
     assert [row["status"] for row in rows(run)] == ["done", "stopped", "pending"]
     before = metrics(run / "0"), metrics(run / "1")
     command = shlex.split(re.search(r"finish the rest with: launch (.*)", capfd.readouterr().err)[1])

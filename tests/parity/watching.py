@@ -1,6 +1,7 @@
 """What a step asks of torch, seen from outside the product: operators, collectives and reads of the device."""
 
 import inspect
+import time
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -87,3 +88,12 @@ def host_reads():
             yield reads
     finally:
         torch.from_numpy = from_numpy
+
+
+def once_settled(count):
+    """`count()` of live tensors. gloo's thread lets go of a collective's a moment after the wait for it ends."""
+    before, now = None, count()
+    while now != before:
+        time.sleep(0.05)
+        before, now = now, count()
+    return now

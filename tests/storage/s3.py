@@ -4,9 +4,10 @@ import json
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from tests.jobs.runs import until
+from tests.ports import free_ports
 
 LOOPBACK, BUCKET = "127.0.0.1", "runs"
 KEY, SECRET = "dummy-key", "dummy-secret"
@@ -26,11 +27,6 @@ def environment(port, folder):
         "NO_PROXY": LOOPBACK,
         "no_proxy": LOOPBACK,
     }
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextmanager

@@ -12,12 +12,14 @@ from launcher.run import history
 from launcher.run.folder import METRICS, read_metrics
 from launcher.run.history import REPLACED, last_metrics, lines_backwards, set_aside_after
 from launcher.run.progress import _Tail
+from tests.shards.strategies import seeded
 
 
 def lines(*steps, loss=1.0):
     return b"".join(json.dumps({"step": step, "loss": loss}).encode() + b"\n" for step in steps)
 
 
+@seeded
 @given(st.lists(st.sampled_from([b"\n", b"a", b"bcdefghij"])).map(b"".join), st.integers(1, 12))
 def test_lines_come_backwards_with_their_places(content, block):
     with pytest.MonkeyPatch.context() as patch:

@@ -18,7 +18,7 @@ from tests.parity.harness import (
     reference,
     slow,
 )
-from tests.parity.watching import MATMULS, Operators
+from tests.parity.watching import MATMULS, Operators, once_settled
 
 SELECTIVE = "train.recompute=selective"
 
@@ -73,8 +73,9 @@ def _live_bytes():
 def _work_and_memory(trainer):
     """A step's matmuls, attention calls and sums over mp, and the bytes that the layers keep of a microbatch."""
     layers, held, saved = trainer.job.layers, [], []
-    layers[0].register_forward_pre_hook(lambda *_: held.append(_live_bytes()))
-    layers[-1].register_forward_hook(lambda *_: held.append(_live_bytes()))
+    gc.collect()  # An earlier layout's trainer must not go between the two counts.
+    layers[0].register_forward_pre_hook(lambda *_: held.append(once_settled(_live_bytes)))
+    layers[-1].register_forward_hook(lambda *_: held.append(once_settled(_live_bytes)))
     # Saved tensors are to have Python objects, which the count goes by.
     hooks = torch.autograd.graph.saved_tensors_hooks(
         lambda one: saved.append(one.detach()) or saved[-1], lambda one: one

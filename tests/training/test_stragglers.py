@@ -12,7 +12,7 @@ from launcher.training.stragglers import Stragglers
 class SlowRank(launcher.Callback):
     def on_start(self, trainer):
         if trainer.groups.rank == 1:
-            trainer.job.layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.3))
+            trainer.job.layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.6))
 
 
 def warnings_after(caplog, steps, peers="aaaa", tokens=(9, 9, 9, 9)):

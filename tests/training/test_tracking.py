@@ -17,7 +17,7 @@ from launcher.run import trackers
 from launcher.run.side_process import RunEnd
 from launcher.training import tracking
 from tests.jobs.runs import metrics, until
-from tests.storage.s3 import free_ports
+from tests.ports import free_ports
 
 
 def train(run, *more):
