@@ -22,6 +22,7 @@ from launcher.models.rope import with_one_rope
 _TEXT_KEYS = {"head_dim", "rope_theta", "rope_scaling", "layer_types"}
 _OPTIONAL_KEYS = {*_TEXT_KEYS, "pad_token_id", "num_labels"}
 _RANDOM_KEY = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_SLIP = 0.93  # How alike two keys are that differ by a letter or so.
 OWN_MODEL = "own_model"
 
 
@@ -170,19 +171,22 @@ def merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unknown_inner_keys(stored: dict[str, Any], changes: dict[str, Any], config_class: Any) -> Iterator[Problem]:
-    """In the parts of a stored config. A preset's own keys are among its changes, and cannot be told from a slip."""
-    parts = [name for name in config_class.sub_configs if stored.get(name) and isinstance(changes.get(name), dict)]
+    """In the parts of a config. With no stored part to say which keys it has, only what looks like a slip counts."""
+    parts = [name for name in config_class.sub_configs if isinstance(changes.get(name), dict)]
     if not parts:
         return
+    blanks = {name: {key: one for key, one in changes[name].items() if key == "model_type"} for name in parts}
     try:
-        whole = config_class.from_dict(copy.deepcopy(stored))
+        whole = config_class.from_dict(copy.deepcopy(stored) or blanks)
     except Exception:  # The changes may be what makes it valid.
         return
     for name in parts:
         part = getattr(whole, name)
         if isinstance(part, transformers.PreTrainedConfig):
-            known = {*stored[name], *part.to_dict(), *part.attribute_map, *_OPTIONAL_KEYS}
-            unknown = (key for key in changes[name] if key not in known and not hasattr(part, key))
+            known = {*(stored.get(name) or ()), *part.to_dict(), *part.attribute_map, *_OPTIONAL_KEYS}
+            unknown = [key for key in changes[name] if key not in known and not hasattr(part, key)]
+            if not stored.get(name):
+                unknown = [key for key in unknown if get_close_matches(key, known, cutoff=_SLIP)]
             yield from (_unknown_key(key, known, part.model_type, f"model.config.{name}") for key in unknown)
 
 

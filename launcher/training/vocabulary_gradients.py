@@ -68,7 +68,7 @@ class VocabularyGradients:
         self._head: tuple[Linear, _AtOnce] | None = None
         embedding = _own_module(job, job.blueprint.parts.embedding)
         head = _own_module(job, job.task.head)
-        if embedding and _is_plain(embedding.module):
+        if embedding and _adds_rows_plainly(embedding.module):
             embedding.module.forward = partial(_look_up, embedding.module, partial(sum_of, embedding.weight_name))
         if head and type(head.module) is nn.Linear and (linear := Linear.of(head.module)):
             self._head = linear, _AtOnce(partial(sum_of, head.weight_name))
@@ -105,7 +105,8 @@ def _own_module(job: Job, name: str | None) -> _OwnModule | None:
     return _OwnModule(module, stored) if weight is not None and weight.requires_grad else None
 
 
-def _is_plain(embedding: Any) -> bool:
+def _adds_rows_plainly(embedding: Any) -> bool:
+    """Whether a lookup leaves the weight as it is, and its gradient is the sum of the rows' gradients."""
     if type(embedding).forward is not nn.Embedding.forward:
         return False
     return embedding.max_norm is None and not embedding.scale_grad_by_freq

@@ -64,3 +64,9 @@ def test_a_misspelt_key_of_a_part_is_refused(tmp_path):
     transformers.LlavaConfig().save_pretrained(tmp_path)
     with pytest.raises(RequestError, match=r"did you mean model\.config\.text_config\.num_hidden_layers"):
         loaded(tmp_path, "text_config.num_hiden_layers=2")
+
+
+@pytest.mark.parametrize("preset", ["qwen3_5_9b", "gemma4_31b"])
+def test_a_misspelt_key_of_a_presets_part_is_refused(preset):
+    with pytest.raises(RequestError, match=r"did you mean model\.config\.text_config\.num_hidden_layers"):
+        load_architecture(compose([f"model={preset}", "model.config.text_config.num_hiden_layers=2"]).model)
