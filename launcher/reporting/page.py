@@ -79,10 +79,10 @@ def _plans(runs: Sequence[ReportedRun]) -> list[Json | None]:
             config = replace(changed(run.config, settled), hardware=HardwareConfig(device=start["device"]))
             with suppress(RequestError), quietly():
                 nodes = Nodes(find_hardware(config), topology.world, start["ranks_per_node"])
-                # A `Model` keeps traces, which depend on more of the config than the model's section.
-                key = repr(
-                    (config.model, config.data, config.loss, config.plugins, config.engine, config.train.precision)
-                )
+                # A `Model` keeps traces, which depend on more of the config than the model's section. The points
+                # of a sweep over rates or seeds share one.
+                sections = (config.model, config.data, config.loss, config.objective, config.plugins, config.engine)
+                key = repr((sections, replace(config.optim, lr=0.0), replace(config.train, seed=0)))
                 model = models[key] = models.get(key) or Model(config)
                 plans[number] = make_plan(config, nodes, model).document()
     return plans
@@ -107,17 +107,22 @@ def _figures(run: ReportedRun) -> dict[str, str]:
         ("MFU", "mfu", lambda values: f"{median(values):.1%}"),
         ("peak memory", "peak_memory_bytes", lambda values: format_size(max(values))),
     )
-    return figures | {name: show(values) for name, key, show in shown if (values := run.series(key)[1])}
+    for name, key, show in shown:
+        if key in ("loss", "val_loss") and run.ended_without(key):
+            figures[name] = "not finite"
+        elif values := run.series(key)[1]:
+            figures[name] = show(values)
+    return figures
 
 
 def _section(run: ReportedRun, plan: Json | None, curves: bool) -> PageSection:
     cards = list(_curves(run)) if curves else []
-    if peaks := run.series("peak_memory_bytes")[1]:
+    if peak := run.peak_memory_bytes:
         note = "No plan could be made for this run here."
         if plan:
-            note = f"Planned {format_size(plan['peak_memory_bytes'])}, measured {format_size(peaks[-1])}: "
-            note += f"the plan is {plan['peak_memory_bytes'] / peaks[-1] - 1:+.1%} off."
-        cards.append(Card("Memory against the plan", charts.memory(int(peaks[-1]), plan), note=note))
+            note = f"Planned {format_size(plan['peak_memory_bytes'])}, measured {format_size(peak)}: "
+            note += f"the plan is {plan['peak_memory_bytes'] / peak - 1:+.1%} off."
+        cards.append(Card("Memory against the plan", charts.memory(peak, plan), note=note))
     if run.measured:
         note = f"Step {run.measured['step']}. Waiting for a slower rank counts as communication, or as the bubble."
         cards.append(Card("Where a step's time goes", charts.rank_times(run), note=note))
@@ -152,7 +157,7 @@ def _sweep_cards(runs: Sequence[ReportedRun], plans: Sequence[Json | None]) -> I
         for key, title in _CURVES.items():
             yield Card(title, charts.lines([(run.name, *run.series(key)) for run, _ in ran], from_zero=key != "loss"))
         measured = [int(run.series("peak_memory_bytes")[1][-1]) for run, _ in ran]
-        planned = [plan["peak_memory_bytes"] if plan else None for _, plan in ran]
+        planned = [plan["peak_memory_bytes"] if plan and run.peak_memory_bytes else None for run, plan in ran]
         yield Card("Memory against the plan", charts.memory_of_sweep([run.name for run, _ in ran], measured, planned))
 
 

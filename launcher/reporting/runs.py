@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.config import Config, thaw
 from launcher.errors import Problem, RequestError
-from launcher.run.folder import CONFIG, METRICS, STATUS, parse_metrics, read_metrics
+from launcher.run.folder import CONFIG, METRICS, RANKS, STARTS, STATUS, parse_metrics, read_metrics
 from launcher.run.status import read_status
 from launcher.topology import Degrees, Topology
 
@@ -25,7 +25,7 @@ class ReportedRun:
     metrics: list[Json] = field(default_factory=list)
     starts: list[Json] = field(default_factory=list)
     measured: Json | None = None
-    """The newest line of `ranks.jsonl`."""
+    """The newest line of `ranks.jsonl` that the last start wrote."""
 
     @property
     def topology(self) -> Topology | None:
@@ -40,6 +40,16 @@ class ReportedRun:
         config = self.config
         return config is not None and bool(not config.script or config.model.path or config.model._target_)
 
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        """Of the last start, whose layout is the one that is planned."""
+        steps, peaks = self.series("peak_memory_bytes")
+        return int(peaks[-1]) if peaks and (not self.starts or steps[-1] > self.starts[-1]["step"]) else None
+
+    def ended_without(self, key: str) -> bool:
+        """Whether the last value was NaN or infinite, which is logged as null."""
+        return next((line[key] is None for line in reversed(self.metrics) if key in line), False)
+
     def series(self, key: str) -> tuple[list[int], list[float]]:
         # The first step's line also holds the validation loss from before it.
         before = [{"step": 0, "val_loss": line.get("initial_val_loss")} for line in self.metrics[:1]]
@@ -51,9 +61,9 @@ def read_runs(folder: Path) -> tuple[list[ReportedRun], bool]:
     """The runs, and whether they are a sweep's."""
     if (folder / "sweep.json").is_file():
         return _sweep(folder), True
-    if (folder / METRICS).is_file() or (folder / STATUS).is_file():
+    if _holds_a_run(folder):
         return [_run(folder, folder.resolve().name)], False
-    if inside := sorted(path.parent for path in folder.glob(f"*/{METRICS}")):
+    if inside := sorted(filter(_holds_a_run, folder.glob("*"))):
         return [_run(path, path.name) for path in inside], True
     if (folder / "trials" / "sweep.json").is_file():
         return _sweep(folder / "trials"), True
@@ -74,9 +84,8 @@ def _sweep(folder: Path) -> list[ReportedRun]:
             key: value for key, value in overrides.items() if any(point[0].get(key) != value for point in points)
         }
         name = " ".join(f"{key}={value}" for key, value in (varying or overrides).items())
-        # The sweep may have been copied from the cluster.
-        found = [path for path in (folder / Path(run_dir).name, Path(run_dir)) if path.is_dir()] if run_dir else []
-        runs.append(_run(found[0], name or found[0].name) if found else ReportedRun(name, status, said))
+        found = _find_point(folder, Path(run_dir)) if run_dir else None
+        runs.append(_run(found, name or found.name) if found else ReportedRun(name, status, said))
     return runs
 
 
@@ -87,11 +96,26 @@ def _run(folder: Path, name: str) -> ReportedRun:
     with suppress(RequestError):
         run.config = thaw(folder / CONFIG)
         run.config_text = (folder / CONFIG).read_text(encoding="utf-8", errors="replace")
-    run.starts = _lines(folder / "starts.jsonl")
-    world = run.topology.world if run.topology else None
-    measured = [line for line in _lines(folder / "ranks.jsonl") if len(line["ranks"]) == world]
-    run.measured = measured[-1] if measured else None
+    run.starts = _lines(folder / STARTS)
+    if topology := run.topology:
+        measured = (line for line in reversed(_lines(folder / RANKS)) if len(line["ranks"]) == topology.world)
+        run.measured = next((line for line in measured if _is_from(run.starts[-1], line)), None)
     return run
+
+
+def _is_from(start: Json, measured: Json) -> bool:
+    """Older run folders do not name the start in each line."""
+    return measured["start"] == start["time"] if "start" in measured else measured["step"] > start["step"]
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return (folder / METRICS).is_file() or (folder / STATUS).is_file()
+
+
+def _find_point(sweep: Path, run_dir: Path) -> Path | None:
+    """The sweep may have been copied from the cluster, and its points may lie several folders deep."""
+    endings = (Path(*run_dir.parts[start:]) for start in range(1, len(run_dir.parts)))
+    return next(filter(_holds_a_run, [*(sweep / ending for ending in endings), run_dir]), None)
 
 
 def _lines(path: Path) -> list[Json]:

@@ -15,6 +15,8 @@ from launcher.errors import Problem, RequestError
 CONFIG = "config.yaml"
 STATUS = "status.json"
 METRICS = "metrics.jsonl"
+RANKS = "ranks.jsonl"
+STARTS = "starts.jsonl"
 DATA = "data.json"
 MODEL_PLAN = "model_plan.json"
 BENCH_FILE = "bench.json"

@@ -18,14 +18,13 @@ from launcher.comm.collectives import all_gather
 from launcher.comm.device import to_device
 from launcher.comm.interception import intercepting
 from launcher.comm.meter import Meter
-from launcher.run.folder import writing
+from launcher.run.folder import RANKS, STARTS, writing
 from launcher.topology import GROUP_KINDS
 from launcher.topology.axes import LAYER_AXIS
 from launcher.training.callback import Callback, Metrics
 from launcher.training.stragglers import Stragglers
 from launcher.training.trainer import Trainer
 
-RANKS_FILE, STARTS_FILE = "ranks.jsonl", "starts.jsonl"
 PARTS = ("data_seconds", "compute_seconds", "communication_seconds", "bubble_seconds")
 _KINDS = (*GROUP_KINDS, "world", "other")
 _WARM_UP_STEPS = 2
@@ -43,6 +42,7 @@ class Breakdown(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         groups, steps = trainer.groups, trainer.config.train.steps
+        self._started = time.time()
         self._first_step = min(trainer.step + _WARM_UP_STEPS + 1, steps)
         ranks: list[Any] = [None] * groups.topology.world
         dist.all_gather_object(ranks, (host_name(), _work(trainer)), group=groups.control)
@@ -51,8 +51,8 @@ class Breakdown(Callback):
         self._stragglers = Stragglers(work, names, self._hosts, warns=groups.rank == 0)
         if groups.rank == 0 and trainer.step < steps:
             where = {"ranks_per_node": self._ranks_per_node, "device": groups.device.type}
-            start = {"time": time.time(), "step": trainer.step, "degrees": asdict(groups.degrees), **where}
-            self._append(STARTS_FILE, start)
+            start = {"time": self._started, "step": trainer.step, "degrees": asdict(groups.degrees), **where}
+            self._append(STARTS, start)
 
     @contextmanager
     def around_step(self, trainer: Trainer) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Breakdown(Callback):
         if groups.rank == 0 and self._is_due:
             ranks = [_described(host, row) for host, row in zip(self._hosts, table.tolist(), strict=True)]
             metrics |= {part: fmean(rank[part] for rank in ranks) for part in PARTS}
-            self._append(RANKS_FILE, {"step": trainer.step, "ranks": ranks})
+            self._append(RANKS, {"step": trainer.step, "start": self._started, "ranks": ranks})
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         with writing(self._run_dir / name), (self._run_dir / name).open("a") as file:

@@ -11,6 +11,9 @@ import pytest
 
 from launcher.cli.main import main
 from launcher.reporting.charts import thinned
+from launcher.reporting.page import _plans
+from launcher.reporting.runs import read_runs
+from launcher.run.history import set_aside_after
 from launcher.training.breakdown import PARTS
 
 MARKUP = '<b>bold</b></script><img src=x onerror="document.title=1">&amp;'
@@ -89,7 +92,7 @@ def test_a_sweeps_text_stays_text(run, browse, tmp_path):
         for n in (0, 1)
     ]
     for number in "01":
-        shutil.copytree(run, sweep / number, ignore=shutil.ignore_patterns("checkpoints", "profiles"))
+        copy_of(run, sweep / number)
     with (sweep / "1/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "loss": null}\n{"step": 6, "lo')
     rows.append({"overrides": {"data.path": "x"}, "run_dir": None, "status": "skipped", "error": MARKUP})
@@ -106,13 +109,60 @@ def test_a_sweeps_text_stays_text(run, browse, tmp_path):
     ("old", "new", "planned"), [("script: null", "script: loop.py", False), ("  pp: 2", "  pp: 4", True)]
 )
 def test_the_plan_is_only_for_what_ran(old, new, planned, run, tmp_path):
-    copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "profiles"))
+    copy = copy_of(run, tmp_path / "run")
     text = (copy / "config.yaml").read_text()
     assert old in text
     (copy / "config.yaml").write_text(text.replace(old, new))
-    assert main(["report", str(copy)]) == 0
-    body = (copy / "report.html").read_text().rpartition("<body>")[2]
+    body = page_of(copy)
     assert ("plan, stage 1" in body, "<dd>tiny</dd>" in body, "plan, stage 2" in body) == (planned, planned, False)
+
+
+def copy_of(run, folder):
+    return shutil.copytree(run, folder, ignore=shutil.ignore_patterns("checkpoints", "profiles"))
+
+
+def page_of(folder):
+    assert main(["report", str(folder)]) == 0
+    return (folder / "report.html").read_text().rpartition("<body>")[2]
+
+
+def test_each_point_is_planned_with_its_own_optimizer(run, tmp_path):
+    for name in ("adamw", "sgd"):
+        config = copy_of(run, tmp_path / name) / "config.yaml"
+        config.write_text(config.read_text().replace("name: adamw", f"name: {name}"))
+    together = [plan["memory_bytes"] for plan in _plans(read_runs(tmp_path)[0])]
+    alone = [_plans(read_runs(tmp_path / name)[0])[0]["memory_bytes"] for name in ("adamw", "sgd")]
+    assert together == alone and alone[0]["optimizer"] > alone[1]["optimizer"]
+
+
+@pytest.mark.parametrize(("step", "names_starts"), [(4, True), (1, True), (4, False)])
+def test_a_start_that_took_no_step_shows_nothing_of_the_one_before(step, names_starts, run, tmp_path):
+    copy, cards = copy_of(run, tmp_path / "run"), ("time goes", "Traffic of the mean rank", "Memory against the plan")
+    if not names_starts:
+        (copy / "ranks.jsonl").write_text(re.sub(r'"start": [\d.]+, ', "", (copy / "ranks.jsonl").read_text()))
+    assert all(map(page_of(copy).__contains__, cards))
+    last = lines(copy / "starts.jsonl")[-1]
+    with (copy / "starts.jsonl").open("a") as file:
+        degrees = last["degrees"] | {"pp": 1, "dp": 2}
+        file.write(json.dumps(last | {"time": last["time"] + 9, "step": step, "degrees": degrees}) + "\n")
+    set_aside_after(copy, step)
+    assert not any(map(page_of(copy).__contains__, cards))
+
+
+def test_a_loss_that_ended_as_nan_is_not_shown_as_an_earlier_one(run, tmp_path):
+    with (copy_of(run, tmp_path / "run") / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "loss": null}\n')
+    assert "<dd>not finite</dd>" in page_of(tmp_path / "run")
+
+
+def test_points_are_found_in_nested_folders_and_without_steps(run, tmp_path):
+    copy_of(run, tmp_path / "1" / "2")
+    (tmp_path / "2").mkdir()
+    (tmp_path / "2" / "status.json").write_text('{"state": "failed"}')
+    assert [one.status for one in read_runs(tmp_path)[0]] == ["failed"]
+    row = {"overrides": {}, "run_dir": "/moved/1/2", "status": "done", "error": None}
+    (tmp_path / "sweep.json").write_text(json.dumps([row]))
+    assert [len(one.metrics) for one in read_runs(tmp_path)[0]] == [4]
 
 
 def test_a_run_without_steps_or_a_config_still_has_a_page(tmp_path):
