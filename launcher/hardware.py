@@ -1,9 +1,10 @@
 """The hardware profile with every figure filled in: from a preset, or from what this machine shows."""
 
 import os
+import re
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ _CPU: dict[str, Any] = {
     "host_gbps": 10,
 }
 # The PCIe and NVL cards have other peaks than the presets' SXM ones.
-_PRESET_OF = {"A100": "a100", "H100 80GB HBM3": "h100", "H200": "h200"}
+_PRESET_OF = {"A100": "a100", "H100 80GB HBM3": "h100", "H200": "h200", "GH200": "h200"}
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -75,7 +76,7 @@ class Hardware:
         return peak and peak * 1e12 * self.share(ranks_per_node)
 
 
-def find_hardware(config: Config, device: torch.device | None = None) -> Hardware:
+def find_hardware(config: Config, device: torch.device | None = None, ranks_per_node: int = 1) -> Hardware:
     """The config's profile over this machine's. A rank passes its `device`; other callers leave CUDA alone."""
     given = {key: value for key, value in vars(config.hardware).items() if value not in (None, "auto")}
     cluster = config.cluster
@@ -88,7 +89,11 @@ def find_hardware(config: Config, device: torch.device | None = None) -> Hardwar
         here: dict[str, Any] = {"devices_per_node": count_cores(), "memory_gib": host_memory() / GIB}
         return Hardware(**_CPU | here | given)
     elsewhere = cluster.name != "local" and device is None
-    return Hardware(**_gpu_profile(None if elsewhere else _gpu_here(device)) | given)
+    hardware = Hardware(**_gpu_profile(None if elsewhere else _gpu_here(device)) | given)
+    if cluster.backend == "gloo":
+        return hardware
+    # Under NCCL each rank has a GPU, though Slurm may show a task only its own.
+    return replace(hardware, devices_per_node=max(hardware.devices_per_node, ranks_per_node))
 
 
 def count_cores() -> int:
@@ -117,7 +122,8 @@ def _gpu_here(device: torch.device | None) -> tuple[str, int] | None:
     if device:
         properties = torch.cuda.get_device_properties(device)
         return properties.name, properties.total_memory
-    return next(iter(list_gpus()), None) if torch.cuda.device_count() else None
+    # nvidia-smi also lists hidden cards and a display's, in an order that is not CUDA's.
+    return max(list_gpus(), key=lambda gpu: gpu[1], default=None) if torch.cuda.device_count() else None
 
 
 def _gpu_profile(gpu: tuple[str, int] | None) -> dict[str, Any]:
@@ -126,8 +132,9 @@ def _gpu_profile(gpu: tuple[str, int] | None) -> dict[str, Any]:
     name, memory = gpu
     found = {"name": name, "memory_gib": memory / GIB, "devices_per_node": torch.cuda.device_count()}
     found["reserved_gib"] = 1 + 0.0375 * memory / GIB
-    if preset := next((preset for part, preset in _PRESET_OF.items() if part in name and "NVL" not in name), None):
-        return _preset(preset) | found
+    for words, preset in _PRESET_OF.items():
+        if re.search(rf"\b{words}\b", name) and "NVL" not in name:
+            return _preset(preset) | found
     return _preset("a100") | found | {"name": f"{name} (at an A100's speeds)", "peak_tflops": None, "fp32_tflops": None}
 
 

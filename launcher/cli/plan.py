@@ -3,10 +3,13 @@
 import json
 from argparse import ArgumentParser
 
+from launcher.cluster.sites import find_site
+from launcher.cluster.sites.base import Scheduler
 from launcher.config import compose
 from launcher.config.changes import changed
 from launcher.run.console import log_to_console
 from launcher.start.auto import choose_layout
+from launcher.start.nodes import hardware_of
 
 
 def run(argv: list[str]) -> int:
@@ -24,7 +27,6 @@ def run(argv: list[str]) -> int:
     flags, overrides = parser.parse_known_args(argv)
     config = compose(overrides)
 
-    from launcher.hardware import find_hardware
     from launcher.models.analysis.text import describe_model_plan
     from launcher.planning.advice import remedies
     from launcher.planning.model import Model
@@ -37,9 +39,12 @@ def run(argv: list[str]) -> int:
         print(json.dumps(cuts.to_json()) if flags.json else describe_model_plan(cuts))
         return 0
     with log_to_console():
+        site = find_site(config, overrides)
+        if isinstance(site, Scheduler):
+            config = changed(config, site.learn())
         if config.parallel.auto:
-            config = changed(config, choose_layout(config, overrides))
-        plan = make_plan(config, find_nodes(config, find_hardware(config)), Model(config))
+            config = changed(config, choose_layout(config, overrides, must_fit=False))
+        plan = make_plan(config, find_nodes(config, hardware_of(site, config)), Model(config))
     advice = [] if plan.fits else remedies(plan)
     if flags.json:
         fixes = [{"overrides": fix.overrides, "peak_memory_bytes": fix.plan.peak_bytes} for fix in advice]

@@ -5,10 +5,11 @@ import sys
 from argparse import ArgumentParser
 from dataclasses import asdict
 
-from launcher.config import compose
+from launcher.config import Config, compose
 from launcher.errors import Problem, RequestError
-from launcher.topology import GROUP_KINDS, placement_warnings, requested_ranks, resolve_topology
+from launcher.topology import GROUP_KINDS, placement_warnings, requested_ranks, resolve_degrees, resolve_topology
 from launcher.topology.drawing import draw
+from launcher.topology.nodes import fills_devices
 
 
 def run(argv: list[str]) -> int:
@@ -27,7 +28,7 @@ def run(argv: list[str]) -> int:
     if config.parallel.auto:
         fix = "give it what `launch tune` prints"
         raise RequestError(Problem("parallel=auto", "topology searches no layouts", fix))
-    topology = resolve_topology(config.parallel, requested_ranks(config))
+    topology = resolve_topology(config.parallel, _count_ranks(config))
     degrees, per_node = topology.degrees, topology.world // config.cluster.nodes
     warnings = placement_warnings(topology, per_node)
     if flags.json:
@@ -46,3 +47,14 @@ def run(argv: list[str]) -> int:
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     return 0
+
+
+def _count_ranks(config: Config) -> int | None:
+    """As in a launch, `parallel.dp=auto` fills the GPUs of the nodes that `hardware` describes."""
+    cluster, hardware = config.cluster, config.hardware
+    is_open = fills_devices(config) and cluster.ranks_per_node == "auto" and not cluster.gpus_per_node
+    if is_open and hardware.device == "cuda" and hardware.devices_per_node:
+        gpus = cluster.nodes * hardware.devices_per_node
+        if gpus % resolve_degrees(config.parallel).world == 0:
+            return gpus
+    return requested_ranks(config)

@@ -68,8 +68,7 @@ def _compose(overrides: list[str]) -> Config:
     refuse(problems)
     site = find_site(config, overrides)
     learnt = {} if site.is_one_of_many else site.learn()
-    nodes = learnt.get("cluster.nodes", config.cluster.nodes)
-    return changed(config, {"cluster.nodes": nodes, "tune.top": max(config.tune.top, config.tune.trials)})
+    return changed(config, learnt | {"tune.top": max(config.tune.top, config.tune.trials)})
 
 
 def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from launcher.errors import Problem, RequestError
 from launcher.run.checked_data import CheckedData
 from launcher.run.folder import CONFIG, MODEL_PLAN, folder_of
 from launcher.topology import Topology, requested_ranks, resolve_degrees, resolve_topology
-from launcher.topology.nodes import WHAT_SHRINKS, shrink_to
+from launcher.topology.nodes import WHAT_SHRINKS, is_elastic, least_nodes, shrink_to
 
 Learnt = dict[str, Any]
 """Config keys whose values a start found out, such as `cluster.nodes` or `model.revision`. Plain JSON."""
@@ -47,11 +47,11 @@ class Launch:
 
     @property
     def least_nodes(self) -> int:
-        return self.config.cluster.min_nodes or self.config.cluster.nodes
+        return least_nodes(self.config.cluster)
 
     @property
     def is_elastic(self) -> bool:
-        return self.least_nodes < self.config.cluster.nodes
+        return is_elastic(self.config.cluster)
 
     def learning(self, keys: Learnt) -> Self:
         return replace(self, learnt=self.learnt | keys)

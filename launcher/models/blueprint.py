@@ -195,6 +195,11 @@ class Blueprint:
         return self.task == tasks.IMAGE_TEXT and self.inputs is not None and self.inputs.example.has_images
 
     @property
+    def running_statistics(self) -> list[str]:
+        """The saved buffers that a forward pass changes, such as a batch norm's."""
+        return [name for name in self.trace.changed_buffers if name in self.buffers]
+
+    @property
     def text_model(self) -> str:
         """The module that runs the layers which read the row's tokens, and no tower."""
         around = parents(self.parts.stacks[-1][0]) if self.task == tasks.IMAGE_TEXT else ()
@@ -319,6 +324,9 @@ def _build(config: ModelConfig, hf_config: Any, recorder: InitRecorder, made: An
 
 def _does_not_run(config: ModelConfig, model_type: str, error: Exception, example: NamedInputs | None) -> Problem:
     what = f"{type(error).__name__}: {error}"
+    if "more than 1 value per channel" in what:
+        cause = "it has a batch norm that needs several samples, whose result would depend on the layout"
+        return Problem("model", cause, "use a group or layer norm in its place")
     if example is not None and not config.input_shape and not isinstance(error, ImportError):
         given = ", ".join(f"{name} {list(np.shape(value))}" for name, value in example.items())
         cause = f"{config._target_ or f'this {model_type} model'} does not run on it, with {given}: {what}"

@@ -29,6 +29,7 @@ def remedies(plan: Plan) -> list[Remedy]:
     """Takes the change that saves most until one more is enough. More nodes come only when nothing else helps."""
     taken: Change = {}
     for _ in range(_ROUNDS):
+        taken |= plan.fallback  # What an `auto` has become is part of every layout that is tried from here.
         tried: list[tuple[Change, Plan]] = []
         for changes in (_savings(plan), _growth(plan)):
             if not any(new.fits or _helps(change, new, plan) for change, new in tried):

@@ -71,7 +71,7 @@ class Case:
     def activation_bytes(self) -> int:
         """What passes from one layer to the next."""
         rows = self.config.train.micro_batch * self.model.objective.rows_per_example
-        return prod(self.layout.activation_shape(rows, self.config.data.seq_len)) * self.itemsize
+        return prod(self.layout.activation_shape(rows, self.model.row_length)) * self.itemsize
 
     def _in_role(self, role: type[Role]) -> Role:
         """The plugin's costs of this kind, or else those of a run without such a plugin."""

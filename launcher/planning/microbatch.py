@@ -108,6 +108,12 @@ def trace_microbatch(
     return costs
 
 
+def row_length(config: Config, blueprint: Blueprint) -> int:
+    """The tokens of a full row. An encoder's positions may end before `data.seq_len`."""
+    most = blueprint.inputs.most_tokens if blueprint.inputs else None
+    return min(config.data.seq_len, most or config.data.seq_len)
+
+
 def skipped_layers(blueprint: Blueprint, layers: Collection[int]) -> dict[str, SkippedLayer]:
     """A stand-in for each of the other layers."""
     others = (name for index, name in enumerate(blueprint.parts.layers) if index not in layers)
@@ -218,7 +224,7 @@ def _full_rows(config: Config, blueprint: Blueprint) -> Samples:
     """Copies of the row that the model was traced on, with as much text as a row may have."""
     assert blueprint.inputs is not None
     row, count = NamedInputs(MADE_UP, blueprint.inputs.example), config.train.micro_batch
-    length = min(config.data.seq_len, blueprint.inputs.most_tokens or config.data.seq_len)
+    length = row_length(config, blueprint)
     if blueprint.task != tasks.CUSTOM:
         sequences = [name for name in row if row.is_by_token(name) and name != "labels"]
         sequences += [name for name in row if name.startswith("decoder_")]

@@ -16,7 +16,14 @@ from launcher.objectives.base import make_objective
 from launcher.optim.assignment import Assignment
 from launcher.optim.muon import orthogonalising_flops
 from launcher.planning.costs import Place, RankLoad, UnitSizes
-from launcher.planning.microbatch import Microbatch, recomputed, skipped_layers, trace_microbatch, with_recomputed
+from launcher.planning.microbatch import (
+    Microbatch,
+    recomputed,
+    row_length,
+    skipped_layers,
+    trace_microbatch,
+    with_recomputed,
+)
 from launcher.plugin import lay_out, plugins_for
 from launcher.shards.layout import RankLayout
 from launcher.shards.model_plan import FIRST, LAST, ModelPlan, parents
@@ -38,13 +45,14 @@ class Model:
         is_ours = blueprint is None
         self.blueprint = blueprint = blueprint or blueprint_of(config)
         self.parameters = sum(prod(shape) for name, shape in blueprint.shapes.items() if name not in blueprint.buffers)
-        self.flops_per_token = flops_per_token(blueprint, config.data.seq_len)
+        self.row_length = row_length(config, blueprint)
+        self.flops_per_token = flops_per_token(blueprint, self.row_length)
         self.assignment = Assignment(config.optim, blueprint)
         state = self.assignment.state_shapes()
         self.state_elements = {name: sum(map(prod, slots.values())) for name, slots in state.items()}
         """What the optimizer keeps for each trained parameter."""
         self.muon_flops = {name: orthogonalising_flops(blueprint.shapes[name]) for name in self.assignment.muon}
-        self.tokens = config.data.seq_len if blueprint.plan.reads_tokens else 1
+        self.tokens = self.row_length if blueprint.plan.reads_tokens else 1
         """Of a row. A sample that is not text counts as one token."""
         self.objective = make_objective(config.objective)
         self.teacher: Model | None = None
@@ -54,7 +62,11 @@ class Model:
         layers = blueprint.parts.layers
         trained = (any(w.requires_grad for w in blueprint.model.get_submodule(name).parameters()) for name in layers)
         # A frozen layer keeps activations only if a gradient must pass through it.
-        signatures = list(zip(map(self._signature, layers), accumulate(trained, max), strict=True))
+        is_passed = accumulate(trained, max)
+        # A weight that layers share counts once, so none of them can stand for another layer.
+        sharing = self._layers_with_tied_weights()
+        own = (index if index in sharing else None for index in range(len(layers)))
+        signatures = list(zip(map(self._signature, layers), is_passed, own, strict=True))
         self.kinds = [signatures.index(signature) for signature in signatures]
         """For each layer, the first one that is like it."""
         for layer in _with_their_sources(self.kinds, blueprint.plan):
@@ -115,6 +127,10 @@ class Model:
         if self.blueprint.parts.between and set(self.blueprint.parts.layers).isdisjoint(parents(name)):
             return tuple(dict.fromkeys(FIRST if isinstance(place, int) else place for place in places))
         return tuple(places)
+
+    def _layers_with_tied_weights(self) -> set[int]:
+        every = (self._places(name) for name in self.blueprint.plan.tensors)
+        return {place for places in every if len(places) > 1 for place in places if isinstance(place, int)}
 
     def _signature(self, layer: str) -> Any:
         weights = self.blueprint.model.get_submodule(layer).named_parameters()

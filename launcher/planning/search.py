@@ -27,6 +27,7 @@ from launcher.planning.space import DEGREE_KEYS, RECOMPUTING, Space, searched_ke
 from launcher.plugin import Overrides
 from launcher.topology import Degrees, resolve_topology
 from launcher.topology.axes import FILL_AXIS, IN_LAYER_AXES, LAYER_AXIS, STATE_AXIS
+from launcher.topology.nodes import is_elastic
 
 _FAR_TOO_LARGE = 1.25
 
@@ -161,7 +162,10 @@ class Search:
             changed(self.config, {DEGREE_KEYS[FILL_AXIS]: "auto"}).parallel, self.nodes.world
         ).degrees
         refuse(layout_problems(self.config, degrees, self.model, self.nodes.hardware))
-        kept = as_overrides({key: value_of(self.config, key) for key in (*sorted(self.fixed), "train.global_batch")})
+        keys = [*sorted(self.fixed), "train.global_batch"]
+        if is_elastic(self.config.cluster):
+            keys.append("cluster.min_nodes")
+        kept = as_overrides({key: value_of(self.config, key) for key in keys})
         cause = f"no layout on {self.nodes.world} ranks has {' '.join(kept)}"
         raise RequestError(Problem("parallel", cause, "fix fewer keys, or change cluster.nodes or the batch"))
 

@@ -17,6 +17,7 @@ from launcher.plugin import Overrides, Plugin, installed_plugins, plugins_for
 from launcher.topology import Degrees, Topology
 from launcher.topology.axes import IN_LAYER_AXES, LAYER_AXIS, WEIGHT_AXES
 from launcher.topology.choices import degrees_on
+from launcher.topology.nodes import is_elastic, least_nodes, shrink_to
 
 DEGREE_KEYS = {field.name: f"parallel.{field.name}" for field in fields(Degrees)}
 RECOMPUTING = (False, "selective", True)
@@ -29,9 +30,11 @@ def searched_keys() -> list[str]:
     return [*DEGREE_KEYS.values(), *in_order, "train.micro_batch", "train.recompute"]
 
 
-def fixed_keys(config: Config, argv: Sequence[str]) -> set[str]:
+def fixed_keys(config: Config, argv: Sequence[str], model: Model) -> set[str]:
     """What the user chose: keys on the command line, and keys that a file moved off their default."""
     named = {word.lstrip("+").partition("=")[0] for word in argv}
+    if model.blueprint.running_statistics:  # A batch norm's result depends on the microbatch.
+        named.add("train.micro_batch")
     values = {key: value_of(config, key) for key in searched_keys()}
     return {
         key
@@ -62,7 +65,8 @@ class Space:
         for degrees in degrees_on(self._nodes.world, sizes):
             if self._config.train.global_batch % degrees.data_parallel_size == 0:
                 with suppress(RequestError):  # `parallel.order` may have no place for an axis.
-                    yield Topology(degrees, self._config.parallel.order).degrees
+                    if self._can_shrink(degrees):
+                        yield Topology(degrees, self._config.parallel.order).degrees
 
     def choices(self, degrees: Degrees) -> Iterator[Overrides]:
         """The valid ways to run these degrees, but for `savings`."""
@@ -78,6 +82,14 @@ class Space:
         recomputing = [{"train.recompute": on} for on in self._options("train.recompute", RECOMPUTING)]
         plugins = plugins_for(self._config, degrees)
         return _combined([recomputing, *(plugin.savings(self._options) for plugin in plugins)])
+
+    def _can_shrink(self, degrees: Degrees) -> bool:
+        """Whether the run could go on with `cluster.min_nodes`."""
+        cluster = self._config.cluster
+        if not is_elastic(cluster):
+            return True
+        config = changed(self._config, {key: getattr(degrees, axis) for axis, key in DEGREE_KEYS.items()})
+        return any(shrink_to(config, self._nodes.ranks_per_node, fewer + 1) for fewer in range(least_nodes(cluster)))
 
     def _variants(self, plugin: Plugin, microbatches: int) -> list[Overrides]:
         variants = plugin.variants(self._options)

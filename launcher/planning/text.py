@@ -17,7 +17,7 @@ def describe_plan(plan: Plan, advice: Sequence[Remedy]) -> str:
     if degrees.world > case.ranks_per_node:
         ranks += f" over {-(-degrees.world // case.ranks_per_node):,} nodes"
     name = config.model.name if config.model.type else config.model.path or config.model.name
-    samples = f"sequences of {config.data.seq_len:,} tokens" if case.model.tokens > 1 else "samples"
+    samples = f"sequences of {case.model.tokens:,} tokens" if case.model.tokens > 1 else "samples"
     lines = [
         f"{name} ({case.model.parameters:,} parameters) as {degrees}, on {ranks} of {case.hardware.name}",
         f"a step is {case.layout.microbatches} x {config.train.micro_batch} {samples} on "

@@ -70,7 +70,7 @@ def check(request: Request, site: Site) -> Launch:
                 found = {"model.task": blueprint.config.task, "model.config": blueprint.config.config}
                 task = {key: value for key, value in found.items() if value != value_of(config, key)}
                 launch = launch.learning(commit | task | learn_steps(config, blueprint.vocab_size))
-                fallback = check_fit(launch, blueprint)
+                fallback = check_fit(launch, blueprint, site)
                 launch = replace(
                     launch.learning(fallback),
                     data=data_now(config, blueprint.vocab_size),

@@ -7,13 +7,16 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from launcher.cluster.launch import Launch, Learnt
+from launcher.cluster.sites.base import Site
 from launcher.config import Config, tasks
 from launcher.config.changes import changed, value_of
 from launcher.errors import Problem, RequestError
 from launcher.objectives.base import objective_class
+from launcher.start.nodes import hardware_of
 from launcher.topology.axes import LAYER_AXIS
 
 if TYPE_CHECKING:
+    from launcher.hardware import Hardware
     from launcher.models.blueprint import Blueprint
     from launcher.planning.plan import Plan
 
@@ -23,19 +26,14 @@ _PLAINLY_TOO_LARGE = 1.25
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 256, 2**25
 
 
-def check_fit(launch: Launch, blueprint: Blueprint) -> Learnt:
+def check_fit(launch: Launch, blueprint: Blueprint, site: Site) -> Learnt:
     """Settle each `auto` that depends on memory. Warn of a run that may not fit, and refuse one that plainly cannot.
 
     A run that is far from the limit is not planned at all, so that small ones start no later.
     """
-    import torch
-
-    from launcher.comm.device import device_type
-    from launcher.hardware import find_hardware
-
     config = launch.config
-    on_cpus_here = config.cluster.name == "local" and device_type(config.cluster) == "cpu"
-    hardware = find_hardware(config, torch.device("cpu") if on_cpus_here else None)
+    if (hardware := _hardware_to_fit(launch, site)) is None:
+        return {}
     generous = _generous_bytes(config, blueprint) + hardware.runtime_mib * 2**20
     if generous < hardware.capacity(launch.ranks_per_node) and not config.objective.teacher:
         return {}
@@ -62,6 +60,21 @@ def check_fit(launch: Launch, blueprint: Blueprint) -> Learnt:
     if advice:
         _log.warning("%s\n  %s", finding, "\n  ".join(advice))
     return plan.fallback
+
+
+def _hardware_to_fit(launch: Launch, site: Site) -> Hardware | None:
+    """None for CPU nodes whose memory nobody has named."""
+    import torch
+
+    from launcher.comm.device import device_type
+    from launcher.hardware import find_hardware
+
+    config = launch.config
+    if site.has_devices() and device_type(config.cluster) == "cpu":
+        return find_hardware(config, torch.device("cpu"))
+    hardware = hardware_of(site, config, launch.ranks_per_node)
+    is_known = hardware.device == "cuda" or config.hardware.memory_gib or site.node_request(config).memory_bytes
+    return hardware if is_known else None
 
 
 def _is_hopeless(plan: Plan) -> bool:

@@ -6,6 +6,7 @@ from math import lcm
 from launcher.config.changes import changed
 from launcher.config.checks import batch_problems
 from launcher.config.schema import Config
+from launcher.config.schema.cluster import ClusterConfig
 from launcher.errors import Problem, RequestError
 from launcher.topology.degrees import resolve_degrees
 from launcher.topology.grid import Topology, resolve_topology
@@ -33,6 +34,14 @@ def requested_ranks(config: Config) -> int | None:
 def fills_devices(config: Config) -> bool:
     """Whether the degrees grow to use every device that the nodes have."""
     return config.parallel.dp == "auto"
+
+
+def least_nodes(cluster: ClusterConfig) -> int:
+    return cluster.min_nodes or cluster.nodes
+
+
+def is_elastic(cluster: ClusterConfig) -> bool:
+    return least_nodes(cluster) < cluster.nodes
 
 
 def shrink_to(config: Config, ranks_per_node: int, nodes: int) -> Config | None:

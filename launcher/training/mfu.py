@@ -11,7 +11,7 @@ class Mfu(Callback):
         self._peak_flops: float | None = None
 
     def on_start(self, trainer: Trainer) -> None:
-        hardware = find_hardware(trainer.config, trainer.groups.device)
+        hardware = find_hardware(trainer.config, trainer.groups.device, self._ranks_per_node)
         self._peak_flops = hardware.peak_flops(trainer.job.dtype, self._ranks_per_node)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:

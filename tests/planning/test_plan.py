@@ -14,6 +14,7 @@ from launcher.planning.model import Model
 from launcher.planning.plan import find_nodes, make_plan
 from launcher.plugin import lay_out
 from launcher.topology import Topology
+from tests.planning.models import WithTiedLayers
 
 GIB = 2**30
 # Four layers of Llama 3 8B, which are quick to build.
@@ -54,6 +55,11 @@ def test_the_state_is_that_of_the_real_shard_records(words):
         assert memory.optimizer == 2 * 4 * sum(prod(shard.local_shape) for shard in shards)
 
 
+def test_a_weight_that_two_layers_share_counts_once():
+    plan = plan_of("model._target_=tests.planning.models.WithTiedLayers model.input_shape=[32] cluster.device=cpu")
+    assert plan.fullest.optimizer == 2 * 4 * sum(weight.numel() for weight in WithTiedLayers().parameters())
+
+
 def test_links_follow_the_order_of_the_axes():
     words = "hardware=h100 cluster.nodes=2 parallel.mp=2 parallel.dp=8"
     inner, outer = (plan_of(words + order).document() for order in ("", " parallel.order=[mp,dp]"))
@@ -90,6 +96,16 @@ def test_more_nodes_are_asked_for_when_nothing_else_is_enough(nodes):
     (remedy, *_) = remedies(plan_of(words))
     assert any(word.startswith("cluster.nodes=") for word in remedy.overrides)
     assert plan_of(" ".join([words, *remedy.overrides])).fits
+
+
+def test_a_remedy_names_the_sharding_that_auto_had_become():
+    words = "model=tiny_moe model.config.intermediate_size=4096 parallel.ep=2 cluster.nodes=4 cluster.gpus_per_node=2"
+    words += " hardware=a100 hardware.runtime_mib=0 hardware.reserved_gib=0 data.seq_len=8 hardware.memory_gib=0.09"
+    found = remedies(plan := plan_of(words))
+    assert plan.fallback and found
+    for remedy in found:
+        pasted = plan_of(" ".join([words, *remedy.overrides]))
+        assert (pasted.case.degrees, pasted.peak_bytes) == (remedy.plan.case.degrees, remedy.plan.peak_bytes)
 
 
 def test_a_card_that_is_all_reserved_fits_nothing(capsys):

@@ -84,6 +84,32 @@ def test_it_says_so_if_nothing_fits(capfd):
     assert found["candidates"] == [] and "the smallest" in found["errors"][0]
 
 
+def test_a_plan_of_the_automatic_layout_exits_0_if_nothing_fits(capfd):
+    assert main(["plan", "--json", "parallel=auto", *NARROW, "hardware.memory_gib=0.1"]) == 0
+    assert json.loads(capfd.readouterr().out)["fits"] is False
+
+
+def test_every_layout_for_an_elastic_job_can_shrink(capfd):
+    words = ["hardware=h100", "hardware.devices_per_node=1", "cluster.nodes=2", *NARROW[2:], "tune.top=9"]
+    stages = [
+        {one["degrees"]["pp"] for one in tune(capfd, *words, *more)["candidates"]}
+        for more in ([], ["cluster.min_nodes=1"])
+    ]
+    assert stages == [{1, 2}, {1}]
+
+
+def test_a_batch_norms_microbatch_is_not_the_searchs_to_choose(capfd):
+    own = ["model._target_=tests.planning.models.with_batch_norm", "model.input_shape=[4,3]"]
+    found = tune(capfd, *own, "cluster.ranks_per_node=1", "cluster.device=cpu")
+    assert "train.micro_batch" in found["fixed"]
+    assert all("train.micro_batch=1" in one["overrides"] for one in found["candidates"])
+
+
+def test_a_batch_norm_that_needs_several_samples_is_named_as_the_cause(capfd):
+    assert main(["tune", "model._target_=tests.planning.models.with_batch_norm", "model.input_shape=[4]"]) == 2
+    assert "use a group or layer norm" in capfd.readouterr().err
+
+
 def test_the_advice_where_nothing_fits_is_for_the_smallest_layout(capfd):
     words = ["hardware=h100", "hardware.reserved_gib=0", "hardware.runtime_mib=0", "cluster.gpus_per_node=2"]
     words += ["parallel.mp=2", "train.micro_batch=1", "train.recompute=true", "parallel.sequence_parallel=true"]

@@ -122,3 +122,11 @@ def test_a_plan_counts_every_stack(name):
     costs = model.microbatch(config, plan.case.degrees, "cuda")
     assert len(set(model.kinds)) >= len(model.blueprint.parts.stacks)
     assert plan.fits and all(costs[kind].matmul_flops for kind in model.kinds)
+
+
+def test_an_encoders_plan_ends_with_its_positions():
+    def planned(seq_len):
+        config = compose([*words_for("bert", "dp=1"), f"data.seq_len={seq_len}"])
+        return make_plan(config, find_nodes(config, find_hardware(config)), Model(config)).document()
+
+    assert planned(4096) == planned(8192)

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.cluster.launch import Launch, Learnt, ranks_per_node
 from launcher.cluster.slurm.allocation import current_allocation
@@ -12,6 +13,14 @@ from launcher.config import Config
 from launcher.errors import Problem
 
 _log = logging.getLogger(__name__)
+
+
+class NodeRequest(NamedTuple):
+    """What a job has asked for on each node. None where that is not known."""
+
+    gpus: int | None = None
+    cores: int | None = None
+    memory_bytes: int | None = None
 
 
 class Site(ABC):
@@ -33,6 +42,10 @@ class Site(ABC):
     def has_devices(self) -> bool:
         """Whether this machine has the devices that the ranks will have, which a login node does not."""
         return True
+
+    def node_request(self, config: Config) -> NodeRequest:
+        """What stands in for this machine's devices, unless it `has_devices`."""
+        return NodeRequest()
 
     def is_first(self) -> bool:
         """Whether this is the copy of the command that prints results. It is known once they agree."""

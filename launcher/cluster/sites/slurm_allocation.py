@@ -19,15 +19,15 @@ from launcher.cluster.lifecycle import open_run
 from launcher.cluster.network import LOOPBACK, address_towards, serve
 from launcher.cluster.rendezvous import stop_all
 from launcher.cluster.signals import StopRequest
-from launcher.cluster.sites.base import Site
+from launcher.cluster.sites.base import NodeRequest, Site
 from launcher.cluster.slurm import queue
-from launcher.cluster.slurm.allocation import Allocation, current_allocation, current_step
+from launcher.cluster.slurm.allocation import Allocation, current_allocation, current_step, memory_on_node
 from launcher.cluster.slurm.nodes import expand, node_address
 from launcher.cluster.slurm.script import step_problems
 from launcher.cluster.slurm.step import start_on_nodes
 from launcher.config import Config
 from launcher.errors import Problem, RequestError, RunError, Stopped
-from launcher.topology.nodes import fills_devices
+from launcher.topology.nodes import fills_devices, least_nodes
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -63,6 +63,9 @@ class SlurmAllocation(Site):
         cluster = self.asked.cluster
         return self._allocation.on_a_node and not cluster.srun and not cluster.python
 
+    def node_request(self, config: Config) -> NodeRequest:
+        return NodeRequest(gpus=self._allocation.gpus_per_node() or None, memory_bytes=memory_on_node())
+
     def _nodes(self) -> int:
         """All of the allocation's, unless the user gave a number."""
         is_named = any(word.lstrip("+").startswith("cluster.nodes=") for word in self.argv)
@@ -78,7 +81,7 @@ class SlurmAllocation(Site):
     def problems(self, config: Config) -> Iterator[Problem]:
         yield from super().problems(config)
         yield from step_problems(config.cluster)
-        needed = config.cluster.min_nodes or config.cluster.nodes
+        needed = least_nodes(config.cluster)
         if needed > self._allocation.nodes:
             cause = f"the run needs {needed}, and this allocation has {self._allocation.nodes}"
             fix = "leave cluster.nodes out, or queue a new job from outside with cluster=slurm"

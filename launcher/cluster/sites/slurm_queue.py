@@ -9,7 +9,7 @@ from pathlib import Path
 
 from launcher.cluster.host import memory_problems
 from launcher.cluster.launch import Launch, Learnt
-from launcher.cluster.sites.base import Scheduler
+from launcher.cluster.sites.base import NodeRequest, Scheduler
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.allocation import current_allocation
 from launcher.cluster.slurm.options import from_variables, given
@@ -47,6 +47,14 @@ class SlurmQueue(Scheduler):
             return {}
         return {"cluster.gpus_per_node": gpus} if (gpus := gpus_asked(cluster)) else {}
 
+    def node_request(self, config: Config) -> NodeRequest:
+        cluster = config.cluster
+        if any(script_problems(cluster, "")):
+            return NodeRequest()
+        cpus = str(given(cluster).get("cpus-per-task", ""))
+        cores = int(cpus) if cpus.isdigit() else 0
+        return NodeRequest(gpus_asked(cluster) or None, cores or None, memory_asked(cluster, cores))
+
     def problems(self, config: Config) -> Iterator[Problem]:
         problems = list(script_problems(config.cluster, str(folder_of(config))))
         if not problems and not config.cluster.dry_run:
@@ -55,9 +63,7 @@ class SlurmQueue(Scheduler):
         yield from problems
 
     def shortages(self, launch: Launch) -> Iterator[Problem]:
-        cluster = launch.config.cluster
-        cpus = str(given(cluster).get("cpus-per-task", ""))
-        return memory_problems(launch, memory_asked(cluster, int(cpus) if cpus.isdigit() else 0), "the job asks for")
+        return memory_problems(launch, self.node_request(launch.config).memory_bytes, "the job asks for")
 
     def run(self, launch: Launch) -> None:
         self.submit([launch])

@@ -16,6 +16,7 @@ from launcher.cluster.slurm.options import (
     gpus_on_a_node,
 )
 from launcher.config.schema.cluster import ClusterConfig
+from launcher.topology.nodes import is_elastic
 
 TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 # A rank has a main thread, autograd's, NCCL's proxies, a reader, a saver and the compiler's workers.
@@ -30,7 +31,7 @@ def gpus_asked(cluster: ClusterConfig) -> int:
 
 def resources(cluster: ClusterConfig) -> Options:
     """The sbatch options that follow from the config alone."""
-    elastic = (cluster.min_nodes or cluster.nodes) < cluster.nodes
+    elastic = is_elastic(cluster)
     options = configured(cluster)
     ours = {
         "nodes": f"{cluster.min_nodes}-{cluster.nodes}" if elastic else cluster.nodes,

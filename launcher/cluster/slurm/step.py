@@ -10,6 +10,7 @@ from launcher.cluster.slurm.allocation import gpus_to_name
 from launcher.cluster.slurm.commands import portable_environment
 from launcher.cluster.slurm.options import GPU_OPTIONS, Options, as_flags, as_options
 from launcher.config.schema.cluster import ClusterConfig
+from launcher.topology.nodes import is_elastic
 
 # They describe the tasks of the user's allocation, and srun would apply them to our one task a node.
 _TASK_SHAPE = (
@@ -28,7 +29,7 @@ def python_command(cluster: ClusterConfig) -> list[str]:
 
 
 def srun_command(cluster: ClusterConfig, nodes: int | str, more: Options | None = None) -> list[str]:
-    elastic = (cluster.min_nodes or cluster.nodes) < cluster.nodes
+    elastic = is_elastic(cluster)
     shape = {"nodes": nodes, "ntasks": nodes, "ntasks-per-node": 1, "whole": True, "overlap": True, "cpu-bind": "none"}
     on_loss = {"no-kill": elastic, "kill-on-bad-exit": int(not elastic), "wait": 0}
     ours = {**shape, **on_loss, "export": "ALL", "mpi": "none", **(more or {})}

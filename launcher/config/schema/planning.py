@@ -8,7 +8,7 @@ class HardwareConfig:
     """What a plan assumes of the nodes. Speeds are those of one GPU, or of one CPU core. Null: as found here."""
 
     name: str = "auto"
-    """Set by `hardware=NAME`. `auto`: this machine, or H100 nodes if the run asks for GPUs and this one has none."""
+    """Set by `hardware=NAME`. `auto`: this machine, or H100 nodes for a GPU run that starts elsewhere."""
     device: str = one_of("auto", "cuda", "cpu")
     """What the ranks compute on."""
     devices_per_node: int | None = number(None, least=1)

@@ -12,7 +12,6 @@ from launcher.topology import Degrees
 
 
 def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -> Iterator[Problem]:
-    trace = blueprint.trace
     if blueprint.looks_ahead:
         switches = [key for key in ("is_decoder", "causal") if getattr(blueprint.hf_config, key, None) is False]
         fix = f"set model.config.{switches[0]}=true" if switches else "train a causal language model"
@@ -20,7 +19,7 @@ def soundness_problems(config: Config, degrees: Degrees, blueprint: Blueprint) -
             fix = f"set model.task to one of: {', '.join(others)}; or, only to generate text with it, {fix}"
         yield Problem("model", f"it cannot learn to predict the next token: {blueprint.looks_ahead}", fix)
         return
-    changing = [name for name in trace.changed_buffers if name in blueprint.buffers]
+    changing = blueprint.running_statistics
     if changing and (degrees.world > 1 or config.train.recompute):
         cause = f"its forward pass changes the buffer {changing[0]}, whose value would depend on the layout"
         fix = "use one rank and no train.recompute; or, in place of a batch norm, a group or layer norm"
