@@ -12,10 +12,10 @@ from launcher.config.nccl import BUFFER_SIZES, BULK_COLLECTIVES, given, key_of, 
 from launcher.config.nccl_choices import algo_variable, algorithms_by_collective
 from launcher.config.schema.nccl import MOST_CHANNELS, NcclSettings
 
-_BUFFER_VARIABLES = dict(zip(BUFFER_SIZES, ("NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE"), strict=True))
+BUFFER_VARIABLES = dict(zip(BUFFER_SIZES, ("NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE"), strict=True))
 
 # The fields of `ncclConfig_t`, and the environment variables that NCCL lets win over each.
-_CONFIG_FIELDS = {
+CONFIG_FIELDS = {
     "min_ctas": ("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"),
     "max_ctas": ("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"),
     "cga_cluster_size": ("NCCL_CGA_CLUSTER_SIZE",),
@@ -24,7 +24,7 @@ _CONFIG_FIELDS = {
 }
 
 _PER_COLLECTIVE_SINCE = (2, 24, 0)
-_NO_CACHE_SINCE = (2, 29, 7)
+NO_CACHE_SINCE = (2, 29, 7)
 
 
 class NcclTuning:
@@ -35,7 +35,7 @@ class NcclTuning:
         self._version = tuple(torch.cuda.nccl.version()[:3])
         if any(getattr(settings, name) for settings in nccl.values() for name in BUFFER_SIZES):
             # NCCL keeps the first size that it reads unless told not to, and reads this list only once.
-            uncached = [*os.environ.get("NCCL_NO_CACHE", "").split(","), *_BUFFER_VARIABLES.values()]
+            uncached = [*os.environ.get("NCCL_NO_CACHE", "").split(","), *BUFFER_VARIABLES.values()]
             os.environ["NCCL_NO_CACHE"] = (
                 "ALL" if "ALL" in uncached else ",".join(dict.fromkeys(filter(None, uncached)))
             )
@@ -49,7 +49,7 @@ class NcclTuning:
         if settings.min_ctas and not settings.max_ctas:
             settings.max_ctas = MOST_CHANNELS  # NCCL takes an unset maximum to be below any minimum.
         for name, value in given(settings).items():
-            if name in _CONFIG_FIELDS and _has_field(name):
+            if name in CONFIG_FIELDS and _has_field(name):
                 setattr(options.config, name, value)
         variables = self._variables(settings)
         if variables:
@@ -65,8 +65,8 @@ class NcclTuning:
                 yield f"{key_of(self._nccl, group, name)} {why}"
 
     def _variables(self, settings: NcclSettings) -> dict[str, str]:
-        sizes = settings if self._version >= _NO_CACHE_SINCE else settings_for(self._nccl, "default")
-        variables = {_BUFFER_VARIABLES[name]: str(size) for name, size in given(sizes).items() if name in BUFFER_SIZES}
+        sizes = settings if self._version >= NO_CACHE_SINCE else settings_for(self._nccl, "default")
+        variables = {BUFFER_VARIABLES[name]: str(size) for name, size in given(sizes).items() if name in BUFFER_SIZES}
         if settings.algo and self._version >= _PER_COLLECTIVE_SINCE:
             variables["NCCL_ALGO"] = algo_variable(settings.algo)
         if settings.proto and self._version >= _PER_COLLECTIVE_SINCE:
@@ -75,12 +75,12 @@ class NcclTuning:
 
     def _shortfall(self, group: str, name: str, value: Any) -> str | None:
         installed = "NCCL " + ".".join(map(str, self._version))
-        if name in _CONFIG_FIELDS and not _has_field(name):
+        if name in CONFIG_FIELDS and not _has_field(name):
             return f"is not applied: this torch, built for {installed}, has no such field"
-        if winners := [variable for variable in _CONFIG_FIELDS.get(name, ()) if variable in os.environ]:
+        if winners := [variable for variable in CONFIG_FIELDS.get(name, ()) if variable in os.environ]:
             return f"is overridden by {winners[0]}={os.environ[winners[0]]} in the environment"
         shared = given(settings_for(self._nccl, "default"))
-        if name in BUFFER_SIZES and self._version < _NO_CACHE_SINCE and value != shared.get(name):
+        if name in BUFFER_SIZES and self._version < NO_CACHE_SINCE and value != shared.get(name):
             return f"is not applied: {installed} has one size for all groups; set nccl.default.{name}, or use 2.29.7"
         if name not in ("algo", "proto"):
             return None

@@ -49,7 +49,7 @@ def bench_rank(config: Config, placement: Placement, on_progress: Callable[[], N
         ranks: Any = [None] * placement.world if groups.rank == 0 else None
         dist.gather_object(mine, ranks, group=groups.control, group_dst=0)
         if ranks:
-            hardware, folder = find_hardware(config, groups.device), Path(config.run.dir or ".")
+            hardware, folder = find_hardware(config, groups.device, placement.local_world), Path(config.run.dir or ".")
             results = summarise(ranks, config.bench, topology, placement.local_world) | {"backend": groups.backend}
             results["profile"] = str(save_profile(results, hardware, placement.local_world, folder))
             (folder / BENCH_FILE).write_text(json.dumps(results, indent=2) + "\n")
@@ -69,10 +69,10 @@ def _collectives(group: ProcessGroup, size: int, device: torch.device) -> dict[s
     other, part = torch.zeros_like(whole), whole.new_zeros(len(whole) // group.size())
     ahead, behind = ((group.rank() + step) % group.size() for step in (1, -1))
     return {
-        "all_reduce": lambda: dist.all_reduce(whole, group=group),
-        "all_gather": lambda: collectives.all_gather_single(whole, part, group=group),
+        "all_reduce": lambda: collectives.start_all_reduce(whole, group)(),
+        "all_gather": lambda: collectives.start_all_gather(whole, part, group)(),
         "reduce_scatter": lambda: collectives.start_reduce_scatter(part, whole, group)(),
-        "broadcast": lambda: dist.broadcast(whole, group=group, group_src=0),
+        "broadcast": lambda: collectives.broadcast(whole, group),
         "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
         "send": lambda: collectives.start_exchange({ahead: whole}, {behind: whole}, group, device)(),
     }

@@ -57,8 +57,11 @@ def _missed(groups: Json, bench: BenchConfig) -> Iterator[str]:
                 yield f"{kind} {operation} reaches {bus:.3g} GB/s, below bench.min_gbps, {least:g}"
             if most is not None and (latency := rows[0]["microseconds"]) > most:
                 yield f"{kind} {operation} takes {latency:,.0f} us, above bench.max_microseconds, {most:g}"
-    for kind in sorted({*bench.min_gbps, *bench.max_microseconds} - {*groups, "default"}):
-        yield f"{kind} has a threshold, and this layout has no {kind} group of several ranks to hold to it"
+    for kind in sorted({*bench.min_gbps, *bench.max_microseconds} - groups.keys()):
+        if kind != "default":
+            yield f"{kind} has a threshold, and this layout has no {kind} group of several ranks to hold to it"
+        elif not groups:
+            yield "there is a default threshold, and one rank has no collective to hold to it"
 
 
 def _slow(ranks: Sequence[Json], groups: Json, topology: Topology, ratio: float) -> Iterator[str]:

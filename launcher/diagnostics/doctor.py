@@ -5,6 +5,7 @@ import platform
 import resource
 import shutil
 import socket
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ import torch.distributed as dist
 from packaging.requirements import Requirement
 
 from launcher.cluster.open_files import most_open_files
-from launcher.cluster.sites import schedulers
+from launcher.cluster.sites import find_site, schedulers
 from launcher.cluster.sites.base import Scheduler
+from launcher.comm.nccl import BUFFER_VARIABLES, CONFIG_FIELDS, NO_CACHE_SINCE
 from launcher.config import Config
 from launcher.errors import RequestError
 from launcher.hardware import count_cores, host_memory, list_gpus
@@ -29,23 +31,11 @@ from launcher.topology import Degrees
 
 _PACKAGE = "parallel-launcher"
 _LEAST_SHARED_MEMORY, _LEAST_FILES = 2**30, 4096
-_NCCL_FOR_ALL_SETTINGS = (2, 29, 7)
 _VIRTUAL = ("lo", "docker", "veth", "br-", "virbr", "cni", "flannel")
 # Each variable, and the setting of a group that it wins over, or stands in for where that is unset.
-_NCCL_VARIABLES = {
-    **dict.fromkeys(("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"), "nchannels and max_ctas"),
-    **dict.fromkeys(("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"), "min_ctas"),
-    **dict.fromkeys(("NCCL_IB_SL", "NCCL_IB_TC"), "traffic_class"),
-    "NCCL_CGA_CLUSTER_SIZE": "cga_cluster_size",
-    "NCCL_NET": "net_name",
-}
-_NCCL_DEFAULTS = {
-    "NCCL_ALGO": "algo",
-    "NCCL_PROTO": "proto",
-    "NCCL_BUFFSIZE": "simple_buffsize",
-    "NCCL_LL_BUFFSIZE": "ll_buffsize",
-    "NCCL_LL128_BUFFSIZE": "ll128_buffsize",
-}
+_NCCL_VARIABLES = {name: setting for setting, names in CONFIG_FIELDS.items() for name in names}
+_NCCL_VARIABLES |= dict.fromkeys(CONFIG_FIELDS["max_ctas"], "nchannels and max_ctas")
+_NCCL_DEFAULTS = {"NCCL_ALGO": "algo", "NCCL_PROTO": "proto"} | {name: key for key, name in BUFFER_VARIABLES.items()}
 _SLOWING = {
     "NCCL_P2P_DISABLE": "keeps NCCL off NVLink",
     "NCCL_IB_DISABLE": "keeps NCCL off InfiniBand and RoCE",
@@ -87,21 +77,30 @@ def examine(config: Config) -> Iterator[tuple[str, Diagnosis]]:
 def _versions(config: Config) -> Iterator[Diagnosis]:
     names = (_PACKAGE, "torch", "transformers", "hydra-core")
     yield _ok(", ".join([f"Python {platform.python_version()}", *(f"{n} {_version(n)}" for n in names)]))
-    for needed in map(Requirement, metadata.requires(_PACKAGE) or ()):
+    for needed in map(Requirement, _requirements()):
         found = _version(needed.name)
         optional = needed.marker is not None
         if (not found and not optional) or (found and not needed.specifier.contains(found, prereleases=True)):
             text = f"{needed.name} is {found or 'missing'}, and {needed.specifier or 'it'} is needed"
             yield Diagnosis("warning" if optional else "error", text, f"pip install '{needed.name}{needed.specifier}'")
     try:
-        installed_plugins()
+        if not installed_plugins():
+            fix = f"pip install --force-reinstall --no-deps {_PACKAGE}"
+            yield _error("no plugin is registered, so no layout but plain replicas works", fix)
     except RequestError as error:
-        yield from (_error(f"{problem.key}: {problem.cause}", problem.fix) for problem in error.problems)
-    if not metadata.entry_points(group="launcher.plugins"):
-        yield _error(
-            "no plugin is registered, so no layout but plain replicas works",
-            f"pip install --force-reinstall --no-deps {_PACKAGE}",
-        )
+        yield from _errors(error)
+
+
+def _requirements() -> list[str]:
+    """A checkout that was never installed has them only in its pyproject.toml."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.requires(_PACKAGE) or []
+    project = Path(__file__).parents[2] / "pyproject.toml"
+    return tomllib.loads(project.read_text(encoding="utf-8"))["project"]["dependencies"] if project.exists() else []
+
+
+def _errors(error: RequestError) -> Iterator[Diagnosis]:
+    return (_error(f"{problem.key}: {problem.cause}", problem.fix) for problem in error.problems)
 
 
 def _version(name: str) -> str | None:
@@ -121,6 +120,11 @@ def _devices(config: Config) -> Iterator[Diagnosis]:
         yield _ok(f"{visible} GPUs visible, CUDA {torch.version.cuda}: {', '.join(kinds)}")
         if len(kinds) > 1:
             yield _warning("the GPUs differ, and the slowest sets the pace", "choose some with CUDA_VISIBLE_DEVICES")
+        try:
+            if not (site := find_site(config)).is_one_of_many:
+                site.ranks_per_node(config)
+        except RequestError as error:
+            yield from _errors(error)
     elif gpus and not torch.version.cuda:
         text = f"there are {len(gpus)} GPUs, and torch {torch.__version__} is built without CUDA"
         yield Diagnosis(status, text, "install a CUDA build of torch")
@@ -136,14 +140,14 @@ def _devices(config: Config) -> Iterator[Diagnosis]:
 
 def _nccl(config: Config) -> Iterator[Diagnosis]:
     if not dist.is_nccl_available():
-        if torch.cuda.device_count():
+        if torch.cuda.device_count() and config.cluster.device != "cpu" and config.cluster.backend != "gloo":
             yield _error("this torch has no NCCL", "install a CUDA build for Linux, or use cluster.backend=gloo")
         else:
             yield _ok("not in this build of torch; nccl.* settings have no effect on gloo")
         return
     version = tuple(torch.cuda.nccl.version()[:3])
     said = "NCCL " + ".".join(map(str, version))
-    if version < _NCCL_FOR_ALL_SETTINGS and config.nccl:
+    if version < NO_CACHE_SINCE and config.nccl:
         yield _warning(f"{said} cannot apply every setting to each group", "use NCCL 2.29.7 or later")
     else:
         yield _ok(said)
@@ -167,10 +171,12 @@ def _interfaces(config: Config) -> Iterator[Diagnosis]:
             "NCCL will cross nodes over TCP, which is slow", "load the RDMA drivers, or pass /dev/infiniband in"
         )
     choose = f"unset it, or choose from {', '.join(usable or up)}"
+    # The ranks of one node talk over loopback, whatever these variables say.
+    status = "error" if config.cluster.nodes > 1 else "warning"
     if missing := [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name and name not in up]:
-        yield _error(f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
+        yield Diagnosis(status, f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
     if (wanted := os.environ.get("NCCL_SOCKET_IFNAME")) and not any(_nccl_would_use(wanted, name) for name in up):
-        yield _error(f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
+        yield Diagnosis(status, f"NCCL_SOCKET_IFNAME={wanted} matches no interface that is up", choose)
 
 
 def _nccl_would_use(wanted: str, interface: str) -> bool:

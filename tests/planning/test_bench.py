@@ -30,6 +30,16 @@ def test_it_times_each_group_misses_a_threshold_and_writes_a_profile(capfd):
     assert hardware.intra_node_gbps == find_hardware(compose(QUICK)).intra_node_gbps  # 4 KiB show no bandwidth.
 
 
+def test_one_rank_does_not_pass_a_default_threshold(capfd):
+    assert main(["bench", "--json", *QUICK, "parallel.dp=1", "bench.min_gbps.default=200"]) == 1
+    assert "no collective" in json.loads(capfd.readouterr().out)["missed"][0]
+
+
+def test_a_sweep_refuses_the_flag_that_it_would_not_use(capsys):
+    assert main(["bench", "-m", "--sizes", "parallel.dp=2,3"]) == 2
+    assert "--json" in capsys.readouterr().err
+
+
 def test_a_training_runs_folder_is_left_alone(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
     assert main(["bench", f"run.dir={tmp_path}"]) == 2

@@ -49,7 +49,9 @@ def test_gpus_that_torch_cannot_see(capsys, monkeypatch, nvidia_smi):
     assert "2 GPUs" in doctor(capsys, "cluster.device=cuda")["devices", "error"]
 
 
-@pytest.mark.parametrize(("name", "peak"), [("NVIDIA A100-SXM4-40GB", 312), ("NVIDIA H100 PCIe", None)])
+@pytest.mark.parametrize(
+    ("name", "peak"), [("NVIDIA A100-SXM4-40GB", 312), ("NVIDIA H100 PCIe", None), ("NVIDIA RTX A1000", None)]
+)
 def test_the_peak_is_known_only_for_the_presets_cards(name, peak, monkeypatch, nvidia_smi):
     nvidia_smi(f"{name}, 40960")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -63,7 +65,28 @@ def test_the_peak_is_known_only_for_the_presets_cards(name, peak, monkeypatch, n
 )
 def test_interfaces_that_are_not_there(name, value, wrong, capsys, monkeypatch):
     monkeypatch.setenv(name, value)
-    assert (("interfaces", "error") in doctor(capsys)) == wrong
+    assert (name in doctor(capsys, "cluster.nodes=2").get(("interfaces", "error"), "")) == wrong
+    on_one_node = doctor(capsys)
+    assert ("interfaces", "error") not in on_one_node and (("interfaces", "warning") in on_one_node) == wrong
+
+
+def test_too_few_gpus_and_no_nccl_are_errors_until_their_fix_is_taken(capsys, monkeypatch, nvidia_smi):
+    nvidia_smi("NVIDIA H200, 143771")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+    assert ("nccl", "error") in doctor(capsys)
+    assert not [key for key in doctor(capsys, "cluster.backend=gloo", "parallel.mp=8") if key[1] == "error"]
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 29, 7))
+    assert "need 8 GPUs" in doctor(capsys, "parallel.mp=8")["devices", "error"]
+
+
+def test_a_checkout_that_was_never_installed_is_examined_too(capsys, monkeypatch):
+    monkeypatch.setattr("launcher.diagnostics.doctor._PACKAGE", "not-installed-here")
+    monkeypatch.setattr("launcher.plugin.entry_points", lambda group: [])
+    assert ("versions", "error") not in doctor(capsys)
+    monkeypatch.setattr("launcher.diagnostics.doctor._version", lambda name: "0.1")
+    assert "is 0.1, and" in doctor(capsys)["versions", "error"]
 
 
 @pytest.mark.parametrize(("hard", "status"), [(1000, "warning"), (65536, "ok")])
