@@ -41,7 +41,7 @@ def run(argv: list[str]) -> int:
     problems: list[Problem] = []
     words = ["cluster.wait=true", "cluster.max_restarts=0", *overrides, "bench.enabled=true"]
     app = App(*prepare_command(words, problems), problems)
-    if app.sweeps and flags.sizes:
+    if app.sweeps and flags.sizes and not flags.json:
         refuse([Problem("--sizes", "a sweep's table has one line a group", "use --json, which has every size")])
     try:
         with log_to_console(), redirect_stdout(sys.stderr if flags.json else sys.stdout):

@@ -2,9 +2,12 @@
 
 import json
 from argparse import ArgumentParser
+from contextlib import suppress
 from dataclasses import asdict
 
+from launcher.cluster.sites import as_started
 from launcher.config import Config, compose
+from launcher.errors import RequestError
 
 
 def run(argv: list[str]) -> int:
@@ -17,7 +20,10 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     flags, overrides = parser.parse_known_args(argv)
-    findings = _findings(compose(overrides))
+    config = compose(overrides)
+    with suppress(RequestError):  # Slurm does not answer, which is among the findings.
+        config = as_started(config, overrides)
+    findings = _findings(config)
     ok = all(one["status"] != "error" for one in findings)
     if flags.json:
         print(json.dumps({"ok": ok, "findings": findings}))

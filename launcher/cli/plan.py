@@ -3,8 +3,7 @@
 import json
 from argparse import ArgumentParser
 
-from launcher.cluster.sites import find_site
-from launcher.cluster.sites.base import Scheduler
+from launcher.cluster.sites import as_started, find_site
 from launcher.config import compose
 from launcher.config.changes import changed
 from launcher.run.console import log_to_console
@@ -39,9 +38,7 @@ def run(argv: list[str]) -> int:
         print(json.dumps(cuts.to_json()) if flags.json else describe_model_plan(cuts))
         return 0
     with log_to_console():
-        site = find_site(config, overrides)
-        if isinstance(site, Scheduler):
-            config = changed(config, site.learn())
+        site, config = find_site(config, overrides), as_started(config, overrides)
         if config.parallel.auto:
             config = changed(config, choose_layout(config, overrides, must_fit=False))
         plan = make_plan(config, find_nodes(config, hardware_of(site, config)), Model(config))

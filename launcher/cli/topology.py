@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser
 from dataclasses import asdict
 
+from launcher.cluster.sites import as_started, find_site
 from launcher.config import Config, compose
 from launcher.errors import Problem, RequestError
 from launcher.topology import GROUP_KINDS, placement_warnings, requested_ranks, resolve_degrees, resolve_topology
@@ -24,7 +25,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--all", action="store_true", help="draw every node and group, however many")
     flags, overrides = parser.parse_known_args(argv)
 
-    config = compose(overrides)
+    config = as_started(compose(overrides), overrides)
     if config.parallel.auto:
         fix = "give it what `launch tune` prints"
         raise RequestError(Problem("parallel=auto", "topology searches no layouts", fix))
@@ -50,10 +51,10 @@ def run(argv: list[str]) -> int:
 
 
 def _count_ranks(config: Config) -> int | None:
-    """As in a launch, `parallel.dp=auto` fills the GPUs of the nodes that `hardware` describes."""
+    """As in a launch, `parallel.dp=auto` fills the GPUs that `hardware` describes. A job has only those it asks for."""
     cluster, hardware = config.cluster, config.hardware
     is_open = fills_devices(config) and cluster.ranks_per_node == "auto" and not cluster.gpus_per_node
-    if is_open and hardware.device == "cuda" and hardware.devices_per_node:
+    if is_open and hardware.device == "cuda" and hardware.devices_per_node and find_site(config).has_devices():
         gpus = cluster.nodes * hardware.devices_per_node
         if gpus % resolve_degrees(config.parallel).world == 0:
             return gpus

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.cluster import warm_up
-from launcher.cluster.sites import find_site
+from launcher.cluster.sites import as_started, find_site
 from launcher.cluster.sites.base import Scheduler
 from launcher.config import Config, freeze
 from launcher.config.changes import as_overrides, changed
@@ -66,9 +66,7 @@ def _compose(overrides: list[str]) -> Config:
     if config.tune.trials and (used := folder_of(config) / "trials").exists():
         problems.append(Problem("run.dir", f"{used} holds earlier trials", "choose another run.dir"))
     refuse(problems)
-    site = find_site(config, overrides)
-    learnt = {} if site.is_one_of_many else site.learn()
-    return changed(config, learnt | {"tune.top": max(config.tune.top, config.tune.trials)})
+    return changed(as_started(config, overrides), {"tune.top": max(config.tune.top, config.tune.trials)})
 
 
 def _tune(config: Config, overrides: Sequence[str]) -> dict[str, Any]:

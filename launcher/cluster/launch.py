@@ -92,7 +92,7 @@ def read_launch(folder: Path, has_devices: bool) -> Launch:
     return Launch(config, {"run.dir": str(folder)}, ranks_per_node(config, has_devices), model_plan=model_plan)
 
 
-def ranks_per_node(config: Config, has_devices: bool) -> int:
+def ranks_per_node(config: Config, has_devices: bool, gpus_asked: int | None = None) -> int:
     """From this machine's devices if it `has_devices` like the run's nodes, and otherwise from the config alone."""
     cluster = config.cluster
     if has_devices:
@@ -102,7 +102,7 @@ def ranks_per_node(config: Config, has_devices: bool) -> int:
         check_ranks_here(ranks)
         return ranks
     ranks = (requested_ranks(config) or resolve_degrees(config.parallel).world) // cluster.nodes
-    gpus = 0 if cluster.device == "cpu" else cluster.gpus_per_node or 0
+    gpus = 0 if cluster.device == "cpu" else cluster.gpus_per_node or gpus_asked or 0
     if 0 < gpus < ranks and cluster.backend != "gloo":
         cause = f"{ranks} ranks on a node need as many GPUs under NCCL, and it asks for {gpus}"
         fix = "ask for more, or use cluster.device=cpu, or cluster.backend=gloo to let ranks share a GPU"

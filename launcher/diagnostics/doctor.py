@@ -172,7 +172,7 @@ def _interfaces(config: Config) -> Iterator[Diagnosis]:
         )
     choose = f"unset it, or choose from {', '.join(usable or up)}"
     # The ranks of one node talk over loopback, whatever these variables say.
-    status = "error" if config.cluster.nodes > 1 else "warning"
+    status = "error" if config.cluster.nodes > 1 or find_site(config).is_one_of_many else "warning"
     if missing := [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name and name not in up]:
         yield Diagnosis(status, f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which is not up here", choose)
     if (wanted := os.environ.get("NCCL_SOCKET_IFNAME")) and not any(_nccl_would_use(wanted, name) for name in up):

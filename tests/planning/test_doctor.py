@@ -22,16 +22,6 @@ def doctor(capsys, *words):
     return {(one["topic"], one["status"]): one["text"] for one in document["findings"]}
 
 
-@pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    def install(line):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\necho '{line}'\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-        monkeypatch.setenv("PATH", str(tmp_path))
-
-    return install
-
-
 def test_the_test_machine_has_no_error(capsys):
     assert not [key for key in doctor(capsys) if key[1] == "error"]
 

@@ -33,6 +33,12 @@ def wait_for_jobs(folders: Sequence[Path]) -> None:
         scheduler.wait_for(folders)
 
 
+def as_started(config: Config, argv: Sequence[str]) -> Config:
+    """With the keys that a launch from here would learn, for commands that only look at a run."""
+    site = find_site(config, argv)
+    return config if site.is_one_of_many else changed(config, site.learn())
+
+
 def as_if_queued(config: Config) -> Config:
     """For checks that must not look for the run's devices on this machine."""
     return changed(config, {"cluster.name": schedulers()[0].name}) if config.cluster.name == "local" else config

@@ -43,6 +43,10 @@ class Site(ABC):
         """Whether this machine has the devices that the ranks will have, which a login node does not."""
         return True
 
+    def is_a_node(self) -> bool:
+        """Whether this machine is like the run's nodes, even if this process cannot use its devices."""
+        return self.has_devices()
+
     def node_request(self, config: Config) -> NodeRequest:
         """What stands in for this machine's devices, unless it `has_devices`."""
         return NodeRequest()
@@ -95,6 +99,9 @@ class Scheduler(Site):
 
     def has_devices(self) -> bool:
         return False
+
+    def ranks_per_node(self, config: Config) -> int:
+        return ranks_per_node(config, has_devices=False, gpus_asked=self.node_request(config).gpus)
 
     @staticmethod
     @abstractmethod

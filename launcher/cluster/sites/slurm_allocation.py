@@ -63,6 +63,9 @@ class SlurmAllocation(Site):
         cluster = self.asked.cluster
         return self._allocation.on_a_node and not cluster.srun and not cluster.python
 
+    def is_a_node(self) -> bool:
+        return self._allocation.on_a_node
+
     def node_request(self, config: Config) -> NodeRequest:
         return NodeRequest(gpus=self._allocation.gpus_per_node() or None, memory_bytes=memory_on_node())
 
