@@ -78,14 +78,15 @@ class CostTracker(TorchDispatchMode):
         self._total = 0
 
     def weight(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        with self._fakes:
-            weight = torch.empty(shape, dtype=dtype)
+        """A tensor whose memory does not count."""
+        weight = self.activation(shape, dtype)
         self._book(weight, "weights", 0)
         return weight
 
     def activation(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A tensor whose memory counts."""
-        return self.weight(torch.Size([1]), dtype).new_empty(shape)
+        """A tensor whose memory counts, if it is made while the tracker is on."""
+        with self._fakes:
+            return torch.empty(shape, dtype=dtype)
 
     def hand_over(self, tensor: Tensor, place: Place) -> None:
         if (key := storage_id(tensor)) in self._live:
@@ -114,9 +115,13 @@ class CostTracker(TorchDispatchMode):
 
     def _book(self, tensor: Tensor, place: Place, size: int) -> None:
         """Until the storage is freed. Its id then goes to another, which must not pass for booked."""
-        self._live[storage_id(tensor)] = (place, size)
+        key = storage_id(tensor)
+        if key in self._live:
+            self._free(key)
+        else:
+            weakref.finalize(tensor.untyped_storage(), self._free, key)
+        self._live[key] = (place, size)
         self._total += size
-        weakref.finalize(tensor.untyped_storage(), self._free, storage_id(tensor))
 
     def _free(self, key: int) -> None:
         self._total -= self._live.pop(key)[1]
