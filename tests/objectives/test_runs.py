@@ -87,6 +87,7 @@ def test_verify_passes_on_random_tokens(objective):
 def test_the_plan_counts_both_rows_of_a_pair_and_the_teacher(capsys):
     def plan(more):
         request = f"model=hf model.path={model_folder('llama')} data.seq_len={SEQ_LEN} cluster.device=cpu mp=2 {more}"
+        capsys.readouterr()  # Saving the model imports DeepSpeed, which prints.
         assert main(["plan", "--json", *expand(request)]) == 0
         return json.loads(capsys.readouterr().out)
 
