@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.shards import Shard
+from launcher.shards.layout import BUCKET_ELEMENTS
 
 if TYPE_CHECKING:
     from launcher.planning.case import Case
@@ -82,6 +84,8 @@ class Transfer(NamedTuple):
     """What a GPU computes meanwhile: `forward`, `backward` or `attention`. None: it waits."""
     is_copied: bool = False
     """Whether what arrives is copied out of its buffer, or added to a sum."""
+    operators: float = 0
+    """The launches that this takes, where each tensor is copied on its own."""
 
 
 class Activations(NamedTuple):
@@ -180,6 +184,8 @@ class StateCosts(Costs):
         for unit, count in self.case.units(load):
             sent = count * unit.trained * FP32 * self.case.bus_factor("all_reduce", unit.replicas)
             if unit.is_in_layers:
-                yield Transfer(unit.replicas, count, sent, False, "backward")
+                # Small layers share a bucket.
+                calls = min(count, ceil(count * unit.trained / BUCKET_ELEMENTS))
+                yield Transfer(unit.replicas, calls, sent, False, "backward")
             else:
                 yield Transfer(unit.replicas, 0, sent, False)

@@ -58,13 +58,18 @@ def _rank_time(case: Case, load: RankLoad) -> _RankTime:
     )
     memory_rate = hardware.memory_gbps * 1e9 * share
 
-    attention = device = host = 0.0
+    transfers = rank_transfers(case, load)
+    repeated, once = ([t for t in transfers if t.each_microbatch == each] for each in (True, False))
+    launch = hardware.op_microseconds * 1e-6 / min(1, share)
+
+    attention = device = 0.0
+    host = launch * sum(transfer.operators for transfer in repeated)
     for place, count in load.runs:
         cost = case.microbatch[place]
         left = _COMPILED if case.config.train.compile and place != FIRST else 1
         attention += count * cost.attention_flops / attention_rate
         device += count * (cost.matmul_flops / matmul_rate + left * cost.moved_bytes / memory_rate)
-        host += count * left * cost.operators * hardware.op_microseconds * 1e-6 / min(1, share)
+        host += count * left * cost.operators * launch
     held = Sizes.of(case.units(load))
     shard, slots = case.state.updated_elements(load), case.optimizer.of(load).slots
     # Each weight is read in both passes, and its gradient is written, read, and added to an fp32 sum.
@@ -78,10 +83,10 @@ def _rank_time(case: Case, load: RankLoad) -> _RankTime:
         optimizer += shard * FP32 * (4 + 2 * slots) / (hardware.host_gbps * 1e9)
     backward = 3 / 4 if case.config.train.recompute is True else 2 / 3
     cover = {"attention": attention, "forward": compute * (1 - backward), "backward": compute * backward}
-    transfers = rank_transfers(case, load)
-    repeated, once = ([t for t in transfers if t.each_microbatch == each] for each in (True, False))
     compute += 2 * sum(transfer.sent_bytes for transfer in repeated if transfer.is_copied) / memory_rate
     optimizer += 2 * sum(transfer.sent_bytes for transfer in once if transfer.is_copied) / memory_rate
+    if not case.on_gpu:  # A GPU's host launches these ahead of the work.
+        optimizer += launch * sum(transfer.operators for transfer in once)
     return _RankTime(compute, _exposed(case, repeated, cover), _exposed(case, once, cover), optimizer)
 
 

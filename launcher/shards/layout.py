@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
+BUCKET_ELEMENTS = 2**23
+"""Whole replicas sum their gradients in buckets of at least this many."""
+
 
 def compute_dtype(precision: str, device_type: str) -> str:
     """torch's name for what the model computes in."""

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from launcher.comm.collectives import start_all_reduce
+from launcher.shards.layout import BUCKET_ELEMENTS
 from launcher.training.engine import Deferred, GradientSync
 from launcher.training.vocabulary_gradients import MatrixSum
 
 if TYPE_CHECKING:
     from launcher.training.job import Job
-
-_BUCKET_ELEMENTS = 2**23
 
 
 @dataclass
@@ -82,7 +81,7 @@ class Replicas(GradientSync):
         for name in reversed([name for name in names if job.tensor(name).requires_grad]):
             kind = layout.degrees.group_kind(layout.data_groups(layout.plan.tensors[name]).replica_axes)
             filling[kind].append(name)
-            if sum(job.tensor(name).numel() for name in filling[kind]) >= _BUCKET_ELEMENTS:
+            if sum(job.tensor(name).numel() for name in filling[kind]) >= BUCKET_ELEMENTS:
                 buckets.append(self._make_bucket(kind, filling.pop(kind)))
         return buckets + [self._make_bucket(kind, rest) for kind, rest in filling.items()]
 

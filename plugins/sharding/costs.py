@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from launcher.toolkit import (
     FIRST,
@@ -83,9 +84,10 @@ class ShardedCosts(StateCosts):
             weights, gradients = count * unit.shard * case.itemsize, count * unit.trained_shard * FP32
             # Below stage 3, frozen weights stay gathered from step to step.
             gathered = weights if level == 3 else count * unit.trained_shard * case.itemsize
-            yield Transfer(unit.axis, count, others * gathered, stage == 3, forward, is_copied=True)
+            gather = partial(Transfer, unit.axis, count, is_copied=True, operators=count * len(unit.shards))
+            yield gather(others * gathered, stage == 3, forward)
             if stage == 3 and (unit.places != (FIRST,) or (unit.trained and not case.model.has_plain_lookup)):
-                yield Transfer(unit.axis, count, others * weights, True, backward, is_copied=True)
+                yield gather(others * weights, True, backward)
             yield Transfer(unit.axis, count, others * gradients, stage >= 2, backward, is_copied=True)
             yield Transfer(
                 unit.replicas, count, gradients * case.bus_factor("all_reduce", unit.replicas), False, backward

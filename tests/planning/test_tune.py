@@ -84,6 +84,13 @@ def test_it_says_so_if_nothing_fits(capfd):
     assert found["candidates"] == [] and "the smallest" in found["errors"][0]
 
 
+def test_a_small_model_on_cpus_is_not_sharded_for_speed(capfd):
+    """That of benchmarks/tune_pick.py, whose step takes about a tenth longer when it is sharded."""
+    words = ["cluster.ranks_per_node=2", "cluster.device=cpu", "hardware.devices_per_node=2", "data.seq_len=128"]
+    words += ["train.global_batch=4", "model.config.hidden_size=192", "model.config.intermediate_size=512"]
+    assert tune(capfd, *words, "tune.top=1")["candidates"][0]["degrees"]["dp"] == 2
+
+
 def test_a_plan_of_the_automatic_layout_exits_0_if_nothing_fits(capfd):
     assert main(["plan", "--json", "parallel=auto", *NARROW, "hardware.memory_gib=0.1"]) == 0
     assert json.loads(capfd.readouterr().out)["fits"] is False

@@ -58,7 +58,7 @@ def test_replicas_match_one_process(model, layout, batch):
 
 
 def _in_small_buckets(placement, config):
-    replicas._BUCKET_ELEMENTS = 3000
+    replicas.BUCKET_ELEMENTS = 3000
     prepare_rank(placement)
     with connect(config, placement, group_kinds(config, resolve_degrees(config.parallel))) as groups:
         trainer = Trainer(config, groups)
