@@ -53,6 +53,8 @@ def check_fit(launch: Launch, blueprint: Blueprint, site: Site) -> Learnt:
         return {}
     for key, value in plan.fallback.items():
         _log.info("%s=auto takes %s ranks, since the run does not fit on fewer", key, value)
+    if hardware.device == "cpu" and not site.has_devices() and not config.hardware.memory_gib:
+        return plan.fallback  # The memory is the job's, and the site's own check says how to ask for more.
     finding = f"by `launch plan`, on {hardware.name} this run {verdict(plan)}"
     if is_hopeless:
         otherwise = "if your devices are others, name them with hardware=; to start anyway, add run.force=true"

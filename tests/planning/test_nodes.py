@@ -121,6 +121,11 @@ def test_a_cpu_job_has_the_cores_and_the_memory_that_it_asks_for(tmp_path):
         assert launch_of(f"{QUEUED} {MODEL} {more}", tmp_path).ranks_per_node == 1
 
 
+def test_a_cpu_job_that_lacks_memory_is_told_to_ask_for_more(tmp_path):
+    with pytest.raises(RequestError, match=r"cluster\.mem: the job asks for 20"):
+        launch_of(f"{QUEUED} {MODEL} cluster.mem=20M", tmp_path)
+
+
 @pytest.mark.parametrize(("backend", "share"), [("auto", 1), ("gloo", 1 / 8)])
 def test_a_task_that_sees_one_gpu_has_all_of_it_under_nccl(backend, share, monkeypatch, nvidia_smi):
     nvidia_smi("NVIDIA H100 80GB HBM3, 81559")
